@@ -1,0 +1,142 @@
+"""Changes, and the batches that carry them from capture to delivery.
+
+Changes and transactions are plain tuples, since millions of them pass through.
+"""
+
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from operator import itemgetter
+from typing import Any, Final, Literal, TypeAlias
+
+import msgpack
+from pydantic import TypeAdapter
+
+from pumphouse import positions
+from pumphouse.errors import UnknownFormat
+from pumphouse.positions import Position
+from pumphouse.tables import Catalog, Table, decode_table
+
+BATCH_FORMAT = 1
+
+INSERT: Final = 0
+UPDATE: Final = 1
+#: An update whose new row has UNCHANGED values.
+PATCH: Final = 2
+DELETE: Final = 3
+TRUNCATE: Final = 4
+
+#: In place of a large value that an update left alone, and that the log therefore omits.
+UNCHANGED: Final = False
+
+#: The source's own text in UTF-8, NULL, or UNCHANGED.
+Value: TypeAlias = bytes | Literal[False] | None
+Row: TypeAlias = Sequence[Value]
+
+#: (op, table number, ordinal, old row, new row). A row that does not apply is empty, and so is
+#: the old row of an update that keeps its key. An old row may hold nothing but the key.
+Change: TypeAlias = tuple[int, int, int, Row, Row]
+
+#: (position with ordinal 0, the source's id for it, commit time in Unix microseconds, changes)
+Transaction: TypeAlias = tuple[Position, int, int, Sequence[Change]]
+
+
+def key_getter(table: Table) -> Callable[[Row], Any]:
+    """Gives a row's key in hashable form. A row with no key is its own."""
+    return itemgetter(*table.key) if table.key else tuple
+
+
+def patched(base: Row, patch: Row) -> Row:
+    return [old if new is UNCHANGED else new for old, new in zip(base, patch, strict=True)]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Part of a table's copy, true at the position where it stands in the stream."""
+
+    table: Table
+    copy_id: str
+    #: Cursors, which only the source can read. "" is the table's start and None is its end.
+    start: str | None
+    end: str | None
+    rows: Sequence[Row]
+    #: For a table with no key: empty the target first, and rows to take away once all are there.
+    restart: bool = False
+    removed: Sequence[Row] = ()
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Every change in `(after, through]`.
+
+    It holds whole transactions or one piece of a transaction, and one shape for each table.
+    Its catalog or chunk takes effect at `through`.
+    """
+
+    after: Position
+    through: Position
+    tables: dict[int, Table] = field(default_factory=dict)
+    transactions: Sequence[Transaction] = ()
+    catalog: Catalog | None = None
+    chunk: Chunk | None = None
+
+    def changes(self) -> Iterator[Change]:
+        for transaction in self.transactions:
+            yield from transaction[3]
+
+    def beyond(self, position: Position) -> "Batch":
+        """The part that comes after `position`, which must be before `through`."""
+        if position <= self.after:
+            return self
+        rest = self._keeping(
+            lambda start, change: positions.with_ordinal(start, change[2]) > position
+        )
+        return replace(rest, after=position)
+
+    def only(self, names: Container[str]) -> "Batch":
+        """The same span, without the changes of other tables."""
+        numbers = {number for number, table in self.tables.items() if table.qualified in names}
+        if len(numbers) == len(self.tables):
+            return self
+        return self._keeping(lambda _, change: change[1] in numbers)
+
+    def _keeping(self, keep: Callable[[Position, Change], bool]) -> "Batch":
+        transactions = [
+            (start, source_id, committed_at, kept)
+            for start, source_id, committed_at, changes in self.transactions
+            if (kept := [change for change in changes if keep(start, change)])
+        ]
+        used = {change[1] for transaction in transactions for change in transaction[3]}
+        tables = {number: self.tables[number] for number in used}
+        return replace(self, tables=tables, transactions=transactions)
+
+    def encode(self) -> bytes:
+        chunk = self.chunk and vars(self.chunk) | {"table": self.chunk.table.encoded}
+        return msgpack.packb(
+            {
+                "format": BATCH_FORMAT,
+                "after": self.after,
+                "through": self.through,
+                "tables": [(number, table.encoded) for number, table in self.tables.items()],
+                "transactions": self.transactions,
+                "catalog": self.catalog and _CATALOG.dump_json(self.catalog),
+                "chunk": chunk,
+            }
+        )
+
+    @classmethod
+    def decode(cls, payload: bytes) -> "Batch":
+        fields = msgpack.unpackb(payload, use_list=False)
+        if fields["format"] != BATCH_FORMAT:
+            raise UnknownFormat("A batch in the outbox", fields["format"], BATCH_FORMAT)
+        catalog, chunk = fields["catalog"], fields["chunk"]
+        return cls(
+            after=fields["after"],
+            through=fields["through"],
+            tables={number: decode_table(table) for number, table in fields["tables"]},
+            transactions=fields["transactions"],
+            catalog=catalog and _CATALOG.validate_json(catalog),
+            chunk=chunk and Chunk(**chunk | {"table": decode_table(chunk["table"])}),
+        )
+
+
+_CATALOG = TypeAdapter(Catalog)

@@ -1,0 +1,43 @@
+"""The way into a cluster."""
+
+import redis
+
+from pumphouse import connection
+from pumphouse.admin import Admin
+from pumphouse.keys import DEFAULT_NAMESPACE, Partition
+from pumphouse.session import Session
+from pumphouse.topology import Topology
+
+
+class Cluster:
+    """Takes the URL of the home group's Redis, or borrows a client, which it never closes."""
+
+    def __init__(self, home: str | redis.Redis, namespace: str = DEFAULT_NAMESPACE) -> None:
+        self._owns_client = isinstance(home, str)
+        self._client = connection.connect(home) if isinstance(home, str) else home
+        self.topology = Topology(self._client, namespace)
+        self.admin = Admin(self.topology)
+        self.topology.home.check()
+
+    def __repr__(self) -> str:
+        return "<Cluster>"
+
+    def __enter__(self) -> "Cluster":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def open(
+        self, partition: str, deadline_seconds: float = connection.DEFAULT_DEADLINE_SECONDS
+    ) -> Session:
+        """A session pinned to the partition's group and epoch of today. It takes no lease.
+
+        Each of its calls retries transport faults for up to `deadline_seconds`.
+        """
+        group = self.topology.locate(Partition.parse(partition).pipeline, deadline_seconds)
+        return group.open(partition, deadline_seconds)
+
+    def close(self) -> None:
+        if self._owns_client:
+            self._client.close()

@@ -1,0 +1,81 @@
+"""Connections to Redis, and the one retry policy for them."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import redis
+from redis import exceptions
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+from tenacity import Retrying, retry_if_exception, stop_before_delay, wait_exponential
+
+from pumphouse.errors import BadInput, Blocked, PumphouseError, Transient
+
+DEFAULT_DEADLINE_SECONDS = 3.0
+_SOCKET_TIMEOUT_SECONDS = 5.0
+
+T = TypeVar("T")
+
+
+def connect(url: str) -> redis.Redis:
+    """A client that never repeats a command by itself: `call` decides that."""
+    try:
+        return redis.Redis.from_url(
+            url,
+            retry=Retry(NoBackoff(), 0),
+            socket_timeout=_SOCKET_TIMEOUT_SECONDS,
+            socket_connect_timeout=2,
+            max_connections=2**16,
+            protocol=2,
+        )
+    except (ValueError, TypeError):
+        raise BadInput(
+            "bad_redis_url",
+            "The Redis URL is not valid.",
+            "Write redis://[USER:PASSWORD@]HOST:PORT, rediss://… or unix:///PATH.",
+        ) from None
+
+
+def call(action: Callable[[], T], deadline_seconds: float = DEFAULT_DEADLINE_SECONDS) -> T:
+    """Runs an action that is safe to repeat, and retries transport faults until the deadline."""
+    try:
+        try:
+            return action()
+        except exceptions.RedisError as error:
+            # Built only now, since it costs more than a call to Redis.
+            if not deadline_seconds or not _is_transport_fault(error):
+                raise
+            return Retrying(
+                retry=retry_if_exception(_is_transport_fault),
+                stop=stop_before_delay(deadline_seconds),
+                wait=wait_exponential(multiplier=0.02, max=0.25),
+                reraise=True,
+            )(action)
+    except exceptions.RedisError as error:
+        raise _explain(error) from error
+
+
+def _is_transport_fault(error: BaseException) -> bool:
+    return isinstance(
+        error, exceptions.ConnectionError | exceptions.TimeoutError | exceptions.ReadOnlyError
+    ) and not isinstance(error, exceptions.AuthenticationError)
+
+
+def _explain(error: exceptions.RedisError) -> PumphouseError:
+    reason = str(error).rstrip(".")
+    if isinstance(error, exceptions.AuthenticationError | exceptions.NoPermissionError):
+        return Blocked(
+            "redis_denied",
+            f"Redis refused us: {reason}.",
+            "Check the user and password in the Redis URL, and that user's ACL.",
+            recheck=True,
+        )
+    if isinstance(error, exceptions.OutOfMemoryError):
+        return Transient("redis_full", "Redis is out of memory.", "Raise its maxmemory.")
+    if _is_transport_fault(error):
+        return Transient(
+            "redis_unreachable",
+            f"Redis is unreachable: {reason}.",
+            "Start it, or name the right one with --redis or PUMPHOUSE_REDIS_URL.",
+        )
+    return Transient("redis_error", f"Redis answered: {reason}.", "See Redis's own log.")

@@ -1,0 +1,72 @@
+"""Every error names its cause and the next step, and never a password or a row's values."""
+
+
+class PumphouseError(Exception):
+    """`code` is stable, for scripts and alerts. `cause` and `remedy` are for people."""
+
+    def __init__(self, code: str, cause: str, remedy: str = "") -> None:
+        super().__init__(f"{cause} {remedy}".strip())
+        self.code = code
+        self.cause = cause
+        self.remedy = remedy
+
+
+class BadInput(PumphouseError):
+    """A file, a name or an option is wrong. Nothing was changed."""
+
+
+class Transient(PumphouseError):
+    """A fault that is expected to mend itself, such as a server that is restarting."""
+
+
+class Blocked(PumphouseError):
+    """A fault that needs a person.
+
+    `sql` is the fix, where it is one for a DBA. `recheck` says that trying again disturbs nothing,
+    so a worker will notice the fix by itself.
+    """
+
+    def __init__(
+        self, code: str, cause: str, remedy: str, *, sql: str = "", recheck: bool = False
+    ) -> None:
+        super().__init__(code, cause, f"{remedy} {sql}".strip())
+        self.sql = sql
+        self.recheck = recheck
+
+
+class Refused(PumphouseError):
+    """The session is closed for good. Never retry the call: open a new session."""
+
+
+class Moved(Refused):
+    """The epoch has ended, or the pipeline is on another group."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__("moved", cause, "Open a new session.")
+
+
+class Frozen(Refused):
+    """The partition takes no claims for now."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__("frozen", cause, "Open a new session once it has thawed.")
+
+
+class OutboxBroken(Transient):
+    """A batch does not continue the outbox's tail, so capture must reset."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "outbox_broken", "Redis has lost the end of the outbox.", "Capture reads it again."
+        )
+
+
+class UnknownFormat(Blocked):
+    """Something was stored by a release that this one does not understand."""
+
+    def __init__(self, what: str, found: object, known: int) -> None:
+        super().__init__(
+            "unknown_format",
+            f"{what} has format version {found}, and this release reads version {known}.",
+            "Upgrade Pumphouse here to the release that wrote it.",
+        )

@@ -1,0 +1,89 @@
+"""The names of partitions, and of the cluster's Redis keys and channels."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from pumphouse.errors import BadInput
+from pumphouse.specs import NAME_PATTERN
+
+KEY_FORMAT = 1
+DEFAULT_NAMESPACE = "pumphouse"
+HOME = "home"
+
+
+def check_name(what: str, name: str) -> str:
+    if len(name) > 63 or not re.fullmatch(NAME_PATTERN, name):
+        raise BadInput(
+            "bad_name",
+            f"{name[:80]!r} is not a valid name for a {what}.",
+            "Use up to 63 letters, digits, - and _.",
+        )
+    return name
+
+
+@dataclass(frozen=True)
+class Partition:
+    """A pipeline's capture, or its delivery to one sink."""
+
+    pipeline: str
+    sink: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Partition":
+        match text.split("/"):
+            case [pipeline, "capture"]:
+                return cls(check_name("pipeline", pipeline))
+            case [pipeline, "delivery", sink]:
+                return cls(check_name("pipeline", pipeline), check_name("sink", sink))
+        raise BadInput(
+            "bad_name",
+            f"{text[:200]!r} is not a partition.",
+            "Write PIPELINE/capture or PIPELINE/delivery/SINK.",
+        )
+
+    @property
+    def kind(self) -> Literal["capture", "delivery"]:
+        return "capture" if self.sink is None else "delivery"
+
+    @property
+    def role(self) -> str:
+        return "capture" if self.sink is None else f"delivery/{self.sink}"
+
+    def __str__(self) -> str:
+        return f"{self.pipeline}/{self.role}"
+
+
+@dataclass(frozen=True)
+class Keys:
+    """One group's keys. Those of a pipeline are named in lua/_shared.lua."""
+
+    namespace: str
+    group: str
+
+    @property
+    def format(self) -> str:
+        """The one key whose name has no version, so that every release can find it."""
+        return f"{self.namespace}:format"
+
+    @property
+    def topology(self) -> str:
+        return f"{self.namespace}:v{KEY_FORMAT}:topology"
+
+    @property
+    def prefix(self) -> str:
+        return f"{self.namespace}:v{KEY_FORMAT}:{self.group}:"
+
+    @property
+    def pipelines(self) -> str:
+        return f"{self.prefix}pipelines"
+
+    @property
+    def wake_channel(self) -> str:
+        return f"{self.prefix}wake"
+
+    def presence_channel(self, nonce: str) -> str:
+        return f"{self.prefix}presence:{nonce}"
+
+    def pipeline(self, name: str, part: str = "") -> str:
+        return f"{self.prefix}{{{name}}}:{part}"

@@ -1,0 +1,178 @@
+-- Put in front of every script.
+-- KEYS[1]: the start of the pipeline's key names. ARGV: the start of the group's key names,
+-- the arguments as JSON, and an opaque payload.
+-- Every script is safe to repeat after a lost reply, and writes only after its last check.
+local prefix = ARGV[1]
+local args = cjson.decode(ARGV[2])
+local HISTORY_LENGTH = 1000
+
+local function keys_of(base)
+  return {
+    pipeline = base .. 'pipeline',    -- hash: id, placement, spec, outbox limit, wait request
+    lease = base .. 'lease:',         -- one hash for each partition, by role
+    history = base .. 'history',      -- stream of ownership changes
+    outbox = base .. 'outbox',        -- stream of batches, with ids "reset-sequence"
+    index = base .. 'outbox-index',   -- sorted set of "through id bytes born_ms", in text order
+    tail = base .. 'outbox-tail',     -- hash: reset, sequence, position, boundary, bytes
+    committed = base .. 'committed',  -- hash: sink -> checkpoint, or '' if it has reported none
+    applied = base .. 'applied',      -- hash: sink -> position, its open transaction included
+    reports = base .. 'reports',      -- hash: sink -> opaque report
+    retired = base .. 'retired',      -- set of the roles of removed sinks
+  }
+end
+local keys = keys_of(KEYS[1])
+
+local time = redis.call('TIME')
+local now_ms = time[1] * 1000 + math.floor(time[2] / 1000)
+
+local function hash(key)
+  local flat, fields = redis.call('HGETALL', key), {}
+  for i = 1, #flat, 2 do fields[flat[i]] = flat[i + 1] end
+  return fields
+end
+
+-- Lua's own < follows the server's locale.
+local function before(a, b)
+  for i = 1, math.min(#a, #b) do
+    if a:byte(i) ~= b:byte(i) then return a:byte(i) < b:byte(i) end
+  end
+  return #a < #b
+end
+
+-- The lowest position in a hash of sinks. Nil while any sink has none.
+local function oldest(by_sink)
+  local lowest
+  for _, position in pairs(by_sink) do
+    if position == '' then return nil end
+    if not lowest or before(position, lowest) then lowest = position end
+  end
+  return lowest
+end
+
+local function roles_of(k)
+  local roles = {'capture'}
+  for _, sink in ipairs(redis.call('HKEYS', k.committed)) do
+    roles[#roles + 1] = 'delivery/' .. sink
+  end
+  return roles
+end
+
+local known_run
+local function run_id()
+  known_run = known_run or redis.call('INFO', 'server'):match('run_id:(%x+)')
+  return known_run
+end
+
+local subscribed = {}
+local function present(channel)
+  if subscribed[channel] == nil then
+    subscribed[channel] = channel ~= '' and redis.call('PUBSUB', 'NUMSUB', channel)[2] > 0
+  end
+  return subscribed[channel]
+end
+
+-- An empty message says that ownership may change. A pipeline's name says that its pumps have news.
+local function wake(message)
+  redis.call('PUBLISH', prefix .. 'wake', message)
+end
+
+local function record(role, epoch, event, worker, cause)
+  redis.call('XADD', keys.history, 'MAXLEN', '~', HISTORY_LENGTH, '*',
+    'role', role, 'epoch', epoch, 'event', event, 'worker', worker, 'cause', cause)
+end
+
+-- Why a claimed lease no longer holds, or nil while it does.
+local function lapse(lease)
+  if lease.run ~= run_id() then return nil end
+  if lease.seen == '1' and not present(lease.channel) then
+    return 'the connection of ' .. lease.owner .. ' closed'
+  end
+  if tonumber(lease.expires_ms) <= now_ms then
+    return 'the lease of ' .. lease.owner .. ' ran out'
+  end
+end
+
+local function extend(role, channel, lease_ms)
+  redis.call('HSET', keys.lease .. role, 'expires_ms', now_ms + lease_ms, 'run', run_id(),
+    'seen', present(channel) and '1' or '0')
+end
+
+local function end_epoch(role, cause)
+  local key = keys.lease .. role
+  local lease = hash(key)
+  if lease.owner then
+    record(role, lease.epoch, 'ended', lease.owner, cause)
+    redis.call('HSET', key, 'cause', cause)
+  end
+  redis.call('HDEL', key, 'owner', 'nonce', 'channel', 'status')
+  redis.call('HINCRBY', key, 'epoch', 1)
+  wake('')
+end
+
+local function moved(why) return cjson.encode({moved = why}) end
+local function frozen(why) return cjson.encode({frozen = why}) end
+
+-- Returns a refusal, or nil and the lease, if the session's epoch still stands.
+local function check_epoch()
+  local id, placement = unpack(redis.call('HMGET', keys.pipeline, 'id', 'placement'))
+  local lease = hash(keys.lease .. args.role)
+  local name = args.pipeline .. '/' .. args.role
+  if id ~= args.id or tonumber(placement) ~= args.placement or not lease.epoch then
+    return moved(name .. ' is no longer on this group.')
+  end
+  if lease.frozen then return frozen(name .. ' is frozen.') end
+  if tonumber(lease.epoch) ~= args.epoch then
+    return moved('Epoch ' .. args.epoch .. ' of ' .. name .. ' has ended.')
+  end
+  return nil, lease
+end
+
+-- The same, for the live claim. Every call of an owner starts here.
+local function check_claim()
+  local refused, lease = check_epoch()
+  if refused then return refused end
+  if lease.nonce ~= args.nonce then
+    return moved('This session does not hold ' .. args.pipeline .. '/' .. args.role .. '.')
+  end
+  return nil, lease
+end
+
+local function index_entry(member)
+  local through, id, bytes, born_ms = member:match('^(%S+) (%S+) (%d+) (%d+)$')
+  return {through = through, id = id, bytes = tonumber(bytes), born_ms = tonumber(born_ms)}
+end
+
+-- Up to `count` index members whose batches end after `position`.
+local function members_after(k, position, count)
+  return redis.call('ZRANGE', k.index, '(' .. position .. '!', '+', 'BYLEX', 'LIMIT', 0, count)
+end
+
+-- Drops the batches that every sink has applied.
+local function trim()
+  local applied = oldest(hash(keys.applied))
+  if not applied then return end
+  local range = '(' .. applied .. '!'
+  local bytes, last = 0, nil
+  for _, member in ipairs(redis.call('ZRANGE', keys.index, '-', range, 'BYLEX')) do
+    last = index_entry(member)
+    bytes = bytes + last.bytes
+  end
+  if not last then return end
+  local reset, sequence = last.id:match('(%d+)-(%d+)')
+  redis.call('XTRIM', keys.outbox, 'MINID', reset .. '-' .. (sequence + 1))
+  redis.call('ZREMRANGEBYLEX', keys.index, '-', range)
+  redis.call('HINCRBY', keys.tail, 'bytes', -bytes)
+end
+
+local function drop_partition(role, cause)
+  end_epoch(role, cause)
+  -- The epoch stays behind, so that a sink added again under this name starts above it.
+  redis.call('HDEL', keys.lease .. role, 'digest', 'paused', 'frozen')
+  local sink = role:match('^delivery/(.*)')
+  if sink then
+    redis.call('SADD', keys.retired, role)
+    for _, key in ipairs({keys.committed, keys.applied, keys.reports}) do
+      redis.call('HDEL', key, sink)
+    end
+  end
+end

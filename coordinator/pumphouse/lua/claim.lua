@@ -1,0 +1,18 @@
+#!lua flags=allow-oom
+-- Takes the lease if the epoch still stands and has had no other claim.
+local refused, lease = check_epoch()
+if refused then return refused end
+if lease.nonce and lease.nonce ~= args.nonce then
+  return moved(lease.owner .. ' holds ' .. args.pipeline .. '/' .. args.role .. '.')
+end
+
+if not lease.nonce then
+  redis.call('HSET', keys.lease .. args.role, 'owner', args.owner, 'nonce', args.nonce,
+    'channel', args.channel, 'lease_ms', args.lease_ms)
+  record(args.role, args.epoch, 'claimed', args.owner, lease.cause or 'it had no owner')
+end
+extend(args.role, args.channel, args.lease_ms)
+return cjson.encode({
+  spec = redis.call('HGET', keys.pipeline, 'spec'),
+  paused = lease.paused ~= nil,
+})

@@ -1,0 +1,28 @@
+#!lua
+-- Stores a pipeline. `args.digests` has one entry for each partition, by role: one whose digest
+-- has changed loses its owner at once, so nothing runs on the old settings after this returns.
+local stored_id = redis.call('HGET', keys.pipeline, 'id')
+if stored_id and stored_id ~= args.id then return cjson.encode({taken = true}) end
+
+if not stored_id then
+  redis.call('HSET', keys.pipeline, 'id', args.id, 'placement', args.placement, 'sync', 0)
+  redis.call('HSET', keys.tail, 'reset', 1, 'sequence', 0, 'bytes', 0)
+end
+redis.call('HSET', keys.pipeline, 'spec', args.spec, 'limit', args.limit)
+for _, role in ipairs(roles_of(keys)) do
+  if not args.digests[role] then drop_partition(role, 'the sink was removed') end
+end
+for role, digest in pairs(args.digests) do
+  if redis.call('HGET', keys.lease .. role, 'digest') ~= digest then
+    end_epoch(role, 'its settings changed')
+    redis.call('HSET', keys.lease .. role, 'digest', digest)
+  end
+  local sink = role:match('^delivery/(.*)')
+  if sink then
+    redis.call('HSETNX', keys.committed, sink, '')
+    redis.call('HSETNX', keys.applied, sink, '')
+  end
+end
+trim()
+redis.call('ZADD', prefix .. 'pipelines', 0, args.pipeline)
+return '{}'

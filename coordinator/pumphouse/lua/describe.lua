@@ -1,0 +1,24 @@
+#!lua flags=no-writes
+-- The pipelines in `args.names`, with their leases, outboxes and sinks.
+local described = {}
+for _, name in ipairs(args.names) do
+  local k = keys_of(prefix .. '{' .. name .. '}:')
+  local pipeline = hash(k.pipeline)
+  if pipeline.id then
+    pipeline.leases, pipeline.waiting_ms = {}, {}
+    for _, role in ipairs(roles_of(k)) do
+      local lease = hash(k.lease .. role)
+      if lease.owner and lapse(lease) then lease.owner, lease.status = nil, nil end
+      lease.nonce, lease.completed = nil, nil
+      pipeline.leases[role] = lease
+    end
+    for sink, position in pairs(hash(k.applied)) do
+      local waiting = members_after(k, position, 1)[1]
+      if waiting then pipeline.waiting_ms[sink] = now_ms - index_entry(waiting).born_ms end
+    end
+    pipeline.tail, pipeline.committed = hash(k.tail), hash(k.committed)
+    pipeline.reports = hash(k.reports)
+    described[name] = pipeline
+  end
+end
+return cjson.encode({pipelines = described, now_ms = now_ms})

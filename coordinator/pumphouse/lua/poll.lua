@@ -1,0 +1,19 @@
+#!lua flags=allow-oom
+-- All that capture needs to know, at one instant: above all, the sinks and their oldest checkpoint.
+local refused = check_claim()
+if refused then return refused end
+
+local tail, committed = hash(keys.tail), hash(keys.committed)
+local sync, limit = unpack(redis.call('HMGET', keys.pipeline, 'sync', 'limit'))
+return cjson.encode({
+  reset = tonumber(tail.reset),
+  reset_wanted = tail.wanted ~= nil,
+  tail = tail.position,
+  boundary = tail.boundary,
+  held_bytes = tonumber(tail.bytes),
+  limit_bytes = tonumber(limit),
+  sync = tonumber(sync),
+  checkpoints = committed,
+  oldest_checkpoint = oldest(committed),
+  reports = hash(keys.reports),
+})

@@ -1,0 +1,10 @@
+#!lua flags=allow-oom
+-- Asks capture to check the catalog and write a marker. Returns the request's number.
+-- Numbers start from the clock, so that a Redis that has lost writes does not issue one again.
+local last = redis.call('HGET', keys.pipeline, 'sync')
+if not last then return cjson.encode({missing = true}) end
+
+local sync = math.max(last + 1, now_ms)
+redis.call('HSET', keys.pipeline, 'sync', sync)
+wake(args.pipeline)
+return cjson.encode({sync = sync})

@@ -1,0 +1,20 @@
+#!lua
+-- Appends the payload as the batch (after, through], if it continues the tail and there is room.
+-- The one call of an owner that a full Redis refuses.
+local refused = check_claim()
+if refused then return refused end
+
+local tail = hash(keys.tail)
+if tail.position == args.through then return cjson.encode({outcome = 'staged'}) end
+if tail.position and tail.position ~= args.after then return cjson.encode({outcome = 'broken'}) end
+local held, limit = tonumber(tail.bytes), tonumber(redis.call('HGET', keys.pipeline, 'limit'))
+if held > 0 and held + args.bytes > limit then return cjson.encode({outcome = 'full'}) end
+
+local id = tail.reset .. '-' .. (tail.sequence + 1)
+redis.call('XADD', keys.outbox, id, 'batch', ARGV[3])
+redis.call('ZADD', keys.index, 0,
+  table.concat({args.through, id, args.bytes, now_ms - args.age_ms}, ' '))
+redis.call('HSET', keys.tail, 'sequence', tail.sequence + 1, 'bytes', held + args.bytes,
+  'position', args.through)
+if args.boundary then redis.call('HSET', keys.tail, 'boundary', args.boundary) end
+return cjson.encode({outcome = 'staged'})

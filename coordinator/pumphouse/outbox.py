@@ -1,0 +1,86 @@
+"""What capture and deliveries see of the outbox: a bounded Redis Stream of batches."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from pumphouse.changes import Batch
+from pumphouse.positions import Position
+from pumphouse.progress import SinkReport
+from pumphouse.scripts import Reply
+
+REPORT = TypeAdapter(SinkReport)
+
+# What Redis spends on an entry beside its payload, so that tiny batches are bounded too.
+_ENTRY_OVERHEAD_BYTES = 256
+
+
+@dataclass(frozen=True)
+class StagedBatch:
+    """A batch encoded once, however often it has to be offered to a full outbox."""
+
+    after: Position
+    through: Position
+    payload: bytes
+
+    @classmethod
+    def of(cls, batch: Batch) -> "StagedBatch":
+        if batch.through <= batch.after:
+            raise ValueError("a batch must end after it starts")
+        return cls(batch.after, batch.through, batch.encode())
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.payload) + _ENTRY_OVERHEAD_BYTES
+
+
+@dataclass(frozen=True)
+class Entry:
+    reset: int
+    #: The first batch after a reset starts as early as the source can.
+    first: bool
+    batch: Batch
+
+    @classmethod
+    def all_in(cls, xread_reply: Any) -> list["Entry"]:
+        entries = []
+        for entry_id, fields in xread_reply[0][1] if xread_reply else ():
+            reset, sequence = map(int, entry_id.split(b"-"))
+            entries.append(cls(reset, sequence == 1, Batch.decode(fields[b"batch"])))
+        return entries
+
+
+@dataclass(frozen=True)
+class OutboxState:
+    reset: int
+    reset_wanted: bool
+    #: The end of the last batch, and the last boundary. None after a reset.
+    tail: Position | None
+    boundary: Position | None
+    held_bytes: int
+    limit_bytes: int
+    #: The newest `wait` request.
+    sync: int
+    checkpoints: dict[str, Position | None]
+    #: How far the source may be acknowledged. None until every sink has a checkpoint.
+    oldest_checkpoint: Position | None
+    reports: dict[str, SinkReport]
+
+    @classmethod
+    def from_reply(cls, reply: Reply) -> "OutboxState":
+        return cls(
+            reset=reply["reset"],
+            reset_wanted=reply["reset_wanted"],
+            tail=reply.get("tail"),
+            boundary=reply.get("boundary"),
+            held_bytes=reply["held_bytes"],
+            limit_bytes=reply["limit_bytes"],
+            sync=reply["sync"],
+            checkpoints={sink: at or None for sink, at in reply["checkpoints"].items()},
+            oldest_checkpoint=reply.get("oldest_checkpoint"),
+            reports={sink: REPORT.validate_json(text) for sink, text in reply["reports"].items()},
+        )
+
+    def has_room(self, batch: StagedBatch) -> bool:
+        return self.held_bytes == 0 or self.held_bytes + batch.size_bytes <= self.limit_bytes

@@ -1,0 +1,95 @@
+"""Reads and writes pipeline files."""
+
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from pumphouse.errors import BadInput
+from pumphouse.specs import PipelineName, PipelineSpec, SinkSpec, SourceSpec, Spec
+
+MAX_FILE_BYTES = 4 * 1024 * 1024
+_MAX_ERRORS_SHOWN = 10
+# The TOML parser needs quadratic time for a long dotted key.
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]{0,999}+"|'[^'\n]{0,999}+')[ \t]*+){32}""")
+
+
+class _File(Spec):
+    pipelines: dict[PipelineName, PipelineSpec] = Field(min_length=1)
+
+
+def load(path: Path) -> dict[str, PipelineSpec]:
+    try:
+        return _File.model_validate(_parse(path)).pipelines
+    except ValidationError as error:
+        # A misspelt key is also a missing one, and the first of those says more.
+        details = sorted(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
+        lines = [f"{path}: {_explain(detail)}" for detail in details[:_MAX_ERRORS_SHOWN]]
+        raise BadInput("bad_file", "\n".join(lines), "Correct the file and try again.") from None
+
+
+def dump(pipelines: Mapping[str, PipelineSpec]) -> str:
+    plain = {name: spec.model_dump(exclude_defaults=True) for name, spec in pipelines.items()}
+    return tomli_w.dumps({"pipelines": plain})
+
+
+def suggest(written: str, valid: Iterable[str]) -> str:
+    """Names the nearest valid word, or all of them if none is near."""
+    names = sorted(valid)
+    near = get_close_matches(written[:100].lower(), names, n=1, cutoff=0.5)
+    return f"Did you mean {near[0]}?" if near else f"Use one of: {', '.join(names[:20])}."
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    def bad(cause: str, remedy: str) -> BadInput:
+        return BadInput("bad_file", f"{path}: {cause}.", remedy)
+
+    too_deep = bad("it is nested more than 32 deep", "A pipeline file has five levels at most.")
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            raise bad("it is larger than 4 MiB", "Split it into several files.")
+        text = content.decode("utf-8-sig")
+        if _DEEP_KEY.search(text):
+            raise too_deep
+        return tomllib.loads(text)
+    except OSError as error:
+        raise bad(f"it cannot be read: {error.strerror}", "Check the path.") from None
+    except UnicodeDecodeError:
+        raise bad("it is not UTF-8 text", "Save it again as UTF-8.") from None
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise bad(f"it is not valid TOML: {error}", "Correct it and try again.") from None
+
+
+def _explain(detail: ErrorDetails) -> str:
+    path = [str(part)[:100] for part in detail["loc"] if part != "[key]"]
+    key = ".".join(path) or "the top level"
+    match detail["type"]:
+        case "extra_forbidden":
+            return f"{key} is not a known key. {suggest(path[-1], _keys_at(path[:-1]))}"
+        case "missing":
+            return f"{key} is missing."
+        case "too_short" | "string_too_short":
+            return f"{key} is empty."
+        case "string_pattern_mismatch":
+            return f"{key} is not a valid name. Use letters, digits, - and _."
+        case "model_type" | "dict_type":
+            return f"{key} must be a section, written [{key}]."
+        case "list_type":
+            return f'{key} must be a list, written ["one", "two"].'
+        case _:
+            return f"{key}: {detail['msg'].removeprefix('Value error, ')}."
+
+
+def _keys_at(path: list[str]) -> Iterable[str]:
+    models: dict[int, type[Spec]] = {0: _File, 2: PipelineSpec, 3: SourceSpec, 4: SinkSpec}
+    return models[len(path)].model_fields

@@ -1,0 +1,76 @@
+"""Runs the Lua scripts in lua/. Each takes one JSON object and returns one."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+import redis
+from redis.exceptions import NoScriptError
+
+from pumphouse import connection
+from pumphouse.errors import Frozen, Moved, Refused
+from pumphouse.keys import Keys
+
+Reply = dict[str, Any]
+
+
+@cache
+def _load(name: str) -> tuple[str, str]:
+    """A script's digest and text, with the shared functions put in after its first line."""
+    folder = files("pumphouse") / "lua"
+    shebang, _, body = (folder / f"{name}.lua").read_text("utf-8").partition("\n")
+    text = "\n".join((shebang, (folder / "_shared.lua").read_text("utf-8"), body))
+    return hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest(), text
+
+
+def refusal(reply: Reply) -> Refused | None:
+    if "moved" in reply:
+        return Moved(reply["moved"])
+    if "frozen" in reply:
+        return Frozen(reply["frozen"])
+    return None
+
+
+class Scripts:
+    """The scripts, bound for life to one group's Redis."""
+
+    def __init__(self, client: redis.Redis, keys: Keys) -> None:
+        self.client = client
+        self.keys = keys
+
+    def run(
+        self,
+        name: str,
+        arguments: dict[str, Any],
+        payload: bytes = b"",
+        deadline_seconds: float = connection.DEFAULT_DEADLINE_SECONDS,
+    ) -> Reply:
+        digest, text = _load(name)
+        command = self._command(arguments)
+
+        def attempt() -> Any:
+            try:
+                return self.client.evalsha(digest, *command, payload)
+            except NoScriptError:
+                return self.client.eval(text, *command, payload)
+
+        reply: Reply = json.loads(connection.call(attempt, deadline_seconds))
+        return reply
+
+    def run_each(self, name: str, calls: Sequence[dict[str, Any]]) -> list[Reply]:
+        """Many calls of one script in one round trip, with no retry."""
+        digest, text = _load(name)
+        with self.client.pipeline(transaction=False) as pipeline:
+            pipeline.script_load(text)
+            for arguments in calls:
+                pipeline.evalsha(digest, *self._command(arguments))
+            replies = connection.call(pipeline.execute, deadline_seconds=0)
+        return [json.loads(reply) for reply in replies[1:]]
+
+    def _command(self, arguments: dict[str, Any]) -> tuple[int, str, str, str]:
+        given = {name: value for name, value in arguments.items() if value is not None}
+        base = self.keys.pipeline(given["pipeline"]) if "pipeline" in given else self.keys.prefix
+        return 1, base, self.keys.prefix, json.dumps(given)

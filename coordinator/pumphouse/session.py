@@ -1,0 +1,183 @@
+"""A session: the only way to write as a partition's owner."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pumphouse import connection, positions
+from pumphouse.changes import Batch
+from pumphouse.errors import Blocked, Moved, OutboxBroken, Refused
+from pumphouse.fencing import Token
+from pumphouse.keys import Partition
+from pumphouse.outbox import REPORT, Entry, OutboxState, StagedBatch
+from pumphouse.positions import Position
+from pumphouse.presence import DEFAULT_LEASE_SECONDS, Presence
+from pumphouse.progress import SinkReport
+from pumphouse.scripts import Reply, Scripts, refusal
+from pumphouse.specs import PipelineSpec
+from pumphouse.status import OwnerStatus
+
+_READ_BYTES = 2 * 1024 * 1024
+
+
+@dataclass(frozen=True)
+class Claim:
+    token: Token
+    paused: bool
+    _spec: str = field(repr=False)
+
+    @property
+    def spec(self) -> PipelineSpec:
+        """The pipeline's settings for this epoch. A change to them ends it."""
+        return PipelineSpec.model_validate_json(self._spec)
+
+
+class Session:
+    """Pinned for life to one partition, group and epoch.
+
+    `Moved` or `Frozen` closes it for good. `Transient` leaves it open: Redis did not answer within
+    the deadline, and the call may be repeated.
+    """
+
+    def __init__(self, scripts: Scripts, partition: Partition, deadline_seconds: float) -> None:
+        self._scripts = scripts
+        self._deadline_seconds = deadline_seconds
+        self._closed: Refused | None = None
+        self._next_read: Reply | None = None
+        self._pin: dict[str, Any] = {"pipeline": partition.pipeline, "role": partition.role}
+        self._pin |= self._run("open")
+        self._pin["nonce"] = secrets.token_hex(8)
+        self.partition = partition
+        self.group = scripts.keys.group
+        self.pipeline_id: str = self._pin["id"]
+        self.token = Token(self._pin["placement"], self._pin["epoch"], self._pin["nonce"])
+
+    def __repr__(self) -> str:
+        return f"<Session {self.partition} epoch {self.token.epoch}>"
+
+    @property
+    def closed(self) -> bool:
+        return self._closed is not None
+
+    def claim(
+        self,
+        owner: str,
+        presence: Presence | None = None,
+        lease_seconds: float = DEFAULT_LEASE_SECONDS,
+    ) -> Claim:
+        """Takes the lease. With a presence, it also ends as soon as this process does."""
+        channel = presence.channel if presence else ""
+        reply = self._run("claim", owner=owner, channel=channel, lease_ms=int(lease_seconds * 1000))
+        return Claim(self.token, reply["paused"], reply["spec"])
+
+    def renew(self, status: OwnerStatus | None = None) -> None:
+        self._run("renew", status=status and status.encode())
+
+    def complete(self, cause: str = "its owner was done") -> None:
+        self._run("complete", cause=cause)
+        self._closed = Moved("This session has completed.")
+
+    def outbid(self, seen: Token) -> Refused:
+        """Answers a token at the sink that beats this one. Returns what closed the session."""
+        if seen.placement > self.token.placement:
+            self._closed = Moved("The sink has an owner on a newer group.")
+        elif self._run("outbid", seen=seen.epoch).get("contested"):
+            raise Blocked(
+                "contested",
+                "Another cluster keeps taking this sink over.",
+                f"Stop one of the two, then run: pumphouse retry {self.partition.pipeline}",
+            )
+        else:
+            self._closed = Moved(f"The sink had seen epoch {seen.epoch}.")
+        return self._closed
+
+    def poll(self) -> OutboxState:
+        """For capture: the outbox, the sinks and how far the source may be acknowledged."""
+        return OutboxState.from_reply(self._run("poll"))
+
+    def stage(self, batch: Batch | StagedBatch, age_seconds: float = 0) -> bool:
+        """For capture: appends a batch. False if the outbox is full."""
+        self._require("capture")
+        staged = StagedBatch.of(batch) if isinstance(batch, Batch) else batch
+        ends = (staged.through, staged.after)
+        outcome = self._run(
+            "stage",
+            staged.payload,
+            after=staged.after,
+            through=staged.through,
+            boundary=next(filter(positions.is_boundary, ends), None),
+            bytes=staged.size_bytes,
+            age_ms=int(age_seconds * 1000),
+        )["outcome"]
+        if outcome == "broken":
+            raise OutboxBroken
+        return bool(outcome == "staged")
+
+    def reset(self, number: int) -> None:
+        """For capture: drops the outbox, unless reset `number` is already over."""
+        self._require("capture")
+        self._run("reset", reset=number)
+
+    def request_reset(self, number: int) -> None:
+        """For a delivery that needs batches which reset `number` no longer has."""
+        self._run("request_reset", reset=number)
+
+    def checkpoint(
+        self,
+        committed: Position | None,
+        applied: Position | None = None,
+        report: SinkReport | None = None,
+    ) -> None:
+        """For a delivery: says what the sink holds durably, and in its open transaction."""
+        self._require("delivery")
+        self._next_read = self._run(
+            "checkpoint",
+            sink=self.partition.sink,
+            committed=committed or "",
+            applied=applied or committed or "",
+            report=report and REPORT.dump_json(report).decode(),
+            max_bytes=_READ_BYTES,
+        )
+
+    def read(self, timeout_seconds: float = 0.5) -> list[Entry]:
+        """For a delivery: the batches after the last `checkpoint`. Waits if there are none."""
+        self._check_open()
+        if self._next_read is None:
+            raise RuntimeError("call checkpoint() first, to say where reading starts")
+        key = self._scripts.keys.pipeline(self.partition.pipeline, "outbox")
+        start, count = self._next_read["after_id"], self._next_read["count"]
+        block_ms = max(1, int(timeout_seconds * 1000))
+        reply = connection.call(
+            lambda: self._scripts.client.xread({key: start}, count, block_ms),
+            self._deadline_seconds,
+        )
+        return Entry.all_in(reply)
+
+    def _require(self, kind: str) -> None:
+        if self.partition.kind != kind:
+            raise RuntimeError(f"only a {kind} may do this, and this is {self.partition}")
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise self._closed.with_traceback(None)
+
+    def _run(self, script: str, payload: bytes = b"", **arguments: Any) -> Reply:
+        self._check_open()
+        reply = self._scripts.run(script, self._pin | arguments, payload, self._deadline_seconds)
+        self._closed = self._closed or refusal(reply)
+        self._check_open()
+        return reply
+
+
+def renew_all(statuses: Mapping[Session, OwnerStatus | None]) -> None:
+    """Renews sessions of one group in one round trip. Those that are refused are closed."""
+    sessions = [session for session in statuses if not session.closed]
+    if not sessions:
+        return
+    calls = [
+        session._pin | {"status": (status := statuses[session]) and status.encode()}
+        for session in sessions
+    ]
+    for session, reply in zip(sessions, sessions[0]._scripts.run_each("renew", calls), strict=True):
+        session._closed = session._closed or refusal(reply)

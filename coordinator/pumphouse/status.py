@@ -1,0 +1,172 @@
+"""The read model: who owns what, and how far behind it is."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal, TypeAlias
+
+from pydantic import TypeAdapter
+
+from pumphouse.keys import Partition
+from pumphouse.outbox import REPORT
+from pumphouse.positions import Position
+from pumphouse.progress import SinkReport
+from pumphouse.scripts import Reply
+from pumphouse.specs import PipelineSpec
+
+State: TypeAlias = Literal[
+    "unowned", "backfilling", "running", "retrying", "blocked", "paused", "frozen"
+]
+
+
+@dataclass(frozen=True)
+class OwnerStatus:
+    """What an owner says of itself. Until it has made progress, it is not running."""
+
+    state: State = "retrying"
+    error: str | None = None
+    error_code: str | None = None
+    lag_seconds: float | None = None
+    retained_bytes: int | None = None
+    #: Set where each `wait` tests the error again: the last request that did.
+    checked_sync: int | None = None
+
+    def encode(self) -> str:
+        return _OWNER.dump_json(self, exclude_none=True).decode()
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    id: str
+    pid: int
+    host: str
+    version: str
+    leaving: bool = False
+
+
+@dataclass(frozen=True)
+class Backfill:
+    tables: int
+    tables_pending: int
+    rows_copied: int
+    rows_estimated: int
+
+
+@dataclass(frozen=True)
+class PartitionStatus:
+    id: str
+    pipeline: str
+    kind: str
+    sink: str | None
+    group: str
+    owner: str | None
+    epoch: int
+    state: State
+    lag_seconds: float | None
+    #: Log that the source keeps for this pipeline, and the sink that is furthest behind.
+    retained_bytes: int | None
+    retained_for: str | None
+    outbox_bytes: int
+    checkpoint: Position | None
+    backfill: Backfill | None
+    error: str | None
+    error_code: str | None
+
+
+@dataclass(frozen=True)
+class PipelineStatus:
+    name: str
+    id: str
+    group: str
+    placement: int
+    #: The newest `wait` request.
+    sync: int
+    partitions: list[PartitionStatus]
+    reports: dict[str, SinkReport]
+    #: What each owner said, by partition id.
+    said: dict[str, OwnerStatus]
+    stored_spec: str
+
+    def __repr__(self) -> str:
+        return f"<PipelineStatus {self.name}>"
+
+    @property
+    def spec(self) -> PipelineSpec | None:
+        """None for a pipeline that a program declared for its own pumps."""
+        return PipelineSpec.model_validate_json(self.stored_spec) if self.stored_spec else None
+
+
+@dataclass(frozen=True)
+class HistoryEvent:
+    at: datetime
+    partition: str
+    epoch: int
+    event: Literal["claimed", "ended"]
+    worker: str
+    cause: str
+
+
+_OWNER = TypeAdapter(OwnerStatus)
+
+
+def pipeline_status(name: str, group: str, stored: Reply, now_ms: int) -> PipelineStatus:
+    """Builds the model from what describe.lua returns for one pipeline."""
+    leases, committed = stored["leases"], stored["committed"]
+    reports = {sink: REPORT.validate_json(text) for sink, text in stored["reports"].items()}
+    copying = {sink for sink in committed if reports.get(sink, SinkReport()).backfilling}
+    capture_lag = _capture_lag(leases["capture"], now_ms)
+    retained_bytes = leases["capture"].get("retained_bytes")
+    partitions, said = [], {}
+    for sink in (None, *sorted(committed)):
+        partition = Partition(name, sink)
+        lease = leases[partition.role]
+        owner = said[str(partition)] = _OWNER.validate_json(lease.get("status", "{}"))
+        backfilling = bool(stored["spec"]) and (sink in copying if sink else bool(copying))
+        waiting_ms = stored["waiting_ms"].get(sink)
+        partitions.append(
+            PartitionStatus(
+                id=str(partition),
+                pipeline=name,
+                kind=partition.kind,
+                sink=sink,
+                group=group,
+                owner=lease.get("owner"),
+                epoch=int(lease["epoch"]),
+                state=_state(lease, owner, backfilling),
+                lag_seconds=capture_lag if waiting_ms is None else waiting_ms / 1000,
+                retained_bytes=retained_bytes and int(retained_bytes),
+                retained_for=min(committed, key=committed.get, default=None),
+                outbox_bytes=int(stored["tail"]["bytes"]),
+                checkpoint=committed.get(sink) or None,
+                backfill=_backfill(reports.get(sink or "")),
+                error=owner.error,
+                error_code=owner.error_code,
+            )
+        )
+    placement, sync = int(stored["placement"]), int(stored["sync"])
+    return PipelineStatus(
+        name, stored["id"], group, placement, sync, partitions, reports, said, stored["spec"]
+    )
+
+
+def _state(lease: Reply, said: OwnerStatus, backfilling: bool) -> State:
+    if "frozen" in lease:
+        return "frozen"
+    if "owner" not in lease:
+        return "paused" if "paused" in lease else "unowned"
+    return "backfilling" if said.state == "running" and backfilling else said.state
+
+
+def _capture_lag(lease: Reply, now_ms: int) -> float | None:
+    """While nobody reads the source, the lag is at least the time since somebody did."""
+    if "read_ms" not in lease:
+        return None
+    said = _OWNER.validate_json(lease.get("status", "{}"))
+    if said.lag_seconds is not None:
+        return round(said.lag_seconds, 3)
+    return (now_ms - int(lease["read_ms"])) / 1000
+
+
+def _backfill(report: SinkReport | None) -> Backfill | None:
+    if report is None or not report.tables_pending:
+        return None
+    return Backfill(report.tables, report.tables_pending, report.rows_copied, report.rows_estimated)
