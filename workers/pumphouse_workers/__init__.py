@@ -1,0 +1,1 @@
+"""The worker, its pumps and the connectors."""

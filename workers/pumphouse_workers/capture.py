@@ -1,0 +1,159 @@
+"""The capture pump: from a source's log into the outbox."""
+
+import time
+from dataclasses import replace
+
+from pumphouse.changes import Batch
+from pumphouse.errors import Blocked, OutboxBroken
+from pumphouse.outbox import StagedBatch
+from pumphouse.positions import Position
+from pumphouse.session import Session
+from pumphouse.status import OwnerStatus
+from pumphouse.tables import Catalog
+from pumphouse_workers.copy_plan import CopyPlan
+from pumphouse_workers.protocols import Source
+from pumphouse_workers.pulse import Pulse
+
+_POLL_SECONDS = 1.0
+_EXAMINE_SECONDS = 5.0
+_IDLE_READ_SECONDS = 0.1
+_COPYING_READ_SECONDS = 0.005
+_COPY_RETRY_SECONDS = 0.1
+_MAX_FULL_WAIT_SECONDS = 0.2
+
+
+class Capture:
+    def __init__(self, session: Session, source: Source, pulse: Pulse) -> None:
+        self._session = session
+        self._source = source
+        self._pulse = pulse
+        self._plan = CopyPlan()
+        self._outbox = session.poll()
+        self._tail: Position = ""
+        self._reached: Position = ""
+        self._catalog: Catalog | None = None
+        self._problems: list[Blocked] = []
+        self._examined_sync = 0
+        self._announcing = False
+        self._retained_bytes: int | None = None
+        self._poll_at = self._examine_at = self._copy_at = 0.0
+
+    def run(self) -> None:
+        """Returns when told to stop, or when the source must be opened again for a reset."""
+        self._start()
+        while self._carry_on():
+            self._serve_backfills()
+            copying = any(report.copies for report in self._outbox.reports.values())
+            for batch in self._source.read(
+                _COPYING_READ_SECONDS if copying else _IDLE_READ_SECONDS
+            ):
+                if not self._stage(batch):
+                    return
+
+    def _start(self) -> None:
+        if self._outbox.reset_wanted:
+            self._reset()
+        self._check_reached()
+        start = self._source.start(self._outbox.boundary)
+        if self._outbox.tail is not None and start > self._outbox.tail:
+            self._reset()
+        self._tail = self._outbox.tail or start
+
+    def _reset(self) -> None:
+        self._session.reset(self._outbox.reset)
+        self._outbox = self._session.poll()
+
+    def _carry_on(self) -> bool:
+        self._pulse.beat()
+        if self._pulse.take_news() or time.monotonic() >= self._poll_at:
+            self._poll()
+        return not (self._pulse.stopping or self._outbox.reset_wanted)
+
+    def _poll(self) -> None:
+        self._outbox = self._session.poll()
+        self._poll_at = time.monotonic() + _POLL_SECONDS
+        if self._outbox.tail not in (None, self._tail):
+            self._reset()
+            raise OutboxBroken
+        self._check_reached()
+        if self._outbox.oldest_checkpoint:
+            self._source.acknowledge(self._outbox.oldest_checkpoint)
+        if time.monotonic() >= self._examine_at or self._outbox.sync != self._examined_sync:
+            self._examine()
+        self._report()
+
+    def _check_reached(self) -> None:
+        known = (self._outbox.tail, *self._outbox.checkpoints.values())
+        furthest = max(position or "" for position in known)
+        if furthest > max(self._reached, self._tail):
+            self._source.check_reached(furthest)
+            self._reached = furthest
+
+    def _examine(self) -> None:
+        began = time.monotonic()
+        examined = self._source.examine()
+        # A database with very many tables is examined less often.
+        self._examine_at = began + max(_EXAMINE_SECONDS, 50 * (time.monotonic() - began))
+        self._retained_bytes = self._source.retained_bytes()
+        if examined is None:
+            return
+        catalog, self._problems = examined
+        self._examined_sync = self._outbox.sync
+        # While a table is left out, no `wait` may be told that all is there.
+        self._catalog = replace(catalog, sync=0 if self._problems else self._examined_sync)
+
+    def _report(self) -> None:
+        status = OwnerStatus(
+            "running", lag_seconds=self._source.lag_seconds, retained_bytes=self._retained_bytes
+        )
+        if self._problems:
+            status = replace(
+                status,
+                state="blocked",
+                error=f"{self._problems[0]} The other tables are still being copied.",
+                error_code=self._problems[0].code,
+                checked_sync=self._examined_sync,
+            )
+        self._pulse.report(self._session, status)
+
+    def _serve_backfills(self) -> None:
+        if self._catalog is None or self._announcing:
+            return
+        if self._plan.needs_catalog(self._catalog, self._outbox):
+            self._announcing = self._source.announce(self._catalog)
+            if not self._announcing:
+                self._catalog, self._examine_at, self._poll_at = None, 0, 0
+        elif self._source.ready_to_copy and time.monotonic() >= self._copy_at:
+            for table, copy in self._plan.requests(self._catalog, self._outbox):
+                if self._source.copy(table, copy):
+                    self._copy_at = 0
+                    break
+                self._copy_at = time.monotonic() + _COPY_RETRY_SECONDS
+
+    def _stage(self, batch: Batch) -> bool:
+        """Waits while the outbox is full. False if the pump must end instead."""
+        if batch.through <= self._tail:
+            return True
+        staged = StagedBatch.of(batch.beyond(self._tail))
+        wait_seconds = 0.005
+        while not self._offer(staged):
+            while True:
+                self._source.keep_alive()
+                self._pulse.sleep(wait_seconds)
+                wait_seconds = min(wait_seconds * 2, _MAX_FULL_WAIT_SECONDS)
+                self._poll()
+                if not self._carry_on():
+                    return False
+                if self._outbox.has_room(staged):
+                    break
+        self._tail = batch.through
+        self._plan.staged(batch)
+        self._announcing &= batch.catalog is None
+        return True
+
+    def _offer(self, staged: StagedBatch) -> bool:
+        try:
+            return self._session.stage(staged, self._source.lag_seconds)
+        except OutboxBroken:
+            self._reset()
+            raise

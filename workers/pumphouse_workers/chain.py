@@ -1,0 +1,25 @@
+"""Whether a batch continues what a sink has."""
+
+from enum import Enum, auto
+
+from pumphouse.outbox import Entry
+from pumphouse.positions import Position
+
+
+class Verdict(Enum):
+    TAKE = auto()
+    #: The sink has all of it.
+    SKIP = auto()
+    #: Something before it is missing, which the source may still have.
+    RESET = auto()
+    #: Something before it is missing, and the source starts no earlier.
+    GAP = auto()
+
+
+def judge(entry: Entry, applied: Position | None, holds_tables: bool) -> Verdict:
+    """`applied` includes the open transaction. A sink that holds no table can miss nothing."""
+    if applied is not None and entry.batch.through <= applied:
+        return Verdict.SKIP
+    if applied is None or not holds_tables or entry.batch.after <= applied:
+        return Verdict.TAKE
+    return Verdict.GAP if entry.first else Verdict.RESET

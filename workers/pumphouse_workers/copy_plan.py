@@ -1,0 +1,82 @@
+"""What capture should put into the stream next for the sinks' backfills.
+
+A sink's report is as old as its checkpoint, so it is advanced by what was staged since.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from pumphouse.changes import Batch
+from pumphouse.outbox import OutboxState
+from pumphouse.positions import Position
+from pumphouse.progress import Copy
+from pumphouse.tables import Catalog
+
+#: Enough to keep a sink busy, and few enough that live changes do not queue behind chunks.
+_CHUNKS_AHEAD = 4
+
+
+@dataclass(frozen=True)
+class _StagedChunk:
+    position: Position
+    table: str
+    copy_id: str
+    start: str | None
+    end: str | None
+
+
+class CopyPlan:
+    def __init__(self) -> None:
+        self._chunks: deque[_StagedChunk] = deque()
+        self._announced: tuple[str, int] | None = None
+        self._announced_at: Position = ""
+
+    def staged(self, batch: Batch) -> None:
+        if batch.catalog:
+            self._announced = (batch.catalog.digest, batch.catalog.sync)
+            self._announced_at = batch.through
+        if chunk := batch.chunk:
+            name = chunk.table.qualified
+            self._chunks.append(
+                _StagedChunk(batch.through, name, chunk.copy_id, chunk.start, chunk.end)
+            )
+
+    def needs_catalog(self, catalog: Catalog, outbox: OutboxState) -> bool:
+        """True if it is news, or if a sink has passed its last announcement and lacks it."""
+        current = (catalog.digest, catalog.sync)
+        return self._announced != current or any(
+            (report.catalog, report.sync) != current
+            and (outbox.checkpoints[sink] or "") >= self._announced_at
+            for sink, report in outbox.reports.items()
+        )
+
+    def requests(self, catalog: Catalog, outbox: OutboxState) -> Iterator[tuple[str, Copy]]:
+        """Tables and cursors that are worth reading now, the neediest sink's first."""
+        while self._chunks and self._chunks[0].position <= (outbox.oldest_checkpoint or ""):
+            self._chunks.popleft()
+        predictions = [
+            self._predict(report.copies, outbox.checkpoints[sink] or "")
+            for sink, report in outbox.reports.items()
+            if report.copies and report.catalog == catalog.digest
+        ]
+        for ahead, copies in sorted(predictions, key=lambda prediction: prediction[0]):
+            if ahead < _CHUNKS_AHEAD:
+                for table, copy in copies.items():
+                    if copy.cursor is not None or copy.strays:
+                        yield table, copy
+
+    def _predict(
+        self, reported: dict[str, Copy], position: Position
+    ) -> tuple[int, dict[str, Copy]]:
+        copies, ahead = dict(reported), 0
+        for chunk in self._chunks:
+            copy = copies.get(chunk.table)
+            if (
+                chunk.position > position
+                and copy
+                and (copy.id, copy.cursor) == (chunk.copy_id, chunk.start)
+            ):
+                copies[chunk.table] = replace(copy, cursor=chunk.end, strays=())
+                ahead += 1
+        return ahead, copies

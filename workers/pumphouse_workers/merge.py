@@ -1,0 +1,97 @@
+"""The net effect of many changes on a table, so that a sink can apply them as sets."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from pumphouse.changes import (
+    DELETE,
+    INSERT,
+    PATCH,
+    TRUNCATE,
+    UNCHANGED,
+    Change,
+    Row,
+    key_getter,
+    patched,
+)
+from pumphouse.tables import Table
+
+
+class NetEffect:
+    """For a table with a key. A key is in at most one of the four dicts."""
+
+    def __init__(self, table: Table, changes: Iterable[Change]) -> None:
+        self.truncated = False
+        #: Rows whose key was not there before.
+        self.inserts: dict[Any, Row] = {}
+        self.upserts: dict[Any, Row] = {}
+        self.deletes: dict[Any, Row] = {}
+        #: (origin, row): UNCHANGED values come from the row that had origin's key before.
+        self.patches: dict[Any, tuple[Row, Row]] = {}
+        self.key_of = key_of = key_getter(table)
+
+        inserts, upserts, deletes, patches = self.inserts, self.upserts, self.deletes, self.patches
+        for op, _, _, old, new in changes:
+            if op == INSERT:
+                self._put(key_of(new), new)
+            elif op == DELETE:
+                self._remove(key_of(old), old)
+            elif op == TRUNCATE:
+                self.truncated = True
+                for rows in (inserts, upserts, deletes, patches):
+                    rows.clear()
+            elif op == PATCH:
+                self._patch(old or new, new)
+            elif old:
+                self._remove(key_of(old), old)
+                self._put(key_of(new), new)
+            elif (key := key_of(new)) in inserts:
+                inserts[key] = new
+            else:
+                upserts[key] = new
+                if patches:
+                    patches.pop(key, None)
+
+    def _put(self, key: Any, row: Row) -> None:
+        if self.deletes.pop(key, None) is None:
+            self.inserts[key] = row
+        else:
+            self.upserts[key] = row
+
+    def _remove(self, key: Any, row: Row) -> None:
+        if self.inserts.pop(key, None) is None:
+            self.upserts.pop(key, None)
+            self.patches.pop(key, None)
+            self.deletes[key] = row
+
+    def _patch(self, old: Row, new: Row) -> None:
+        key = self.key_of(old)
+        origin, base = self.patches.get(key) or (
+            old,
+            self.inserts.get(key) or self.upserts.get(key),
+        )
+        row = new if base is None else patched(base, new)
+        self._remove(key, old)
+        if UNCHANGED in row:
+            self.deletes.pop(self.key_of(row), None)
+            self.patches[self.key_of(row)] = (origin, row)
+        else:
+            self._put(self.key_of(row), row)
+
+
+class NetRows:
+    """For a table with no key: how many copies of each row are added, or removed if negative."""
+
+    def __init__(self, changes: Iterable[Change]) -> None:
+        self.truncated = False
+        counts: dict[tuple[Any, ...], int] = {}
+        for op, _, _, old, new in changes:
+            if op == TRUNCATE:
+                self.truncated = True
+                counts.clear()
+            if old:
+                counts[tuple(old)] = counts.get(tuple(old), 0) - 1
+            if new:
+                counts[tuple(new)] = counts.get(tuple(new), 0) + 1
+        self.added: list[Row] = [row for row, count in counts.items() for _ in range(count)]
+        self.removed: list[Row] = [row for row, count in counts.items() for _ in range(-count)]

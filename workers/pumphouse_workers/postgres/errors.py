@@ -1,0 +1,98 @@
+"""One table from each kind of PostgreSQL error to a retry policy and a remedy."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal, TypeAlias
+
+import psycopg
+
+from pumphouse.errors import Blocked, PumphouseError, Transient
+
+Side: TypeAlias = Literal["source", "sink"]
+
+_RETRY = "Then run `pumphouse retry` for this pipeline."
+
+# By SQLSTATE or its class: the code, and a remedy if a person is needed.
+_POLICY: dict[str, tuple[str, str | None]] = {
+    "08": ("unreachable", None),
+    "25006": ("read_only", None),
+    "25P03": ("unreachable", None),
+    "40": ("conflict", None),
+    "53": ("out_of_resources", None),
+    "55006": ("busy", None),
+    "55P03": ("locked", None),
+    "57": ("unreachable", None),
+    "42501": ("denied", f"Grant the privilege: `pumphouse check --sql` shows how. {_RETRY}"),
+    "22": ("refused_row", f"Make the column's type at the sink take the source's values. {_RETRY}"),
+    "23": ("refused_row", f"Drop or loosen that constraint at the sink. {_RETRY}"),
+}
+_OTHERWISE = ("error", f"The server's own log has the details. {_RETRY}")
+
+# The messages of other classes may quote a row's values.
+_SAFE_TO_QUOTE = (
+    "08",
+    "0A",
+    "23",
+    "25",
+    "28",
+    "2B",
+    "3D",
+    "3F",
+    "40",
+    "42",
+    "53",
+    "54",
+    "55",
+    "57",
+    "58",
+)
+
+# A failed login carries no SQLSTATE.
+_LOGIN_REMEDIES = {
+    r"password|role .* does not exist": "Correct the user or password in the URL or its secret.",
+    r"database .* does not exist": "Create the database, or correct its name in the URL.",
+    r"pg_hba\.conf": "Allow this host and user in the server's pg_hba.conf.",
+    r"permission denied|must be superuser|not permitted": (
+        "Grant the user what it lacks: `pumphouse check --sql` shows how."
+    ),
+}
+
+
+@contextmanager
+def explained(side: Side, table: str = "") -> Iterator[None]:
+    """Turns the driver's errors into ours. Also works as a decorator."""
+    try:
+        yield
+    except psycopg.Error as error:
+        raise explain(error, side, table) from None
+
+
+def explain(error: psycopg.Error, side: Side, table: str = "") -> PumphouseError:
+    state = error.sqlstate
+    if state is None:
+        return _without_state(error, side)
+    reason = (
+        error.diag.message_primary
+        if state.startswith(_SAFE_TO_QUOTE)
+        else re.sub(r"(?<!^)(?=[A-Z])", " ", type(error).__name__).lower()
+    )
+    cause = f"The {side} said{table and f' of {table}'}: {reason} (SQLSTATE {state})."
+    code, remedy = _POLICY.get(state) or _POLICY.get(state[:2]) or _OTHERWISE
+    if remedy is None:
+        return Transient(f"{side}_{code}", cause)
+    return Blocked(f"{side}_{code}", cause, remedy, recheck=code == "denied" and side == "source")
+
+
+def _without_state(error: psycopg.Error, side: Side) -> PumphouseError:
+    reason = str(error).partition("\n")[0].removeprefix("connection failed: ").rstrip(".")
+    reason = " ".join(reason.split())
+    for pattern, remedy in _LOGIN_REMEDIES.items():
+        if re.search(pattern, reason):
+            cause = f"The {side} refused the login: {reason}."
+            return Blocked(f"{side}_login", cause, remedy, recheck=True)
+    return Transient(
+        f"{side}_unreachable",
+        f"The {side} is unreachable: {reason}.",
+        "Check that it is running, and the host and port in its URL.",
+    )

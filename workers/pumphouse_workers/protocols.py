@@ -1,0 +1,177 @@
+"""What the pumps and `apply` ask of a connector.
+
+A connector raises `Transient` for what will mend itself and `Blocked` for what needs a person.
+After either, its `Source` or `Sink` is closed and a new one is opened.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from pumphouse.changes import Batch, Chunk
+from pumphouse.errors import Blocked
+from pumphouse.fencing import Token
+from pumphouse.positions import Position
+from pumphouse.progress import Checkpoint, Copy, TableState
+from pumphouse.tables import Catalog, Table
+
+
+@dataclass(frozen=True)
+class Ownership:
+    """On whose behalf a source or sink is opened."""
+
+    pipeline: str
+    pipeline_id: str
+    sink: str | None
+    token: Token
+    #: Raises unless the claim still holds. To evict a former owner, list its connections,
+    #: then confirm, then end exactly those: a successor's cannot be among them.
+    confirm: Callable[[], None]
+
+
+class Source(Protocol):
+    """Reads one database's log for one claim."""
+
+    @property
+    def lag_seconds(self) -> float:
+        """How old the last change was when it was read. 0 once nothing is left to read."""
+
+    def start(self, boundary: Position | None) -> Position:
+        """Starts at `boundary`, or as soon after it as the source can, and returns where."""
+
+    def read(self, timeout_seconds: float) -> list[Batch]:
+        """The next batches, each starting where the last one ended.
+
+        A change has the same position on every read. A quiet source gives an empty batch every
+        few seconds if its log has moved.
+        """
+
+    def keep_alive(self) -> None:
+        """Called in place of `read` while the outbox is full."""
+
+    def acknowledge(self, boundary: Position) -> None:
+        """Every sink holds all up to here, so the source may drop it."""
+
+    def check_reached(self, position: Position) -> None:
+        """Raises `Blocked` if the source's log has never come this far."""
+
+    def retained_bytes(self) -> int | None: ...
+
+    def examine(self) -> tuple[Catalog, list[Blocked]] | None:
+        """Starts to capture tables that now match, and lists all that are captured.
+
+        Also names those that should be and cannot. None means: ask again shortly.
+        """
+
+    def announce(self, catalog: Catalog) -> bool:
+        """Has `read` deliver the catalog after all that is committed now. False if it is stale."""
+
+    @property
+    def ready_to_copy(self) -> bool:
+        """False while a chunk is on its way through the log."""
+
+    def copy(self, table: str, copy: Copy) -> bool:
+        """Reads the chunk at the copy's cursor, for `read` to deliver. False if it must wait."""
+
+    def close(self) -> None: ...
+
+
+class Sink(Protocol):
+    """Writes to one target for one claim. Nothing that it is given counts until `commit`."""
+
+    def start(self) -> Checkpoint:
+        """Shuts earlier owners out and reads the checkpoint, or raises `Outbid`."""
+
+    def missing(self, tables: Collection[Table]) -> list[Table]:
+        """Those whose targets do not exist."""
+
+    def prepare(self, table: Table, former: Table) -> None:
+        """Creates or adapts the target. Called before a table's first write in each shape."""
+
+    def write(self, batches: Sequence[Batch], copying: Collection[str]) -> set[str]:
+        """Applies changes. A table in `copying` may lack the rows that they name.
+
+        Returns the other tables that did, which are then copied again.
+        """
+
+    def begin_copy(self, table: Table) -> None: ...
+
+    def write_chunk(self, chunk: Chunk) -> None: ...
+
+    def end_copy(self, table: Table) -> None:
+        """Removes the rows that neither a chunk nor a change has touched since `begin_copy`."""
+
+    def commit(self, position: Position, tables: Mapping[str, TableState | None]) -> None:
+        """Durably stores all that was written, the position and the table states that changed.
+
+        Stores nothing if the token or the position in the sink is not the one it last saw.
+        """
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class SourceCheck:
+    problems: list[Blocked]
+    tables: list[Table] = field(default_factory=list)
+    #: Equal to a sink's only if the two are the same database.
+    place: str = ""
+
+
+@dataclass(frozen=True)
+class SinkCheck:
+    problems: list[Blocked]
+    place: str = ""
+    #: Recognises the sink after a loss of Redis, and tells it from a clone.
+    fingerprint: str = ""
+    #: From the checkpoint that it holds under this pipeline's and sink's names, if any.
+    pipeline_id: str | None = None
+    placement: int = 1
+    #: Targets with rows that this pipeline did not put there.
+    occupied: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Installation:
+    """What a source remembers of a pipeline."""
+
+    pipeline_id: str
+    fingerprints: list[str]
+
+
+class Installer(Protocol):
+    """Changes a source, while no other `apply` or `remove` can."""
+
+    def find(self, pipeline: str) -> list[Installation]: ...
+
+    def install(self, pipeline: str, installation: Installation) -> None:
+        """Safe to repeat. If a first installation fails, it leaves nothing behind."""
+
+    def uninstall(self, pipeline_id: str) -> None: ...
+
+
+class SourceConnector(Protocol):
+    """An entry point in `pumphouse.sources`, called with a `SourceSpec` and `Secrets`."""
+
+    def check(self, pipeline: str) -> SourceCheck:
+        """Changes nothing."""
+
+    def installer(self) -> AbstractContextManager[Installer]: ...
+
+    def retained_bytes(self, pipeline_id: str) -> int | None:
+        """How much log the source keeps for a pipeline that is not reading."""
+
+    def open(self, ownership: Ownership) -> Source: ...
+
+
+class SinkConnector(Protocol):
+    """An entry point in `pumphouse.sinks`, called with a `SinkSpec` and `Secrets`."""
+
+    def check(self, pipeline: str, sink: str, tables: Sequence[Table]) -> SinkCheck:
+        """Changes nothing."""
+
+    def forget(self, pipeline_id: str, sink: str) -> None:
+        """Deletes the checkpoint, and keeps the data."""
+
+    def open(self, ownership: Ownership) -> Sink: ...

@@ -1,0 +1,29 @@
+"""Brings a chunk from its snapshot up to its marker, with the changes that raced it."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from pumphouse.changes import DELETE, PATCH, Change, Chunk, key_getter, patched
+
+
+def absorb(chunk: Chunk, changes: Iterable[Change]) -> Chunk:
+    """`changes` are those of the chunk's table that its snapshot did not see, in commit order.
+
+    Rows outside the chunk's range are kept too: only the source can order keys, and they are true.
+    """
+    if not chunk.table.key:
+        added, removed = list(chunk.rows), list(chunk.removed)
+        for _, _, _, old, new in changes:
+            removed += [old] if old else []
+            added += [new] if new else []
+        return replace(chunk, rows=added, removed=removed)
+
+    key_of = key_getter(chunk.table)
+    rows = {key_of(row): row for row in chunk.rows}
+    for op, _, _, old, new in changes:
+        before = rows.pop(key_of(old or new), None)
+        if op == PATCH and before is not None:
+            rows[key_of(new)] = patched(before, new)
+        elif op not in (PATCH, DELETE):
+            rows[key_of(new)] = new
+    return replace(chunk, rows=list(rows.values()))

@@ -1,0 +1,27 @@
+"""How one worker is set up."""
+
+import os
+import re
+import socket
+from dataclasses import dataclass, field
+
+from pumphouse.keys import check_name
+from pumphouse.presence import DEFAULT_LEASE_SECONDS
+from pumphouse.secrets import Secrets
+
+
+def default_worker_id() -> str:
+    host = re.sub(r"[^A-Za-z0-9]+", "-", socket.gethostname().split(".")[0]).strip("-")
+    return f"{host[:48] or 'worker'}-{os.getpid()}"
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    id: str = field(default_factory=default_worker_id)
+    lease_seconds: float = DEFAULT_LEASE_SECONDS
+    #: How long one call to a source or sink may take before its partition is given up.
+    stuck_seconds: float = 600
+    secrets: Secrets = field(default_factory=Secrets)
+
+    def __post_init__(self) -> None:
+        check_name("worker", self.id.replace(".", "-"))

@@ -1,0 +1,1 @@
+"""Sinks that ship with Pumphouse. Each is found by entry point."""

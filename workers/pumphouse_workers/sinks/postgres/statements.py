@@ -1,0 +1,179 @@
+"""Set-based statements on one target. Each takes any number of rows in one round trip."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from operator import itemgetter
+
+from pumphouse.changes import Row
+from pumphouse.tables import Table
+from pumphouse_workers.postgres.connection import Connection, quoted
+from pumphouse_workers.postgres.copy_text import copy_block, text_array
+from pumphouse_workers.sinks.postgres.checkpoints import notes_table
+from pumphouse_workers.sinks.postgres.targets import Target, name_of
+
+#: With no statistics for a batch, the planner would often scan the whole target.
+HELD_TO_THE_INDEX = {"enable_seqscan": "off", "enable_hashjoin": "off", "enable_mergejoin": "off"}
+
+
+class Statements:
+    """Rows go in as one text array for each column, called s.c0, s.c1 and so on."""
+
+    def __init__(self, connection: Connection, table: Table, target: Target) -> None:
+        self._connection = connection
+        self._key = table.key
+        self._name = name_of(table)
+        # A partitioned table's rows are its partitions'. An inheriting table's rows are its own.
+        self._only = self._name if target.partitioned else f"only {self._name}"
+        self.notes = notes_table(table.qualified)
+        self._names = [quoted(column.name) for column in table.columns]
+        found = [target.columns[column.name] for column in table.columns]
+        self._casts = [column.cast for column in found]
+        self._types = [column.type for column in found]
+        self._all = [index for index, column in enumerate(found) if not column.computed]
+        self._updatable = [
+            index
+            for index in self._all
+            if index not in table.key and not found[index].always_identity
+        ]
+        operators = target.key_operators(table) or {}
+        self._equals = {index: operators[table.columns[index].name] for index in table.key}
+
+    def clear(self) -> None:
+        """DELETE, since a reader's older snapshot would see a truncated table as empty."""
+        self._connection.execute(f"delete from {self._only}")
+
+    def has_rows(self) -> bool:
+        return bool(self._connection.execute(f"select from {self._only} limit 1").rowcount)
+
+    def insert(self, rows: Collection[Row]) -> None:
+        if not rows:
+            return
+        if len(self._all) < len(self._names):
+            rows = [[row[index] for index in self._all] for row in rows]
+        statement = f"copy {self._name} ({self._list(self._all)}) from stdin"
+        with self._connection.cursor().copy(statement) as copy:
+            copy.write(copy_block(rows))
+
+    def upsert(self, rows: Collection[Row]) -> None:
+        values = ", ".join(map(self._value, self._all))
+        self._run(self._upsert(f"select {values} from {_arrays(self._all)}"), rows, self._all)
+
+    def delete(self, rows: Collection[Row]) -> None:
+        statement = f"delete from {self._only} t using {_arrays(self._key)} where {self._matches()}"
+        self._run(statement, rows, self._key)
+
+    def update(self, rows: Collection[Row], unchanged: Collection[int]) -> int:
+        """Leaves the `unchanged` columns alone. Returns how many rows it found."""
+        changed = [index for index in self._updatable if index not in unchanged]
+        given = [*self._key, *changed]
+        sets = ", ".join(f"{self._names[index]} = {self._value(index)}" for index in changed)
+        statement = (
+            f"update {self._only} t set {sets} from {_arrays(given)} where {self._matches()}"
+            if changed
+            else f"select from {self._only} t, {_arrays(given)} where {self._matches()}"
+        )
+        return self._run(statement, rows, given)
+
+    def set_aside(self, moves: Collection[tuple[Row, Row]], unchanged: Collection[int]) -> int:
+        """Builds rows that change their key from the rows at their origins, for `put_back`."""
+        width = len(self._names)
+        given = [index for index in self._all if index not in unchanged]
+        given += [width + index for index in self._key]
+        values = ", ".join(
+            f"t.{self._names[index]}" if index in unchanged else self._value(index)
+            for index in self._all
+        )
+        self._connection.execute(
+            f"create temp table if not exists {self._aside} on commit drop as"
+            f" select {self._list(self._all)} from {self._name} with no data"
+        )
+        return self._run(
+            f"insert into pg_temp.{self._aside} select {values}"
+            f" from {self._only} t, {_arrays(given)} where {self._matches(offset=width)}",
+            [[*row, *origin] for origin, row in moves],
+            given,
+        )
+
+    def put_back(self) -> None:
+        self._connection.execute(self._upsert(f"select * from pg_temp.{self._aside}"))
+        self._connection.execute(f"drop table pg_temp.{self._aside}")
+
+    def note(self, rows: Collection[Row]) -> None:
+        identity = self._key or self._all
+        self._run(f"insert into {self.notes} {self._as_text(identity)}", rows, identity)
+
+    def remove_unnoted(self) -> None:
+        with self._free_to_scan():
+            self._connection.execute(
+                f"delete from {self._only} t where not exists"
+                f" (select from {self.notes} n where n.noted = {self._stored_text(self._key)})"
+            )
+
+    def remove_noted(self) -> None:
+        with self._free_to_scan():
+            self._connection.execute(self._remove_equal(f"select noted from {self.notes}"))
+
+    def remove_equal(self, rows: Collection[Row]) -> int:
+        """Removes one stored row for each that is given. Returns how many it found."""
+        with self._free_to_scan():
+            return self._run(self._remove_equal(self._as_text(self._all)), rows, self._all)
+
+    def _remove_equal(self, select_texts: str) -> str:
+        # Compared as text, since NULLs must match and some types have no equality.
+        return f"""
+            delete from {self._only} d using (
+              select t.tableoid, t.ctid, r.copies, row_number() over (partition by r.noted) as copy
+              from {self._only} t
+              join (select noted, count(*) from ({select_texts}) n (noted) group by 1)
+                r (noted, copies) on r.noted = {self._stored_text(self._all)}
+            ) found (part, place, copies, copy)
+            where found.copy <= found.copies and d.tableoid = found.part and d.ctid = found.place
+        """
+
+    @contextmanager
+    def _free_to_scan(self) -> Iterator[None]:
+        self._connection.execute("; ".join(f"set local {name} = on" for name in HELD_TO_THE_INDEX))
+        yield
+        self._connection.execute("; ".join(f"set local {name} = off" for name in HELD_TO_THE_INDEX))
+
+    @property
+    def _aside(self) -> str:
+        return self.notes.partition(".")[2]
+
+    def _upsert(self, select: str) -> str:
+        sets = ", ".join(f"{self._names[i]} = excluded.{self._names[i]}" for i in self._updatable)
+        action = f"update set {sets}" if sets else "nothing"
+        return (
+            f"insert into {self._name} as t ({self._list(self._all)}) overriding system value"
+            f" {select} on conflict ({self._list(self._key)}) do {action}"
+        )
+
+    def _matches(self, offset: int = 0) -> str:
+        return " and ".join(
+            f"t.{self._names[index]} operator({schema}.=) s.c{offset + index}::{self._casts[index]}"
+            for index, schema in self._equals.items()
+        )
+
+    def _as_text(self, indexes: Sequence[int]) -> str:
+        values = ", ".join(f"s.c{index}::{self._types[index]}" for index in indexes)
+        return f"select row({values})::text from {_arrays(indexes)}"
+
+    def _stored_text(self, indexes: Sequence[int]) -> str:
+        return f"row({', '.join(f't.{self._names[index]}' for index in indexes)})::text"
+
+    def _value(self, index: int) -> str:
+        return f"s.c{index}::{self._casts[index]}"
+
+    def _list(self, indexes: Sequence[int]) -> str:
+        return ", ".join(self._names[index] for index in indexes)
+
+    def _run(self, statement: str, rows: Collection[Row], indexes: Sequence[int]) -> int:
+        if not rows:
+            return 0
+        arrays = [text_array(list(map(itemgetter(index), rows))) for index in indexes]
+        return self._connection.execute(statement, arrays).rowcount
+
+
+def _arrays(indexes: Sequence[int]) -> str:
+    parameters = ", ".join(f"${number}::text[]" for number in range(1, len(indexes) + 1))
+    return f"unnest({parameters}) as s ({', '.join(f'c{index}' for index in indexes)})"

@@ -1,0 +1,99 @@
+"""Applies changes and chunks to one target, by their net effect."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from pumphouse.changes import UNCHANGED, Change, Chunk, Row
+from pumphouse.tables import Table
+from pumphouse_workers.merge import NetEffect, NetRows
+from pumphouse_workers.postgres.connection import Connection, one
+from pumphouse_workers.sinks.postgres.statements import Statements
+from pumphouse_workers.sinks.postgres.targets import Target
+
+_Patches = dict[tuple[int, ...], list[tuple[Row, Row]]]
+
+
+class TableWriter:
+    def __init__(self, connection: Connection, table: Table, target: Target) -> None:
+        self._connection = connection
+        self._table = table
+        self._sql = Statements(connection, table, target)
+        self._noting: bool = one(connection, "select to_regclass($1) is not null", self._sql.notes)
+
+    def apply(self, changes: Sequence[Change], copying: bool, careful: bool) -> bool:
+        """False if a row that a change depends on is not there.
+
+        `careful` allows for rows that are at the sink although the source had none.
+        """
+        if self._table.key:
+            return self._apply_keyed(NetEffect(self._table, changes), copying, careful)
+        return self._apply_keyless(NetRows(changes), copying)
+
+    def begin_copy(self) -> None:
+        self._drop_notes()
+        # A keyed target that starts empty can hold no row that the source lacks.
+        self._noting = not self._table.key or self._sql.has_rows()
+        if self._noting:
+            self._connection.execute(f"create table {self._sql.notes} (noted text not null)")
+
+    def write_chunk(self, chunk: Chunk) -> None:
+        if self._table.key:
+            self._sql.upsert(chunk.rows)
+            if self._noting:
+                self._sql.note(chunk.rows)
+            return
+        if chunk.restart:
+            self._clear()
+        self._sql.insert(chunk.rows)
+        self._sql.note(chunk.removed)
+
+    def end_copy(self) -> None:
+        if not self._noting:
+            return
+        if self._table.key:
+            self._sql.remove_unnoted()
+        else:
+            self._sql.remove_noted()
+        self._drop_notes()
+
+    def _apply_keyed(self, net: NetEffect, copying: bool, careful: bool) -> bool:
+        in_place: _Patches = defaultdict(list)
+        moved: _Patches = defaultdict(list)
+        for key, (origin, row) in net.patches.items():
+            unchanged = tuple(index for index, value in enumerate(row) if value is UNCHANGED)
+            (in_place if net.key_of(origin) == key else moved)[unchanged].append((origin, row))
+
+        if net.truncated:
+            self._clear()
+        found = sum(self._sql.set_aside(moves, unchanged) for unchanged, moves in moved.items())
+        self._sql.delete(net.deletes.values())
+        for unchanged, patches in in_place.items():
+            found += self._sql.update([row for _, row in patches], unchanged)
+        if moved:
+            self._sql.put_back()
+        self._sql.upsert(net.upserts.values())
+        (self._sql.upsert if copying or careful else self._sql.insert)(net.inserts.values())
+
+        if copying and self._noting:
+            patched = [row for _, row in net.patches.values()]
+            self._sql.note([*net.inserts.values(), *net.upserts.values(), *patched])
+        return copying or found == len(net.patches)
+
+    def _apply_keyless(self, net: NetRows, copying: bool) -> bool:
+        if net.truncated:
+            self._clear()
+        self._sql.insert(net.added)
+        if copying:
+            # The rows to remove may not have been copied yet.
+            self._sql.note(net.removed)
+            return True
+        return not net.removed or self._sql.remove_equal(net.removed) == len(net.removed)
+
+    def _clear(self) -> None:
+        self._sql.clear()
+        if self._noting:
+            self._connection.execute(f"delete from {self._sql.notes}")
+
+    def _drop_notes(self) -> None:
+        self._connection.execute(f"drop table if exists {self._sql.notes}")
+        self._noting = False

@@ -1,0 +1,1 @@
+"""Sources that ship with Pumphouse. Each is found by entry point."""

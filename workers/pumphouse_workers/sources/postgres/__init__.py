@@ -1,0 +1,64 @@
+"""The PostgreSQL source: pgoutput over psycopg 3. It needs no superuser."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pumphouse.errors import Blocked
+from pumphouse.secrets import Secrets
+from pumphouse.specs import SourceSpec
+from pumphouse_workers.postgres.connection import connect, parse_url, place_of
+from pumphouse_workers.postgres.errors import explained
+from pumphouse_workers.protocols import Installer, Ownership, Source, SourceCheck
+from pumphouse_workers.sources.postgres import preflight
+from pumphouse_workers.sources.postgres.catalog import CatalogReader
+from pumphouse_workers.sources.postgres.installer import PostgresInstaller
+from pumphouse_workers.sources.postgres.publication import Publication, records
+from pumphouse_workers.sources.postgres.replication import Replication
+from pumphouse_workers.sources.postgres.source import PostgresSource
+
+_INSTALL_LOCK = int.from_bytes(b"pumphous")
+
+
+class PostgresSourceConnector:
+    def __init__(self, spec: SourceSpec, secrets: Secrets) -> None:
+        self._spec = spec
+        self._url = secrets.resolve(spec.url)
+        parse_url(self._url)
+
+    @explained("source")
+    def check(self, pipeline: str) -> SourceCheck:
+        with connect(self._url, "source") as connection:
+            server = preflight.Server.read(connection)
+            ids = [
+                key for key, record in records(connection).items() if record.pipeline == pipeline
+            ]
+            problems = list(preflight.server_problems(server, installed=bool(ids)))
+            if server.version < 140000:
+                return SourceCheck(problems)
+            try:
+                Replication(self._url, "pumphouse").close()
+            except Blocked as error:
+                problems.append(preflight.replication_denied(server, error))
+
+            reader = CatalogReader(connection)
+            publication = Publication(connection, ids[0] if ids else "")
+            tables, _, unfit = publication.sort_out(reader, self._spec.patterns)
+            shapes = [reader.shape(table) for table in tables]
+            return SourceCheck(problems + unfit, shapes, place_of(connection))
+
+    @contextmanager
+    def installer(self) -> Iterator[Installer]:
+        with connect(self._url, "source") as connection:
+            with explained("source"), connection.transaction():
+                connection.execute("set local lock_timeout = '2min'")
+                connection.execute("select pg_advisory_lock($1)", [_INSTALL_LOCK])
+            yield PostgresInstaller(connection, self._url, self._spec.patterns)
+
+    @explained("source")
+    def retained_bytes(self, pipeline_id: str) -> int | None:
+        with connect(self._url, "source") as connection:
+            slot = Publication(connection, pipeline_id).slot()
+            return slot.retained_bytes if slot else None
+
+    def open(self, ownership: Ownership) -> Source:
+        return PostgresSource(self._spec, self._url, ownership)

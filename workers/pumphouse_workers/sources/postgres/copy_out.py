@@ -1,0 +1,70 @@
+"""Reads a query's rows through COPY, which gives the same text as the log does."""
+
+import selectors
+
+from psycopg.errors import error_from_result
+from psycopg.pq import ExecStatus
+from psycopg.pq.abc import PGconn
+
+from pumphouse.changes import Row
+from pumphouse_workers.postgres.connection import Connection
+from pumphouse_workers.postgres.copy_text import parse_line
+
+# Rows of a few bytes cost far more than that in memory.
+_ROW_OVERHEAD_BYTES = 16
+
+
+class CopyOut:
+    """The connection can do nothing else until this has finished."""
+
+    def __init__(self, connection: Connection, select: str) -> None:
+        self.finished = False
+        self.bytes_read = 0
+        self._connection = connection
+        result = connection.pgconn.exec_(f"copy ({select}) to stdout".encode())
+        if result.status != ExecStatus.COPY_OUT:
+            raise error_from_result(result)
+
+    def read(self, max_bytes: int) -> list[Row]:
+        """Stops with the row that reaches `max_bytes`."""
+        return list(map(parse_line, self._lines(max_bytes)))
+
+    def discard_rest(self) -> None:
+        while not self.finished:
+            self._lines(1)
+
+    def _lines(self, max_bytes: int) -> list[bytes]:
+        pgconn = self._connection.pgconn
+        lines, total = [], 0
+        while total < max_bytes and not self.finished:
+            size, line = pgconn.get_copy_data(1)
+            if size > 0:
+                lines.append(bytes(line))
+                total += size + _ROW_OVERHEAD_BYTES
+            elif size == 0:
+                _wait_for_input(pgconn)
+            else:
+                self._finish()
+        self.bytes_read += total
+        return lines
+
+    def _finish(self) -> None:
+        self.finished = True
+        pgconn, failure = self._connection.pgconn, None
+        while True:
+            while pgconn.is_busy():
+                _wait_for_input(pgconn)
+            if (result := pgconn.get_result()) is None:
+                break
+            if result.status != ExecStatus.COMMAND_OK:
+                failure = failure or error_from_result(result)
+        if failure:
+            raise failure
+
+
+def _wait_for_input(pgconn: PGconn) -> None:
+    """The driver's own blocking read would hold the GIL, and with it every other pump."""
+    with selectors.DefaultSelector() as selector:
+        selector.register(pgconn.socket, selectors.EVENT_READ)
+        selector.select()
+    pgconn.consume_input()

@@ -1,0 +1,197 @@
+"""Turns the replication stream into chained batches. No I/O."""
+
+import struct
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from pumphouse import positions
+from pumphouse.changes import (
+    DELETE,
+    INSERT,
+    PATCH,
+    TRUNCATE,
+    UNCHANGED,
+    UPDATE,
+    Batch,
+    Change,
+    Row,
+    Transaction,
+)
+from pumphouse.positions import Position
+from pumphouse.tables import Table
+from pumphouse_workers.sources.postgres.pgoutput import (
+    Relation,
+    parse_last_row,
+    parse_relation,
+    parse_row,
+    parse_string,
+)
+
+MAX_BATCH_BYTES = 1024 * 1024
+
+# A pgoutput message follows 25 bytes of header, which end with the time at which it was sent.
+_KIND = 25
+_BODY = 26
+_KEEPALIVE, _BEGIN, _COMMIT, _INSERT, _UPDATE, _DELETE = b"kBCIUD"
+_TRUNCATE, _RELATION, _MESSAGE, _TYPE, _ORIGIN, _NEW, _FULL_OLD = b"TRMYONO"
+_BEGIN_FIELDS = struct.Struct(">QqI").unpack_from
+_UINT64 = struct.Struct(">Q").unpack_from
+_POSTGRES_EPOCH_MICROSECONDS = 946_684_800 * 10**6
+
+
+@dataclass(frozen=True)
+class Decoded:
+    batch: Batch
+    #: The content of our marker, if the batch ends with the transaction that wrote it.
+    marker: bytes | None = None
+
+
+class Decoder:
+    def __init__(
+        self, start: Position, marker_prefix: str, shape_of: Callable[[Relation], Table]
+    ) -> None:
+        self.lag_seconds = 0.0
+        #: The xid of every transaction begun. The caller removes those it knows to be visible.
+        self.xids: list[int] = []
+        self._era = positions.era_of(start)
+        self._marker_prefix = marker_prefix
+        self._shape_of = shape_of
+        self._numbers: dict[str, int] = {}
+        self._tables: dict[int, Table] = {}
+        #: From an oid's four bytes to the table's number, width and key.
+        self._relations: dict[bytes, tuple[int, int, tuple[int, ...]]] = {}
+        self._out: list[Decoded] = []
+        self._emitted = start
+        self._boundary_lsn = positions.offset_of(start)
+        self._whole: list[Transaction] = []
+        self._open: tuple[Position, int, int] | None = None
+        self._changes: list[Change] = []
+        self._open_bytes = 0
+        self._ordinal = 0
+        self._marker: bytes | None = None
+
+    def feed(self, messages: Iterable[bytes]) -> list[Decoded]:
+        """Returns every transaction that is complete, and pieces of one that outgrows a batch."""
+        relations = self._relations
+        op: int
+        old: Row
+        new: Row
+        for message in messages:
+            if message[0] == _KEEPALIVE:
+                self._keepalive(message)
+                continue
+            kind = message[_KIND]
+            if kind == _INSERT:
+                number, width, _ = relations[message[26:30]]
+                op, old, new = INSERT, (), parse_last_row(message, 33, width)[0]
+            elif kind == _UPDATE:
+                number, width, key = relations[message[26:30]]
+                if message[30] == _NEW:
+                    new, partial = parse_last_row(message, 33, width)
+                    op, old = PATCH if partial else UPDATE, ()
+                else:
+                    op, old, new = _update_with_old_row(message, width, key)
+            elif kind == _DELETE:
+                number, width, _ = relations[message[26:30]]
+                op, old, new = DELETE, parse_row(message, 33, width)[0], ()
+            else:
+                self._control(kind, message)
+                continue
+            self._ordinal += 1
+            self._changes.append((op, number, self._ordinal, old, new))
+            self._open_bytes += len(message)
+            if self._open_bytes >= MAX_BATCH_BYTES:
+                self._emit_piece()
+        if self._whole:
+            self._emit_whole()
+        out, self._out = self._out, []
+        return out
+
+    def idle_progress(self) -> list[Decoded]:
+        """An empty batch, if the log has moved with nothing in it for us."""
+        if self._open is None:
+            self._emit_whole()
+        out, self._out = self._out, []
+        return out
+
+    def _keepalive(self, message: bytes) -> None:
+        if self._open is None:
+            self._boundary_lsn = max(self._boundary_lsn, _UINT64(message, 1)[0])
+            self.lag_seconds = 0.0
+
+    def _control(self, kind: int, message: bytes) -> None:
+        if kind == _BEGIN:
+            commit_lsn, committed_at, xid = _BEGIN_FIELDS(message, _BODY)
+            start = positions.boundary(self._era, commit_lsn)
+            self._open = (start, xid, committed_at + _POSTGRES_EPOCH_MICROSECONDS)
+            self._ordinal = self._open_bytes = 0
+            self.xids.append(xid)
+            self.lag_seconds = max(0, _UINT64(message, 17)[0] - committed_at) / 1e6
+        elif kind == _COMMIT:
+            self._commit(end_lsn=_UINT64(message, _BODY + 9)[0])
+        elif kind == _RELATION:
+            self._relation(parse_relation(message, _BODY))
+        elif kind == _TRUNCATE:
+            for at in range(_BODY + 5, len(message), 4):
+                self._ordinal += 1
+                number = self._relations[message[at : at + 4]][0]
+                self._changes.append((TRUNCATE, number, self._ordinal, (), ()))
+        elif kind == _MESSAGE:
+            prefix, at = parse_string(message, _BODY + 9)
+            if prefix == self._marker_prefix and message[_BODY] & 1:
+                self._marker = message[at + 4 :]
+        elif kind not in (_TYPE, _ORIGIN):
+            raise ValueError(f"unknown pgoutput message {chr(kind)!r}")
+
+    def _commit(self, end_lsn: int) -> None:
+        if self._open and self._changes:
+            self._whole.append((*self._open, self._changes))
+            self._changes = []
+        self._open, self._boundary_lsn = None, end_lsn
+        if self._marker is not None or not positions.is_boundary(self._emitted):
+            self._emit_whole()
+
+    def _relation(self, relation: Relation) -> None:
+        table = self._shape_of(relation)
+        number = self._numbers.setdefault(table.qualified, len(self._numbers))
+        if self._tables.get(number, table) != table:
+            self._emit_piece()
+        self._tables[number] = table
+        self._relations[relation.oid.to_bytes(4)] = (number, len(table.columns), table.key)
+
+    def _emit_whole(self) -> None:
+        marker = None
+        if self._open is None:
+            marker, self._marker = self._marker, None
+        self._emit(positions.boundary(self._era, self._boundary_lsn), self._whole, marker)
+        self._whole = []
+
+    def _emit_piece(self) -> None:
+        self._emit_whole()
+        if self._open and self._changes:
+            through = positions.with_ordinal(self._open[0], self._ordinal)
+            self._emit(through, [(*self._open, self._changes)], None)
+            self._changes, self._open_bytes = [], 0
+
+    def _emit(self, through: Position, taken: list[Transaction], marker: bytes | None) -> None:
+        if through <= self._emitted:
+            return
+        used = {change[1] for transaction in taken for change in transaction[3]}
+        tables = {number: self._tables[number] for number in used}
+        self._out.append(Decoded(Batch(self._emitted, through, tables, taken), marker))
+        self._emitted = through
+
+
+def _update_with_old_row(message: bytes, width: int, key: tuple[int, ...]) -> tuple[int, Row, Row]:
+    """The old row is whole under FULL identity, and otherwise holds only the key."""
+    old, at, _ = parse_row(message, 33, width)
+    new, partial = parse_last_row(message, at + 3, width)
+    if partial:
+        # An UNCHANGED value is never NULL, so a NULL in the old row means that it was not logged.
+        new = [
+            before if value is UNCHANGED and before is not None else value
+            for before, value in zip(old, new, strict=True)
+        ]
+        partial = UNCHANGED in new
+    same_key = bool(key) and all(old[index] == new[index] for index in key)
+    return PATCH if partial else UPDATE, () if same_key and message[30] != _FULL_OLD else old, new

@@ -1,0 +1,87 @@
+"""Creates and drops a pipeline's publication and slot, for `apply` and `remove`."""
+
+from collections.abc import Sequence
+from contextlib import closing, suppress
+
+import psycopg
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_fixed
+
+from pumphouse.errors import Blocked
+from pumphouse.names import TablePattern
+from pumphouse_workers.postgres.connection import Connection
+from pumphouse_workers.postgres.errors import explained
+from pumphouse_workers.postgres.eviction import application_name, evict
+from pumphouse_workers.protocols import Installation
+from pumphouse_workers.sources.postgres.catalog import CatalogReader
+from pumphouse_workers.sources.postgres.publication import Publication, Record, records
+from pumphouse_workers.sources.postgres.replication import Replication
+
+_OLDEST_WRITER = """
+select pid, usename, application_name from pg_stat_activity
+where backend_xid is not null order by age(backend_xid) desc limit 1
+"""
+
+
+class PostgresInstaller:
+    def __init__(self, connection: Connection, url: str, patterns: Sequence[TablePattern]) -> None:
+        self._connection = connection
+        self._url = url
+        self._patterns = patterns
+
+    @explained("source")
+    def find(self, pipeline: str) -> list[Installation]:
+        return [
+            Installation(pipeline_id, record.sinks)
+            for pipeline_id, record in records(self._connection).items()
+            if record.pipeline == pipeline
+        ]
+
+    @explained("source")
+    def install(self, pipeline: str, installation: Installation) -> None:
+        publication = Publication(self._connection, installation.pipeline_id)
+        record = records(self._connection).get(installation.pipeline_id)
+        if record and record.ready:
+            publication.write_record(record.model_copy(update={"sinks": installation.fingerprints}))
+            publication.reconcile(CatalogReader(self._connection), self._patterns)
+            return
+        try:
+            publication.drop()
+            self._create(publication, Record(pipeline=pipeline, sinks=installation.fingerprints))
+        except BaseException:
+            with suppress(psycopg.Error):
+                publication.drop()
+            raise
+
+    def _create(self, publication: Publication, record: Record) -> None:
+        # The publication is looked up as of each log position, so it must precede the slot.
+        publication.create(record)
+        _, problems = publication.reconcile(CatalogReader(self._connection), self._patterns)
+        if problems:
+            raise problems[0]
+        try:
+            publication.create_slot()
+        except psycopg.errors.LockNotAvailable:
+            row = self._connection.execute(_OLDEST_WRITER).fetchone()
+            writer = "process {} (user {}, application {!r})".format(*row) if row else "a writer"
+            raise Blocked(
+                "open_transaction",
+                f"A new slot must wait for every open write transaction, and {writer} has one.",
+                "Let it finish or end it, then apply again.",
+            ) from None
+        with closing(Replication(self._url, "pumphouse")) as replication:
+            system_id, timeline = replication.identify()
+        publication.write_record(
+            record.model_copy(update={"ready": True, "system_id": system_id, "timeline": timeline})
+        )
+
+    @explained("source")
+    def uninstall(self, pipeline_id: str) -> None:
+        for attempt in Retrying(
+            retry=retry_if_exception_type(psycopg.errors.ObjectInUse),
+            stop=stop_after_attempt(20),
+            wait=wait_fixed(0.1),
+            reraise=True,
+        ):
+            with attempt:
+                evict(self._connection, application_name(pipeline_id, None), lambda: None)
+                Publication(self._connection, pipeline_id).drop()

@@ -1,0 +1,87 @@
+"""Parses the parts of pgoutput's messages (protocol version 1). No state, no I/O."""
+
+import re
+import struct
+from dataclasses import dataclass
+
+from pumphouse.changes import UNCHANGED, Value
+
+_UINT32 = struct.Struct(">I").unpack_from
+_COLUMN_TYPE = struct.Struct(">Ii").unpack_from
+_TEXT, _NULL, _UNCHANGED = b"tnu"
+
+# Text holds no NUL, so in a message under 16 MiB "t" and a NUL can only start a value's header.
+_split_values = re.compile(rb"t\x00...", re.DOTALL).split
+_SPLIT_LIMIT_BYTES = 512
+
+
+@dataclass(frozen=True)
+class Relation:
+    oid: int
+    namespace: str
+    name: str
+    identity: str
+    columns: tuple[str, ...]
+    type_oids: tuple[int, ...]
+    type_modifiers: tuple[int, ...]
+    key: tuple[str, ...]
+
+
+def parse_relation(message: bytes, at: int) -> Relation:
+    (oid,) = _UINT32(message, at)
+    namespace, at = parse_string(message, at + 4)
+    name, at = parse_string(message, at)
+    identity, count = chr(message[at]), int.from_bytes(message[at + 1 : at + 3])
+    at += 3
+    columns, oids, modifiers, key = [], [], [], []
+    for _ in range(count):
+        in_key = message[at] & 1
+        column, at = parse_string(message, at + 1)
+        type_oid, modifier = _COLUMN_TYPE(message, at)
+        at += 8
+        columns.append(column)
+        oids.append(type_oid)
+        modifiers.append(modifier)
+        if in_key:
+            key.append(column)
+    return Relation(
+        oid, namespace, name, identity, tuple(columns), tuple(oids), tuple(modifiers), tuple(key)
+    )
+
+
+def parse_string(message: bytes, at: int) -> tuple[str, int]:
+    end = message.index(0, at)
+    return message[at:end].decode(), end + 1
+
+
+def parse_row(message: bytes, at: int, width: int) -> tuple[list[Value], int, bool]:
+    """Returns the row whose values start at `at`, its end, and whether any is UNCHANGED."""
+    row: list[Value] = []
+    partial = False
+    for _ in range(width):
+        kind = message[at]
+        if kind == _TEXT:
+            start = at + 5
+            at = start + _UINT32(message, at + 1)[0]
+            row.append(message[start:at])
+            continue
+        if kind == _NULL:
+            row.append(None)
+        elif kind == _UNCHANGED:
+            row.append(UNCHANGED)
+            partial = True
+        else:
+            raise ValueError("unknown kind of value in a pgoutput row")
+        at += 1
+    return row, at, partial
+
+
+def parse_last_row(message: bytes, at: int, width: int) -> tuple[list[Value], bool]:
+    """The same for a row that ends its message. Faster for a short row with no NULL."""
+    if len(message) < _SPLIT_LIMIT_BYTES:
+        values: list[Value] = _split_values(message[at:])
+        if len(values) > width:
+            del values[0]
+            return values, False
+    row, _, partial = parse_row(message, at, width)
+    return row, partial

@@ -1,0 +1,151 @@
+"""What would stop a source from being captured, or be harmed by it, each with its fix."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+from pydantic import TypeAdapter
+
+from pumphouse.errors import Blocked
+from pumphouse.names import TablePattern, qualified
+from pumphouse_workers.postgres.connection import Connection, one, query, quoted
+from pumphouse_workers.sources.postgres.catalog import SourceTable
+
+_LEAVE_OUT = "Leave it out of `tables`"
+
+
+@dataclass(frozen=True)
+class Server:
+    version: int
+    wal_level: str
+    standby: bool
+    user: str
+    database: str
+    may_create: bool
+    max_slots: int
+    slots: int
+
+    @classmethod
+    def read(cls, connection: Connection) -> "Server":
+        return _SERVER.validate_json(one(connection, query(__package__, "server")))
+
+
+_SERVER = TypeAdapter(Server)
+
+
+def server_problems(server: Server, installed: bool) -> Iterator[Blocked]:
+    if server.version < 140000:
+        yield Blocked(
+            "source_too_old", f"This is PostgreSQL {server.version // 10000}.", "Use 14 or later."
+        )
+    if server.standby:
+        yield Blocked("source_standby", "This server is a standby.", "Name the primary in the URL.")
+    if server.wal_level != "logical":
+        yield Blocked(
+            "wal_level",
+            f"wal_level is {server.wal_level}, and must be logical.",
+            "Set it and restart the server:",
+            sql="ALTER SYSTEM SET wal_level = logical;",
+        )
+    if not installed and server.slots >= server.max_slots:
+        yield Blocked(
+            "no_free_slot",
+            f"All {server.max_slots} replication slots are in use.",
+            "Drop one, or raise the limit and restart the server:",
+            sql=f"ALTER SYSTEM SET max_replication_slots = {server.max_slots + 10};",
+        )
+    if not installed and not server.may_create:
+        yield Blocked(
+            "source_denied",
+            f"User {server.user} may not create a publication.",
+            "Grant it:",
+            sql=f"GRANT CREATE ON DATABASE {quoted(server.database)} TO {quoted(server.user)};",
+        )
+
+
+def replication_denied(server: Server, error: Blocked) -> Blocked:
+    return Blocked(
+        "source_denied",
+        error.cause,
+        "Let the user replicate (on Amazon RDS, grant it rds_replication instead):",
+        sql=f"ALTER ROLE {quoted(server.user)} REPLICATION;",
+    )
+
+
+def missing_tables(patterns: Sequence[TablePattern], names: Collection[str]) -> Iterator[Blocked]:
+    known = set(names)
+    for pattern in patterns:
+        if pattern.exact and (name := qualified(*pattern.exact)) not in known:
+            by_plain = {each.replace('"', "").lower(): each for each in known}
+            near = get_close_matches(name.replace('"', "").lower(), by_plain, n=1, cutoff=0.85)
+            yield Blocked(
+                "table_missing",
+                f"Table {name} does not exist at the source.",
+                (f"Did you mean {by_plain[near[0]]}? " if near else "")
+                + "Create it, or correct `tables` and apply the file.",
+            )
+
+
+def identity_problems(table: SourceTable, server: Server) -> Iterator[Blocked]:
+    """A table with one of these must not be published: writes would fail, or the log would lie."""
+    for part in (table, *table.leaves):
+        name = part.qualified
+        if part.kind == "f" or not part.logged:
+            yield Blocked(
+                "table_not_logged",
+                f"Table {name} is {'foreign' if part.kind == 'f' else 'unlogged'}, "
+                "so its changes are not in the log.",
+                f"{_LEAVE_OUT}." if part.kind == "f" else f"{_LEAVE_OUT}, or run:",
+                sql="" if part.kind == "f" else f"ALTER TABLE {part.quoted} SET LOGGED;",
+            )
+        elif part.identity != "f" and not _identifies(part, table):
+            yield Blocked(
+                "no_replica_identity",
+                f"Table {name} has no usable replica identity, so publishing it would make the "
+                "application's own UPDATE and DELETE fail, or log too little of them.",
+                "Give it a primary key that is not deferrable, or run:",
+                sql=f"ALTER TABLE {part.quoted} REPLICA IDENTITY FULL;",
+            )
+    generated = {each.name for each in table.attributes if each.generated is not None}
+    full = any(part.identity == "f" for part in (table, *table.leaves))
+    if generated & set(table.key_names) or (generated and full and server.version >= 180000):
+        yield Blocked(
+            "generated_identity",
+            f"The replica identity of {table.qualified} includes a generated column, "
+            "which the log does not carry.",
+            "Use a key of plain columns as its replica identity.",
+        )
+    if not table.stored:
+        yield Blocked("no_columns", f"Table {table.qualified} has no columns.", f"{_LEAVE_OUT}.")
+
+
+def _identifies(part: SourceTable, table: SourceTable) -> bool:
+    """A partition must log old rows the way that its root says they are logged."""
+    same_key = set(part.key_names) == set(table.key_names)
+    return bool(part.key) and table.identity != "f" and same_key
+
+
+def access_problems(table: SourceTable, server: Server, published: bool) -> Iterator[Blocked]:
+    user = quoted(server.user)
+    if not table.owned and not published:
+        yield Blocked(
+            "source_denied",
+            f"User {server.user} does not own {table.qualified}, so it cannot publish it.",
+            "Make it a member of the owner's role:",
+            sql=f"GRANT {quoted(table.owner)} TO {user};",
+        )
+    elif not table.readable:
+        yield Blocked(
+            "source_denied",
+            f"User {server.user} may not read {table.qualified}.",
+            "Grant it:",
+            sql=f"GRANT USAGE ON SCHEMA {quoted(table.namespace)} TO {user}; "
+            f"GRANT SELECT ON {table.quoted} TO {user};",
+        )
+    elif table.row_security:
+        yield Blocked(
+            "row_security",
+            f"Row-level security would hide rows of {table.qualified} from user {server.user}.",
+            "Exempt the user:",
+            sql=f"ALTER ROLE {user} BYPASSRLS;",
+        )

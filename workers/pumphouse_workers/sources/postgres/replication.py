@@ -1,0 +1,110 @@
+"""The replication connection. We send every status message ourselves, so none is sent for us."""
+
+import selectors
+import struct
+import time
+
+import psycopg
+from psycopg.errors import error_from_result
+from psycopg.pq import ExecStatus
+
+from pumphouse.errors import Transient
+from pumphouse_workers.postgres.connection import connect
+
+_STATUS = struct.Struct(">cQQQQ?")
+_STATUS_SECONDS = 1.0
+_SENDER_TIMEOUT_SECONDS = 60
+_KEEPALIVE = ord("k")
+
+
+class Replication:
+    def __init__(self, url: str, application_name: str) -> None:
+        settings = {"wal_sender_timeout": f"{_SENDER_TIMEOUT_SECONDS}s"}
+        self._connection = connect(url, "source", application_name, settings, replication=True)
+        self._pgconn = self._connection.pgconn
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._pgconn.socket, selectors.EVENT_READ)
+        self._received_lsn = 0
+        self._status_at = 0.0
+        self._silent_seconds = 0.0
+        #: The server's warnings, by SQLSTATE.
+        self.warnings: list[str | None] = []
+        self._connection.add_notice_handler(lambda notice: self.warnings.append(notice.sqlstate))
+
+    def identify(self) -> tuple[str, int]:
+        """The system id and the timeline."""
+        system_id, timeline, *_ = self._connection.execute("IDENTIFY_SYSTEM").fetchall()[0]
+        return system_id, int(timeline)
+
+    def start(self, name: str, lsn: int) -> None:
+        """`name` is that of both the slot and the publication."""
+        command = (
+            f"START_REPLICATION SLOT {name} LOGICAL {lsn >> 32:X}/{lsn & 0xFFFFFFFF:X}"
+            f" (proto_version '1', publication_names '{name}', messages 'true')"
+        )
+        result = self._pgconn.exec_(command.encode())
+        if result.status != ExecStatus.COPY_BOTH:
+            raise error_from_result(result)
+
+    def receive(self, timeout_seconds: float, max_bytes: int) -> list[bytes]:
+        """The messages that have arrived. Waits only if there are none."""
+        self.keep_alive()
+        messages = self._drain(max_bytes)
+        if not messages and self._selector.select(timeout_seconds):
+            messages = self._drain(max_bytes)
+        # Counts only time spent listening, so that a full outbox is not taken for a dead link.
+        self._silent_seconds = 0 if messages else self._silent_seconds + timeout_seconds
+        if self._silent_seconds > _SENDER_TIMEOUT_SECONDS:
+            raise Transient("source_unreachable", "The source has stopped answering.")
+        if messages and messages[-1][0] == _KEEPALIVE:
+            self._received_lsn = int.from_bytes(messages[-1][1:9])
+            if messages[-1][-1]:
+                self._send(self._received_lsn, 0)
+        return messages
+
+    def _drain(self, max_bytes: int) -> list[bytes]:
+        messages: list[bytes] = []
+        get_copy_data, append = self._pgconn.get_copy_data, messages.append
+        consumed = False
+        while max_bytes > 0:
+            size, data = get_copy_data(1)
+            if size > 0:
+                append(bytes(data))
+                max_bytes -= size
+                consumed = False
+            elif size < 0:
+                raise self._ended()
+            elif consumed:
+                break
+            else:
+                self._pgconn.consume_input()
+                consumed = True
+        return messages
+
+    def _ended(self) -> Exception:
+        result = None if self._pgconn.is_busy() else self._pgconn.get_result()
+        if result and result.status == ExecStatus.FATAL_ERROR:
+            return error_from_result(result)
+        return psycopg.OperationalError("it ended the stream")
+
+    def keep_alive(self) -> None:
+        if time.monotonic() >= self._status_at:
+            self._send(self._received_lsn, 0, reply=True)
+
+    def confirm(self, lsn: int) -> None:
+        self._send(lsn, lsn)
+        self._send(self._received_lsn, 0)
+
+    def _send(self, received_lsn: int, flushed_lsn: int, reply: bool = False) -> None:
+        """Between confirmations the flushed position is 0, which confirms nothing.
+
+        The server then neither waits for our sinks when it shuts down, nor takes us for a
+        synchronous standby.
+        """
+        self._pgconn.put_copy_data(_STATUS.pack(b"r", received_lsn, flushed_lsn, 0, 0, reply))
+        self._pgconn.flush()
+        self._status_at = time.monotonic() + _STATUS_SECONDS
+
+    def close(self) -> None:
+        self._selector.close()
+        self._connection.close()

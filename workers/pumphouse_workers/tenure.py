@@ -1,0 +1,161 @@
+"""One ownership of one partition, on a thread of its own: claim, pump, retry, complete."""
+
+import logging
+import threading
+import time
+import traceback
+from contextlib import closing, suppress
+
+from tenacity import RetryCallState, Retrying, retry_if_exception_type
+
+from pumphouse.errors import Blocked, PumphouseError, Transient
+from pumphouse.fencing import Outbid
+from pumphouse.group import Group
+from pumphouse.presence import Presence
+from pumphouse.session import Claim, Session
+from pumphouse.status import OwnerStatus, State
+from pumphouse_workers import connectors
+from pumphouse_workers.capture import Capture
+from pumphouse_workers.delivery import Delivery
+from pumphouse_workers.protocols import Ownership
+from pumphouse_workers.pulse import Pulse
+from pumphouse_workers.settings import WorkerSettings
+
+log = logging.getLogger(__name__)
+
+_FIRST_RETRY_SECONDS = 0.05
+_MAX_RETRY_SECONDS = 2.0
+_RECHECK_SECONDS = 10
+_UNKNOWN_ERROR_ATTEMPTS = 3
+
+
+class Tenure:
+    def __init__(
+        self, partition: str, group: Group, presence: Presence, settings: WorkerSettings
+    ) -> None:
+        self.partition = partition
+        self.pulse = Pulse()
+        #: Both are set once the claim has been won.
+        self.session: Session | None = None
+        self.claim: Claim | None = None
+        self._group = group
+        self._presence = presence
+        self._settings = settings
+        self._retry_seconds = 0.0
+        self._unknown_errors = 0
+        self._thread = threading.Thread(target=self._run, name=partition, daemon=True)
+        self._thread.start()
+
+    @property
+    def over(self) -> bool:
+        """A thread that is stuck may outlive its session, and can then do no harm."""
+        return not self._thread.is_alive() or bool(self.session and self.session.closed)
+
+    def _run(self) -> None:
+        try:
+            session = self._group.open(self.partition)
+            claim = session.claim(self._settings.id, self._presence, self._settings.lease_seconds)
+        except PumphouseError as error:
+            log.debug("%s was not claimed: %s", self.partition, error.cause)
+            return
+        self.claim, self.session = claim, session
+        label = f"{self.partition} epoch {claim.token.epoch}"
+        log.info("%s: claimed", label)
+        try:
+            self._hold(session, claim)
+            session.complete(self.pulse.stop_cause or "")
+            log.info("%s: handed over, because %s", label, self.pulse.stop_cause)
+        except PumphouseError as error:
+            log.info("%s: lost. %s", label, error.cause)
+
+    def _hold(self, session: Session, claim: Claim) -> None:
+        while not self.pulse.stopping:
+            if claim.paused:
+                self._stand_still(session, claim, "paused", None)
+                continue
+            try:
+                Retrying(
+                    retry=retry_if_exception_type(Transient),
+                    wait=self._next_wait,
+                    before_sleep=lambda attempt: self._report_retry(session, attempt),
+                    sleep=self.pulse.sleep,
+                )(self._pump, session, claim)
+            except Blocked as error:
+                log.error("%s is blocked: %s", self.partition, error)
+                self._stand_still(session, claim, "blocked", error)
+
+    def _pump(self, session: Session, claim: Claim) -> None:
+        if self.pulse.stopping:
+            return
+        partition, secrets = session.partition, self._settings.secrets
+        ownership = Ownership(
+            partition.pipeline, session.pipeline_id, partition.sink, claim.token, session.renew
+        )
+        try:
+            if partition.sink is None:
+                source = connectors.for_source(claim.spec.source, secrets).open(ownership)
+                with closing(source):
+                    Capture(session, source, self.pulse).run()
+            else:
+                sink = connectors.for_sink(claim.spec.sinks[partition.sink], secrets).open(
+                    ownership
+                )
+                with closing(sink):
+                    Delivery(session, sink, self.pulse).run()
+        except Outbid as error:
+            raise session.outbid(error.stored) from None
+        except PumphouseError:
+            raise
+        except Exception as error:
+            raise self._unknown(error) from error
+
+    def _unknown(self, error: Exception) -> PumphouseError:
+        # The error's own text is left out, since it may quote a row.
+        frames = traceback.format_tb(error.__traceback__)
+        log.error("%s: %s at\n%s", self.partition, type(error).__name__, "".join(frames))
+        cause = f"An unexpected {type(error).__name__} stopped the pump."
+        self._unknown_errors += 1
+        if self._unknown_errors < _UNKNOWN_ERROR_ATTEMPTS:
+            return Transient("unexpected_error", cause)
+        return Blocked(
+            "unexpected_error",
+            cause,
+            f"See the log of worker {self._settings.id}, then run: "
+            f"pumphouse retry {self.partition.partition('/')[0]}",
+        )
+
+    def _next_wait(self, _: RetryCallState) -> float:
+        """Doubles for as long as the pump makes no progress."""
+        doubled = 0 if self.pulse.status.state == "running" else self._retry_seconds * 2
+        self._retry_seconds = min(max(doubled, _FIRST_RETRY_SECONDS), _MAX_RETRY_SECONDS)
+        return self._retry_seconds
+
+    def _report_retry(self, session: Session, attempt: RetryCallState) -> None:
+        error = attempt.outcome and attempt.outcome.exception()
+        if isinstance(error, Transient):
+            if str(error) != self.pulse.status.error:
+                log.warning("%s is retrying: %s", self.partition, error)
+            with suppress(Transient):
+                self.pulse.report(session, OwnerStatus("retrying", str(error), error.code))
+
+    def _stand_still(
+        self, session: Session, claim: Claim, state: State, error: Blocked | None
+    ) -> None:
+        """Keeps the lease, in order to show why nothing moves and how much log that holds."""
+        message, code = (str(error), error.code) if error else (None, None)
+        retained_bytes, measure_at = None, 0.0
+        until = time.monotonic() + (_RECHECK_SECONDS if error and error.recheck else float("inf"))
+        while not self.pulse.stopping and time.monotonic() < until:
+            with suppress(Transient):
+                self.pulse.report(session, OwnerStatus(state, message, code, None, retained_bytes))
+            if session.partition.sink is None and time.monotonic() >= measure_at:
+                retained_bytes = self._retained_bytes(session, claim)
+                measure_at = time.monotonic() + _RECHECK_SECONDS
+            self.pulse.sleep(1)
+
+    def _retained_bytes(self, session: Session, claim: Claim) -> int | None:
+        try:
+            source = connectors.for_source(claim.spec.source, self._settings.secrets)
+            return source.retained_bytes(session.pipeline_id)
+        except PumphouseError:
+            return None
