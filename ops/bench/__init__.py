@@ -1,0 +1,1 @@
+"""Benchmarks. Run them alone on the machine: python -m bench --help."""

@@ -1,0 +1,3 @@
+from pumphouse_ops.cli import main
+
+main()

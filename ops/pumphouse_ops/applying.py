@@ -1,0 +1,120 @@
+"""Stores a checked pipeline: first its publication and slot, and Redis last."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+
+from pumphouse.admin import Admin, new_pipeline_id
+from pumphouse.errors import Blocked, PumphouseError
+from pumphouse.secrets import Secrets, redact
+from pumphouse.specs import EndpointSpec, PipelineSpec
+from pumphouse.status import PipelineStatus
+from pumphouse_ops.checking import Checked
+from pumphouse_workers import connectors
+from pumphouse_workers.protocols import Installation, SinkCheck
+
+
+def differences(old: PipelineSpec | None, new: PipelineSpec) -> Iterator[str]:
+    """One line each. None shows a credential."""
+    yield from _endpoint_difference("source", old.source if old else None, new.source)
+    old_tables = old.source.tables if old else []
+    yield from (f"+ tables {each}" for each in new.source.tables if each not in old_tables)
+    yield from (f"- tables {each}" for each in old_tables if each not in new.source.tables)
+    old_sinks = old.sinks if old else {}
+    for sink in old_sinks | new.sinks:
+        yield from _endpoint_difference(f"sink {sink}", old_sinks.get(sink), new.sinks.get(sink))
+    if old and old.outbox_mib != new.outbox_mib:
+        yield f"~ outbox_mib {old.outbox_mib} to {new.outbox_mib}"
+
+
+def _endpoint_difference(
+    label: str, old: EndpointSpec | None, new: EndpointSpec | None
+) -> Iterator[str]:
+    if new is None:
+        yield f"- {label}"
+    elif old is None or (old.type, old.url) != (new.type, new.url):
+        yield f"{'~' if old else '+'} {label} {redact(new.url)}"
+
+
+def losses(checked: Checked, stored: PipelineStatus | None) -> Iterator[str]:
+    """What applying would destroy, to be confirmed first."""
+    old_sinks = stored.spec.sinks if stored and stored.spec else {}
+    for sink in old_sinks.keys() - checked.spec.sinks.keys():
+        yield f"Sink {sink} of {checked.name} loses its checkpoint. Its data stays."
+    for sink, result in checked.sinks.items():
+        if result.occupied:
+            yield (
+                f"Sink {sink} of {checked.name} already has rows in {', '.join(result.occupied)}. "
+                "They will be made equal to the source's, and those that it lacks deleted."
+            )
+        if stored and result.pipeline_id not in (None, stored.id):
+            yield f"Sink {sink} is taken over from another pipeline named {checked.name}."
+
+
+def apply(admin: Admin, checked: Checked, secrets: Secrets, adopt: bool = False) -> str | None:
+    """Safe to repeat. Returns a warning if the pipeline was stored and cannot run."""
+    name, spec = checked.name, checked.spec
+    with connectors.for_source(spec.source, secrets).installer() as installer:
+        stored = admin.find(name)
+        installed = installer.find(name)
+        installed_ids = {each.pipeline_id for each in installed}
+        if stored and stored.id not in installed_ids:
+            raise Blocked(
+                "other_source",
+                f"The source of {name} does not have the pipeline's publication, so it is another "
+                "database than before, or the publication was dropped.",
+                f"Correct the URL, or run `pumphouse remove {name}` and apply again.",
+            )
+        known_id = stored.id if stored else _recover_id(name, installed, checked.sinks, adopt)
+        pipeline_id = known_id or new_pipeline_id()
+        source_knows_it = known_id is None or known_id in installed_ids
+        if source_knows_it:
+            fingerprints = sorted(result.fingerprint for result in checked.sinks.values())
+            installer.install(name, Installation(pipeline_id, fingerprints))
+        for sink, result in checked.sinks.items():
+            if result.pipeline_id and result.pipeline_id != pipeline_id:
+                connectors.for_sink(spec.sinks[sink], secrets).forget(result.pipeline_id, sink)
+        try:
+            admin.store(name, pipeline_id, spec, max(r.placement for r in checked.sinks.values()))
+        except PumphouseError:
+            if known_id is None:
+                installer.uninstall(pipeline_id)
+            raise
+
+    if stored and stored.spec:
+        for sink in stored.spec.sinks.keys() - spec.sinks.keys():
+            # A sink is often removed because it is gone for good.
+            with suppress(PumphouseError):
+                connectors.for_sink(stored.spec.sinks[sink], secrets).forget(pipeline_id, sink)
+        for partition in stored.partitions:
+            if partition.state == "blocked":
+                admin.revoke(partition.id, partition.epoch, "its file was applied again")
+    if source_knows_it:
+        return None
+    return (
+        f"The sinks of {name} have a checkpoint, but its source has no publication for it, "
+        f"so it is blocked. To copy every table again in place, run `pumphouse remove {name}` "
+        "and apply again."
+    )
+
+
+def _recover_id(
+    name: str, installed: Sequence[Installation], sinks: Mapping[str, SinkCheck], adopt: bool
+) -> str | None:
+    """The id of a pipeline that Redis has lost. Its name proves nothing: staging may share it."""
+    fingerprints = {result.fingerprint for result in sinks.values()}
+    held = sorted({result.pipeline_id for result in sinks.values() if result.pipeline_id})
+    matching = [each.pipeline_id for each in installed if fingerprints & set(each.fingerprints)]
+    if matching:
+        return max(matching, key=lambda pipeline_id: pipeline_id in held)
+    for each in installed:
+        if each.pipeline_id in held and not adopt:
+            raise Blocked(
+                "sink_moved",
+                f"The sinks of {name} have its checkpoint, but are not at the addresses that the "
+                "source remembers. They may be clones of sinks that another cluster still feeds.",
+                "If they are the same databases, apply again with --adopt. "
+                "If they are clones, drop their schema `pumphouse`.",
+            )
+        if each.pipeline_id in held:
+            return each.pipeline_id
+    return held[0] if held else None

@@ -1,0 +1,8 @@
+"""The `pumphouse` command. Importing a module registers its commands."""
+
+from pumphouse_ops.cli import files, running, steering, watching  # noqa: F401
+from pumphouse_ops.cli.app import app
+
+
+def main() -> None:
+    app(prog_name="pumphouse")

@@ -1,0 +1,238 @@
+"""What every command shares: its options, its output, and how errors become an exit status."""
+
+import inspect
+import json
+import logging
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from pydantic_core import to_jsonable_python
+from rich.console import Console
+
+from pumphouse import __version__
+from pumphouse.admin import Admin
+from pumphouse.cluster import Cluster
+from pumphouse.errors import BadInput, PumphouseError
+from pumphouse.keys import DEFAULT_NAMESPACE
+from pumphouse.secrets import Secrets
+
+_SHARED = "Shared options"
+_CONTROL_CHARACTERS = {
+    code: f"\\x{code:02x}" for code in (*range(10), *range(11, 32), *range(127, 160))
+}
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before destroying anything.")]
+_Redis = Annotated[
+    str | None,
+    typer.Option(
+        "--redis",
+        envvar="PUMPHOUSE_REDIS_URL",
+        metavar="URL",
+        help="The cluster's Redis: redis://, rediss:// or unix://.",
+        rich_help_panel=_SHARED,
+    ),
+]
+_Namespace = Annotated[
+    str,
+    typer.Option(
+        envvar="PUMPHOUSE_NAMESPACE",
+        metavar="NAME",
+        help="Lets several clusters share one Redis.",
+        rich_help_panel=_SHARED,
+    ),
+]
+_SecretsDir = Annotated[
+    Path | None,
+    typer.Option(
+        envvar="PUMPHOUSE_SECRETS_DIR",
+        metavar="FOLDER",
+        help="The folder that ${file:NAME} reads from.",
+        rich_help_panel=_SHARED,
+    ),
+]
+_Debug = Annotated[
+    bool, typer.Option("--debug", help="Show tracebacks, and log more.", rich_help_panel=_SHARED)
+]
+
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+# Names come from users, so nothing printed is read as markup.
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+
+@dataclass
+class Shared:
+    redis: _Redis = None
+    namespace: _Namespace = DEFAULT_NAMESPACE
+    secrets_dir: _SecretsDir = None
+    debug: _Debug = False
+
+    @cached_property
+    def cluster(self) -> Cluster:
+        if not self.redis:
+            raise BadInput(
+                "no_redis",
+                "No Redis is named.",
+                "Give --redis URL or set PUMPHOUSE_REDIS_URL. `pumphouse run` starts its own.",
+            )
+        return Cluster(self.redis, self.namespace)
+
+    @property
+    def admin(self) -> Admin:
+        return self.cluster.admin
+
+    @property
+    def secrets(self) -> Secrets:
+        return Secrets(self.secrets_dir)
+
+    def environment(self) -> dict[str, str]:
+        """The same settings, for a child process."""
+        settings = {
+            "PUMPHOUSE_REDIS_URL": self.redis,
+            "PUMPHOUSE_NAMESPACE": self.namespace,
+            "PUMPHOUSE_SECRETS_DIR": self.secrets_dir,
+        }
+        return {name: str(value) for name, value in settings.items() if value}
+
+
+_SHARED_PARAMETERS = [
+    parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+    for parameter in inspect.signature(Shared).parameters.values()
+]
+_before_command: dict[str, Any] = {}
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        say(f"pumphouse {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    redis: _Redis = None,
+    namespace: _Namespace = DEFAULT_NAMESPACE,
+    secrets_dir: _SecretsDir = None,
+    debug: _Debug = False,
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version."),
+    ] = False,
+    *,
+    context: typer.Context,
+) -> None:
+    """Copies every committed change from a database to its sinks, on workers that you can kill.
+
+    See it work with `pumphouse demo`. Then describe a pipeline in a TOML file, and `run` it on
+    one machine, or `apply` it and start a `worker` on each machine of a cluster.
+
+    Exit status: 0 done, 1 the answer is no, 2 wrong usage or a bad file.
+    """
+    _before_command.update(_typed(context))
+
+
+def _typed(context: typer.Context) -> dict[str, Any]:
+    """The shared options that were on the command line, which beat the environment."""
+    return {
+        parameter.name: context.params[parameter.name]
+        for parameter in _SHARED_PARAMETERS
+        if getattr(context.get_parameter_source(parameter.name), "name", "") == "COMMANDLINE"
+    }
+
+
+def command(
+    panel: str, group: typer.Typer = app, name: str | None = None
+) -> Callable[[Callable[..., None]], None]:
+    """Registers a function whose first parameter is `Shared`."""
+
+    def register(function: Callable[..., None]) -> None:
+        def run(*, context: typer.Context, **given: Any) -> None:
+            options = {each.name: given.pop(each.name) for each in _SHARED_PARAMETERS}
+            options |= _before_command | _typed(context)
+            folder = options.pop("secrets_dir")
+            shared = Shared(secrets_dir=folder and Path(folder), **options)
+            _report_errors(lambda: function(shared, **given), shared.debug)
+
+        own = list(inspect.signature(function).parameters.values())[1:]
+        context = inspect.signature(run).parameters["context"]
+        parameters = [*own, *_SHARED_PARAMETERS, context]
+        vars(run)["__signature__"] = inspect.Signature(parameters)
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        group.command(name or function.__name__, help=function.__doc__, rich_help_panel=panel)(run)
+
+    return register
+
+
+def _report_errors(action: Callable[[], None], debug: bool) -> None:
+    try:
+        action()
+    except (typer.Exit, typer.Abort, BrokenPipeError):
+        raise
+    except KeyboardInterrupt:
+        raise typer.Exit(130) from None
+    except Exception as error:
+        if debug:
+            err.print_exception(show_locals=False)
+        known = isinstance(error, PumphouseError)
+        unknown = f"An unexpected {type(error).__name__} stopped this. Add --debug for details."
+        warn(str(error) if known else unknown)
+        raise typer.Exit(2 if isinstance(error, BadInput) else 1) from None
+
+
+def printable(text: str) -> str:
+    """A name from a database must not be able to steer the terminal."""
+    return text.translate(_CONTROL_CHARACTERS)
+
+
+def say(text: str, style: str | None = None) -> None:
+    out.print(printable(text), style=style)
+
+
+def warn(text: str) -> None:
+    err.print(printable(text), style="red")
+
+
+def print_json(value: object, indent: int | None = 2) -> None:
+    print(json.dumps(to_jsonable_python(value), indent=indent), flush=True)
+
+
+def confirm(consequences: list[str], yes: bool) -> None:
+    if not consequences or yes:
+        return
+    for line in consequences:
+        err.print(printable(line), style="yellow")
+    err.print("Go on? [y/N] ", end="")
+    answer = sys.stdin.readline() if sys.stdin else ""
+    if not answer:
+        err.print()
+        raise BadInput(
+            "unconfirmed", "Nothing was changed: nobody answered.", "Add --yes to agree."
+        )
+    if answer.strip().lower() not in ("y", "yes"):
+        raise PumphouseError("declined", "Nothing was changed.")
+
+
+class _OneLineFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record)).replace("\n", "\n    ")
+
+
+def start_logging(label: str, debug: bool) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_OneLineFormatter(f"%(asctime)s %(levelname)-7s {label} %(message)s"))
+    for package in ("pumphouse_workers", "pumphouse_ops"):
+        logging.getLogger(package).addHandler(handler)
+        logging.getLogger(package).setLevel(logging.DEBUG if debug else logging.INFO)
+    # The driver's own warnings may quote a row.
+    logging.getLogger("psycopg").addHandler(logging.NullHandler())

@@ -1,0 +1,144 @@
+"""Commands on pipeline files: check, apply and export."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pumphouse import pipeline_file
+from pumphouse.errors import PumphouseError
+from pumphouse_ops import applying, checking
+from pumphouse_ops.checking import Problem
+from pumphouse_ops.cli.app import Json, Shared, Yes, command, confirm, print_json, say, warn
+
+_PANEL = "Pipeline files"
+
+Files = Annotated[list[Path], typer.Argument(metavar="FILE...", help="Pipeline files, in TOML.")]
+Adopt = Annotated[
+    bool,
+    typer.Option(
+        "--adopt", help="After a loss of Redis: the sinks are the same ones, at new addresses."
+    ),
+]
+
+
+@command(_PANEL)
+def check(
+    shared: Shared,
+    files: Files,
+    sql: Annotated[bool, typer.Option("--sql", help="Print the fixes as a script.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Test each source and sink, and print the fix for each problem.
+
+    It changes nothing and needs no Redis. To hand the fixes to a DBA:
+    `pumphouse check shop.toml --sql > fixes.sql`
+    """
+    checked = checking.check(checking.load(files, shared.secrets), shared.secrets)
+    problems = [problem for each in checked for problem in each.problems]
+    if as_json:
+        tables = {each.name: [table.qualified for table in each.source.tables] for each in checked}
+        print_json(
+            {"ok": not problems, "tables": tables, "problems": list(map(_as_json, problems))}
+        )
+    elif sql:
+        _print_script(problems)
+    else:
+        for each in checked:
+            if not each.problems:
+                count = len(each.source.tables)
+                say(f"{each.name}: ready, with {count} table{'s' * (count != 1)}", "green")
+        for problem in problems:
+            warn(str(problem))
+    if problems:
+        raise typer.Exit(1)
+
+
+def _as_json(problem: Problem) -> dict[str, str | None]:
+    return {
+        "pipeline": problem.pipeline,
+        "where": problem.where,
+        "code": problem.error.code,
+        "cause": problem.error.cause,
+        "remedy": problem.error.remedy,
+        "sql": problem.sql or None,
+    }
+
+
+def _print_script(problems: Sequence[Problem]) -> None:
+    for (pipeline, where), group in groupby(problems, lambda each: (each.pipeline, each.where)):
+        print(f"-- On the {where} of pipeline {pipeline}:")
+        printed = set()
+        for problem in group:
+            # On one line, so that no part of a name can leave the comment.
+            print(
+                "--", " ".join((problem.error.cause if problem.sql else str(problem.error)).split())
+            )
+            if problem.sql and problem.sql not in printed:
+                print(problem.sql)
+                printed.add(problem.sql)
+        print()
+
+
+@command(_PANEL)
+def apply(
+    shared: Shared,
+    files: Files,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show the difference.")] = False,
+    adopt: Adopt = False,
+    yes: Yes = False,
+) -> None:
+    """Check pipelines, show what differs, and store them for the workers to run.
+
+    It creates each pipeline's publication and slot, so the source keeps its log from here on.
+    It is safe to repeat, needs no running worker, and leaves other pipelines alone.
+    """
+    if not apply_files(shared, files, dry_run=dry_run, adopt=adopt, yes=yes):
+        raise typer.Exit(1)
+
+
+def apply_files(
+    shared: Shared, files: Sequence[Path], *, yes: bool, adopt: bool = False, dry_run: bool = False
+) -> bool:
+    """False if a pipeline was stored but cannot run."""
+    pipelines = checking.load(files, shared.secrets)
+    stored = {name: shared.admin.find(name) for name in pipelines}
+    checked = checking.check(pipelines, shared.secrets)
+    if problems := [str(problem) for each in checked for problem in each.problems]:
+        raise PumphouseError("refused", "\n".join([*problems, "Nothing was changed."]))
+
+    losses: list[str] = []
+    for each in checked:
+        before = stored[each.name]
+        lines = list(applying.differences(before.spec if before else None, each.spec))
+        say(f"{each.name}: {'new' if not before else 'changed' if lines else 'unchanged'}", "bold")
+        for line in lines:
+            say(f"  {line}", {"+": "green", "-": "red", "~": "yellow"}[line[0]])
+        if not each.source.tables:
+            say("  No table matches yet. Those that come to match will be copied.", "yellow")
+        losses += applying.losses(each, before)
+    if dry_run:
+        say("\n".join([*losses, "This was a dry run: nothing was changed."]))
+        return True
+
+    confirm(losses, yes)
+    warnings = [applying.apply(shared.admin, each, shared.secrets, adopt) for each in checked]
+    for warning in filter(None, warnings):
+        warn(warning)
+    return not any(warnings)
+
+
+@command(_PANEL)
+def export(shared: Shared, as_json: Json = False) -> None:
+    """Print the stored pipelines as a file that `apply` takes.
+
+    URLs appear as they were written, so write a password as `${VAR}` to keep it out of Redis
+    and out of this.
+    """
+    pipelines = {each.name: spec for each in shared.admin.pipelines() if (spec := each.spec)}
+    if as_json:
+        print_json({"pipelines": pipelines})
+    else:
+        print(pipeline_file.dump(pipelines), end="")

@@ -1,0 +1,104 @@
+"""Commands that keep running: demo, run and worker."""
+
+import gc
+import os
+import sys
+import threading
+from typing import Annotated
+
+import typer
+
+from pumphouse.presence import DEFAULT_LEASE_SECONDS
+from pumphouse_ops import checking, supervisor
+from pumphouse_ops.cli.app import Shared, Yes, command, out, say, start_logging
+from pumphouse_ops.cli.files import Adopt, Files, apply_files
+from pumphouse_ops.demo import run_demo
+from pumphouse_ops.local.servers import Redis
+from pumphouse_ops.signals import cleaning_up, on_ending
+from pumphouse_workers.settings import WorkerSettings, default_worker_id
+from pumphouse_workers.worker import Worker
+
+_PANEL = "Running"
+
+Processes = Annotated[int, typer.Option(min=1, max=256, help="How many workers to run.")]
+
+
+@command(_PANEL)
+def demo(
+    _: Shared,
+    seconds: Annotated[float, typer.Option(min=0, max=3600, help="How long to write for.")] = 9,
+) -> None:
+    """Watch a copy stay exact while its workers are killed.
+
+    It starts its own servers and three workers, and leaves nothing behind.
+    It exits 0 only if the copy matches.
+    """
+    if not run_demo(out, seconds):
+        raise typer.Exit(1)
+
+
+@command(_PANEL)
+def run(
+    shared: Shared, files: Files, processes: Processes = 2, adopt: Adopt = False, yes: Yes = False
+) -> None:
+    """Apply pipelines and run them on this machine, until Ctrl-C.
+
+    With no Redis named it starts its own. The sinks hold the checkpoints, so the next `run` goes
+    on where this one stopped.
+    """
+    checking.load(files, shared.secrets)
+    with cleaning_up() as stack:
+        if not shared.redis:
+            shared.redis = stack.enter_context(Redis(tcp=False)).url
+            say(f"For commands in another terminal: export PUMPHOUSE_REDIS_URL={shared.redis}")
+        apply_files(shared, files, yes=yes, adopt=adopt)
+        _supervise(shared, default_worker_id(), processes, [])
+    say("Stopped. The source keeps its log until these pipelines run again or are removed.")
+
+
+@command(_PANEL)
+def worker(
+    shared: Shared,
+    worker_id: Annotated[
+        str | None, typer.Option("--id", metavar="NAME", help="The default is HOST-PID.")
+    ] = None,
+    processes: Processes = 1,
+    lease_seconds: Annotated[
+        float, typer.Option(min=0.5, max=600, help="How long a silent worker keeps its partitions.")
+    ] = DEFAULT_LEASE_SECONDS,
+    supervised: Annotated[bool, typer.Option("--supervised", hidden=True)] = False,
+) -> None:
+    """Join the cluster and take a share of its partitions.
+
+    A worker keeps no state, so start and kill as many as you like. On SIGTERM or Ctrl-C it hands
+    its partitions over and exits 0.
+    """
+    settings = WorkerSettings(
+        worker_id or default_worker_id(), lease_seconds, secrets=shared.secrets
+    )
+    group = shared.cluster.topology.home
+    if processes > 1:
+        _supervise(shared, settings.id, processes, [f"--lease-seconds={lease_seconds}"])
+        return
+    start_logging(settings.id, shared.debug)
+    # Batches are many small objects with no cycles, which the collector would scan for nothing.
+    gc.freeze()
+    gc.set_threshold(200_000)
+    member = Worker(group, settings)
+    on_ending(member.leave)
+    if supervised:
+        threading.Thread(target=_leave_with_parent, args=[member], daemon=True).start()
+    member.run()
+
+
+def _leave_with_parent(member: Worker) -> None:
+    os.read(sys.stdin.fileno(), 1)
+    member.leave()
+
+
+def _supervise(shared: Shared, name: str, processes: int, options: list[str]) -> None:
+    start_logging(name, shared.debug)
+    stop = threading.Event()
+    on_ending(stop.set)
+    names = [f"{name}-{number}" for number in range(1, processes + 1)]
+    supervisor.supervise(names, shared.environment(), options + ["--debug"] * shared.debug, stop)

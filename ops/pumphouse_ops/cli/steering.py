@@ -1,0 +1,76 @@
+"""Commands that change how stored pipelines run: pause, resume, retry and remove."""
+
+from typing import Annotated
+
+import typer
+
+from pumphouse.status import PartitionStatus
+from pumphouse_ops import steering
+from pumphouse_ops.cli.app import Shared, Yes, command, confirm, say, warn
+
+_PANEL = "Steering"
+
+Pattern = Annotated[
+    str, typer.Argument(metavar="PIPELINE", help="A name, or a pattern such as 'tenant-*'.")
+]
+Sink = Annotated[str | None, typer.Option(metavar="NAME", help="Only this sink.")]
+
+
+def _chosen(shared: Shared, pattern: str, sink: str | None) -> list[PartitionStatus]:
+    return steering.partitions_of(steering.matching(shared.admin, pattern, sink), sink)
+
+
+@command(_PANEL)
+def pause(shared: Shared, pattern: Pattern, sink: Sink = None, yes: Yes = False) -> None:
+    """Stop at a transaction boundary, until `resume`.
+
+    The source keeps its log meanwhile, and `status` shows how much. A paused sink holds the others
+    back once the outbox is full. A loss of Redis ends a pause.
+    """
+    partitions = _chosen(shared, pattern, sink)
+    steering.pause(shared.admin, partitions)
+    for partition in partitions:
+        say(f"{partition.id} is paused")
+
+
+@command(_PANEL)
+def resume(shared: Shared, pattern: Pattern, sink: Sink = None, yes: Yes = False) -> None:
+    """Go on after a `pause`."""
+    partitions = _chosen(shared, pattern, sink)
+    steering.resume(shared.admin, partitions)
+    for partition in partitions:
+        say(f"{partition.id} is resumed")
+
+
+@command(_PANEL)
+def retry(shared: Shared, pattern: Pattern, sink: Sink = None, yes: Yes = False) -> None:
+    """Start blocked partitions again, once you have mended the cause."""
+    retried = steering.retry(shared.admin, _chosen(shared, pattern, sink))
+    for partition in retried:
+        say(f"{partition.id} is {partition.state}. {partition.error or ''}".rstrip())
+    if not retried:
+        say("Nothing is blocked or retrying.")
+
+
+@command(_PANEL)
+def remove(
+    shared: Shared,
+    pattern: Pattern,
+    sink: Sink = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Go on even if the source or a sink is unreachable.")
+    ] = False,
+    yes: Yes = False,
+) -> None:
+    """Stop a pipeline for good, and drop its slot and publication. The sinks keep their data."""
+    pipelines = steering.matching(shared.admin, pattern, sink)
+    labels = [f"sink {sink} of {each.name}" if sink else each.name for each in pipelines]
+    confirm([f"This removes {label}. To bring it back takes a new copy." for label in labels], yes)
+    for pipeline, label in zip(pipelines, labels, strict=True):
+        if sink:
+            left = steering.remove_sink(shared.admin, pipeline, sink, shared.secrets, force)
+        else:
+            left = steering.remove(shared.admin, pipeline, shared.secrets, force)
+        say(f"Removed {label}")
+        for what in left:
+            warn(f"Left behind, for you to drop: {what}")

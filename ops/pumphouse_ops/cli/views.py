@@ -1,0 +1,89 @@
+"""Tables for people. When piped, they have no colour and no line is wrapped."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from rich.console import Console, Group, RenderableType
+from rich.filesize import decimal
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from pumphouse.status import HistoryEvent, PartitionStatus, WorkerStatus
+from pumphouse_ops.cli.app import out, printable
+
+_COLOURS = {"running": "green", "backfilling": "cyan", "retrying": "yellow", "blocked": "red"}
+
+
+def show(view: RenderableType) -> None:
+    if out.is_terminal:
+        out.print(view, soft_wrap=False)
+        return
+    plain = Console(width=10_000, markup=False, highlight=False, emoji=False)
+    with plain.capture() as captured:
+        plain.print(view)
+    for line in captured.get().splitlines():
+        print(line.rstrip(), flush=True)
+
+
+def status(workers: Sequence[WorkerStatus], partitions: Sequence[PartitionStatus]) -> Group:
+    table = _table("PARTITION", "STATE", "OWNER", "EPOCH", "LAG", "LOG KEPT")
+    notes: list[RenderableType] = []
+    for each in partitions:
+        kept = None if each.sink else each.retained_bytes
+        table.add_row(
+            each.id,
+            Text(each.state, _COLOURS.get(each.state, "")),
+            each.owner or "-",
+            str(each.epoch),
+            "-" if each.lag_seconds is None else f"{each.lag_seconds:.2f} s",
+            "" if kept is None else f"{decimal(kept)} for {each.retained_for}",
+        )
+        if each.error:
+            notes.append(Text(printable(f"{each.id}: {each.error}"), _COLOURS.get(each.state, "")))
+        if each.backfill:
+            notes.append(Text(f"{each.id} is {state_text(each)}"))
+            if out.is_terminal:
+                notes.append(
+                    ProgressBar(each.backfill.rows_estimated or None, each.backfill.rows_copied, 40)
+                )
+                notes.append("")
+
+    counts = Counter(each.owner for each in partitions)
+    people = _table("WORKER", "HOST", "PID", "PARTITIONS")
+    for worker in workers:
+        people.add_row(worker.id, printable(worker.host), str(worker.pid), str(counts[worker.id]))
+    return Group(
+        table if partitions else "There is no pipeline. Store one with: pumphouse apply FILE",
+        *notes,
+        "",
+        people if workers else "No worker is running. Start one with: pumphouse worker",
+    )
+
+
+def state_text(partition: PartitionStatus) -> str:
+    backfill = partition.backfill
+    if backfill is None:
+        return partition.state
+    done = backfill.tables - backfill.tables_pending
+    text = f"{partition.state}: {done} of {backfill.tables} tables"
+    if backfill.rows_estimated:
+        text += f", {backfill.rows_copied:,} of about {backfill.rows_estimated:,} rows"
+    return text
+
+
+def history(events: Sequence[HistoryEvent]) -> RenderableType:
+    table = _table("TIME (UTC)", "PARTITION", "EPOCH", "WORKER", "EVENT", "CAUSE")
+    for each in events:
+        at = each.at.strftime("%Y-%m-%d %H:%M:%S.%f")[:-3]
+        table.add_row(
+            at, each.partition, str(each.epoch), each.worker, each.event, printable(each.cause)
+        )
+    return table if events else "No partition has had an owner yet."
+
+
+def _table(*headers: str) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for header in headers:
+        table.add_column(header, overflow="fold")
+    return table

@@ -1,0 +1,113 @@
+"""Commands that look: status, history and wait."""
+
+import time
+from typing import Annotated
+
+import typer
+from rich.live import Live
+from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
+
+from pumphouse.status import PartitionStatus, PipelineStatus, WorkerStatus
+from pumphouse_ops import steering, waiting
+from pumphouse_ops.cli import views
+from pumphouse_ops.cli.app import Json, Shared, command, err, out, print_json, say
+
+_PANEL = "Watching"
+
+Pattern = Annotated[
+    str | None, typer.Argument(metavar="[PIPELINE]", help="Only this name or pattern.")
+]
+
+
+def _pipelines(shared: Shared, pattern: str | None) -> list[PipelineStatus]:
+    return steering.matching(shared.admin, pattern) if pattern else list(shared.admin.pipelines())
+
+
+@command(_PANEL)
+def status(
+    shared: Shared,
+    pattern: Pattern = None,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it up to date.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show who owns each partition, and how far behind it is.
+
+    `retrying` will mend itself. `blocked` needs you, and the line below the table says what to do.
+    """
+
+    def look() -> tuple[list[WorkerStatus], list[PartitionStatus]]:
+        return shared.admin.workers(), steering.partitions_of(_pipelines(shared, pattern), None)
+
+    if watch and out.is_terminal and not as_json:
+        with Live(console=out, auto_refresh=False) as live:
+            while True:
+                live.update(views.status(*look()), refresh=True)
+                time.sleep(0.5)
+    while True:
+        workers, partitions = look()
+        if as_json:
+            print_json({"workers": workers, "partitions": partitions}, None if watch else 2)
+        else:
+            views.show(views.status(workers, partitions))
+        if not watch:
+            return
+        time.sleep(1)
+
+
+@command(_PANEL)
+def history(
+    shared: Shared,
+    pattern: Pattern = None,
+    limit: Annotated[int, typer.Option(min=1, help="Show only the latest so many.")] = 1000,
+    as_json: Json = False,
+) -> None:
+    """Show every change of ownership, with its cause."""
+    found = (shared.admin.history(each.name, limit) for each in _pipelines(shared, pattern))
+    events = sorted((event for each in found for event in each), key=lambda event: event.at)[
+        -limit:
+    ]
+    if as_json:
+        print_json({"events": events})
+    else:
+        views.show(views.history(events))
+
+
+@command(_PANEL)
+def wait(
+    shared: Shared,
+    pattern: Annotated[str, typer.Argument(metavar="PIPELINE", help="A name or a pattern.")],
+    timeout: Annotated[
+        float | None, typer.Option(min=0, metavar="SECONDS", help="The default is no limit.")
+    ] = None,
+) -> None:
+    """Wait until the backfill is done and all that is committed now is in every sink.
+
+    It exits 1 at the timeout, or at once if the pipeline is blocked.
+    """
+    began = time.monotonic()
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+    for name in [pipeline.name for pipeline in steering.matching(shared.admin, pattern)]:
+        left = timeout and max(0.0, round(timeout - (time.monotonic() - began), 1))
+        with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as bars:
+            waiting.wait(shared.admin, name, left, _Bars(bars).update)
+        say(f"{name} has caught up")
+
+
+class _Bars:
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._tasks: dict[str, TaskID] = {}
+
+    def update(self, pipeline: PipelineStatus) -> None:
+        for partition in pipeline.partitions:
+            if partition.sink is None:
+                continue
+            if partition.id not in self._tasks:
+                self._tasks[partition.id] = self._progress.add_task("", total=None)
+            backfill = partition.backfill
+            self._progress.update(
+                self._tasks[partition.id],
+                description=f"{partition.id} is {views.state_text(partition)}",
+                total=backfill.rows_estimated or None if backfill else None,
+                completed=backfill.rows_copied if backfill else 0,
+            )

@@ -1,0 +1,111 @@
+"""The demo: real servers, three workers, live writes, a kill, a takeover and a comparison."""
+
+import time
+from contextlib import ExitStack
+
+import psycopg
+from rich.console import Console
+from rich.live import Live
+
+from pumphouse.status import PartitionStatus
+from pumphouse_ops.local import bank, programs
+from pumphouse_ops.local.stand import Stand, until
+from pumphouse_ops.signals import cleaning_up
+
+_ACCOUNTS = 20_000
+_TRANSFERS_PER_SECOND = 500
+_PIPELINE = "bank"
+
+
+def run_demo(console: Console, seconds: float) -> bool:
+    """Returns whether the copy matches."""
+    with cleaning_up() as stack:
+        return _Demo(console, stack).play(seconds)
+
+
+class _Demo:
+    def __init__(self, console: Console, stack: ExitStack) -> None:
+        self._console = console
+        version = programs.major_version(programs.postgres_folder() / "postgres")
+        self._say(f"Starting {programs.redis_server().name} and two PostgreSQL {version} servers")
+        self._stand = Stand(stack)
+        self._source_url, self._sink_url = self._stand.source.url(), self._stand.sink.url()
+        self._sink = stack.enter_context(psycopg.connect(self._sink_url, autocommit=True))
+        bank.create(self._source_url, _ACCOUNTS)
+        self._stand.start_workers(3)
+        self._reads = self._torn_reads = 0
+
+    def play(self, seconds: float) -> bool:
+        with bank.Teller(self._source_url, _ACCOUNTS, _TRANSFERS_PER_SECOND) as teller:
+            self._say(f"Copying {_ACCOUNTS:,} accounts while money moves between them")
+            self._stand.apply(_PIPELINE)
+            self._stand.wait(_PIPELINE)
+            for partition in self._partitions():
+                self._console.print(
+                    f"  {partition.id} is held by {partition.owner} at epoch {partition.epoch}"
+                )
+            for index in range(2):
+                self._watch(teller, seconds / 3)
+                self._kill_owner(index, teller)
+            self._watch(teller, seconds / 3)
+        self._stand.wait(_PIPELINE)
+        return self._compare()
+
+    def _watch(self, teller: bank.Teller, seconds: float) -> None:
+        ends_at = time.monotonic() + seconds
+        with Live(console=self._console, transient=True) as live:
+            while True:
+                copied = self._copied()
+                line = (
+                    f"  transfers at the source {teller.confirmed:>7,}   in the copy {copied:>7,}"
+                )
+                live.update(line)
+                if time.monotonic() >= ends_at:
+                    break
+                time.sleep(0.05)
+        self._console.print(line)
+
+    def _kill_owner(self, index: int, teller: bank.Teller) -> None:
+        until(lambda: self._partitions()[index].state == "running")
+        before = self._partitions()[index]
+        self._say(f"kill -9 {before.owner}, which holds {before.id}")
+        process = self._stand.workers[before.owner or ""]
+        killed_at = time.monotonic()
+        process.kill()
+        process.wait()
+        # The transfer after the next was begun after the kill, so only a successor can copy it.
+        target = teller.confirmed + 2
+        until(lambda: self._copied() >= target)
+        stall_ms = (time.monotonic() - killed_at) * 1000
+        after = self._partitions()[index]
+        self._console.print(
+            f"  {after.owner} took over at epoch {after.epoch}, "
+            f"and new rows reached the copy {stall_ms:.0f} ms after the kill"
+        )
+
+    def _compare(self) -> bool:
+        self._say("Comparing every row")
+        source, copy = bank.contents(self._source_url), bank.contents(self._sink_url)
+        for table, (rows, checksum) in source.items():
+            verdict = "equal" if copy[table] == source[table] else "DIFFERENT"
+            self._console.print(f"  {table:<10}{rows:>8,} rows  {checksum[:12]}  {verdict}")
+        whole = self._reads - self._torn_reads
+        self._console.print(f"  the copy's books added up in {whole:,} of {self._reads:,} reads")
+        matches = source == copy and not self._torn_reads
+        verdict = (
+            "The copy matches the source." if matches else "The copy does NOT match the source."
+        )
+        self._console.print(verdict, style="bold green" if matches else "bold red")
+        return matches
+
+    def _copied(self) -> int:
+        books = bank.Books.read(self._sink)
+        self._reads += 1
+        self._torn_reads += not books.add_up
+        return books.transfers
+
+    def _partitions(self) -> list[PartitionStatus]:
+        return next(self._stand.admin.pipelines()).partitions
+
+    def _say(self, line: str) -> None:
+        self._console.print(line, style="bold")

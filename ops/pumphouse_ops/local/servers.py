@@ -1,0 +1,205 @@
+"""Real Redis and PostgreSQL servers in temporary folders, on loopback."""
+
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import psycopg
+import redis
+
+from pumphouse import connection
+from pumphouse.errors import PumphouseError
+from pumphouse_ops.local import programs
+
+_START_SECONDS = 60
+_NOBODY = 65534
+
+
+def free_port() -> int:
+    """Below the range that the system hands to clients, so that it is free for a restart."""
+    while True:
+        port = 10000 + secrets.randbelow(20000)
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+        return port
+
+
+class Server:
+    """Started by `with`, which also stops it and deletes its folder. Has a random password."""
+
+    _CLEAN_STOP = signal.SIGTERM
+    _CRASH = signal.SIGKILL
+
+    def __init__(self) -> None:
+        self.port = free_port()
+        self.password = secrets.token_hex(12)
+        self.process: subprocess.Popen[bytes] | None = None
+        self._as_user: dict[str, Any] = {}
+
+    def __enter__(self) -> Self:
+        self.folder = Path(tempfile.mkdtemp(prefix="pumphouse-"))
+        try:
+            self._create()
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop(crash=True)
+        shutil.rmtree(self.folder)
+
+    def start(self) -> None:
+        self.process = self._spawn(self._command())
+        deadline = time.monotonic() + _START_SECONDS
+        while not self._answers():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                raise self._failure()
+            time.sleep(0.02)
+
+    def stop(self, crash: bool = False) -> None:
+        if self.process:
+            self.process.send_signal(self._CRASH if crash else self._CLEAN_STOP)
+            self.process.wait()
+
+    def restart(self, crash: bool = False) -> None:
+        self.stop(crash)
+        self.start()
+
+    def _spawn(self, command: Sequence[str | Path]) -> "subprocess.Popen[bytes]":
+        # In a session of its own, so that Ctrl-C reaches us first and we stop things in order.
+        with (self.folder / "log").open("ab") as log:
+            return subprocess.Popen(
+                command,
+                cwd=self.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                **self._as_user,
+            )
+
+    def _failure(self) -> PumphouseError:
+        last_words = (self.folder / "log").read_text(errors="replace")[-600:]
+        return PumphouseError("server_failed", f"A local server did not start:\n{last_words}")
+
+    def _create(self) -> None:
+        raise NotImplementedError
+
+    def _command(self) -> Sequence[str | Path]:
+        raise NotImplementedError
+
+    def _answers(self) -> bool:
+        raise NotImplementedError
+
+
+class Redis(Server):
+    """Keeps nothing on disk unless told to. With `tcp=False`, only this user can reach it."""
+
+    def __init__(self, *settings: str, tcp: bool = True) -> None:
+        super().__init__()
+        self._settings = settings
+        self._tcp = tcp
+
+    @property
+    def url(self) -> str:
+        if self._tcp:
+            return f"redis://:{self.password}@127.0.0.1:{self.port}"
+        return f"unix://{self.folder}/redis.sock"
+
+    def client(self) -> redis.Redis:
+        return connection.connect(self.url)
+
+    def _create(self) -> None:
+        listen = (
+            ["bind 127.0.0.1", f"port {self.port}", f"requirepass {self.password}"]
+            if self._tcp
+            else ["port 0", "unixsocket redis.sock"]
+        )
+        (self.folder / "redis.conf").write_text(
+            "\n".join([*listen, 'save ""', *self._settings, ""])
+        )
+
+    def _command(self) -> Sequence[str | Path]:
+        return [programs.redis_server(), self.folder / "redis.conf"]
+
+    def _answers(self) -> bool:
+        try:
+            with self.client() as client:
+                return bool(client.ping())
+        except redis.RedisError:
+            return False
+
+
+class Postgres(Server):
+    _CLEAN_STOP = signal.SIGINT
+    _CRASH = signal.SIGQUIT
+
+    def __init__(
+        self, settings: Mapping[str, object] | None = None, program_folder: Path | None = None
+    ) -> None:
+        super().__init__()
+        self.settings = {"wal_level": "logical", **(settings or {})}
+        self.programs = program_folder or programs.postgres_folder()
+
+    def url(self, database: str = "postgres") -> str:
+        return f"postgresql://postgres:{self.password}@127.0.0.1:{self.port}/{database}"
+
+    def _create(self) -> None:
+        password_file = self.folder / "password"
+        password_file.write_text(self.password)
+        if os.geteuid() == 0:
+            self._drop_root(password_file)
+        options = ["--auth=scram-sha-256", f"--pwfile={password_file}", "--no-sync", "--no-locale"]
+        initdb = self._spawn(
+            [self.programs / "initdb", "-D", "data", "-U", "postgres", "-E", "UTF8", *options]
+        )
+        try:
+            initdb.wait()
+        finally:
+            # Interrupted or not, it must be done with the folder before that is deleted.
+            status = initdb.wait()
+        if status:
+            raise self._failure()
+
+    def _drop_root(self, password_file: Path) -> None:
+        """PostgreSQL refuses to run as root."""
+        self._as_user = {"user": _NOBODY, "group": _NOBODY, "extra_groups": []}
+        for path in (self.folder, password_file):
+            os.chown(path, _NOBODY, _NOBODY)
+        if not all(folder.stat().st_mode & 0o001 for folder in self.programs.resolve().parents):
+            # The libraries are found relative to the programs, so the layout is kept.
+            install, package = self.programs.parent, self.programs.parent.parent
+            for part in (install, *package.parent.glob(f"{package.name}.libs")):
+                shutil.copytree(part, self.folder / part.relative_to(package.parent))
+            self.programs = self.folder / self.programs.relative_to(package.parent)
+
+    def _command(self) -> Sequence[str | Path]:
+        settings = {
+            "port": self.port,
+            "listen_addresses": "127.0.0.1",
+            "unix_socket_directories": "",
+            # Files in the data folder, so that a crash leaves no shared memory behind.
+            "dynamic_shared_memory_type": "mmap",
+        } | self.settings
+        options = [f"--{name}={value}" for name, value in settings.items()]
+        return [self.programs / "postgres", "-D", "data", *options]
+
+    def _answers(self) -> bool:
+        try:
+            psycopg.connect(self.url(), connect_timeout=5).close()
+        except psycopg.OperationalError:
+            return False
+        return True

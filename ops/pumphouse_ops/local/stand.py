@@ -1,0 +1,72 @@
+"""A whole cluster on this machine: Redis, a source, a sink and worker processes."""
+
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import TypeVar
+
+from pumphouse.cluster import Cluster
+from pumphouse.errors import PumphouseError
+from pumphouse.keys import DEFAULT_NAMESPACE
+from pumphouse.secrets import Secrets
+from pumphouse.specs import PipelineSpec
+from pumphouse_ops import applying, checking, supervisor, waiting
+from pumphouse_ops.local.servers import Postgres, Redis
+
+PATIENCE_SECONDS = 120
+
+T = TypeVar("T")
+
+
+def until(condition: Callable[[], T | None], poll_seconds: float = 0.01) -> T:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise PumphouseError(
+                "timeout", "The local cluster has stalled.", "Run it with --debug."
+            )
+        time.sleep(poll_seconds)
+    return value
+
+
+class Stand:
+    """Everything that it starts ends with `stack`."""
+
+    def __init__(self, stack: ExitStack, settings: Mapping[str, object] | None = None) -> None:
+        self.redis = stack.enter_context(Redis())
+        self.source = stack.enter_context(Postgres(settings))
+        self.sink = stack.enter_context(Postgres(settings))
+        self.admin = stack.enter_context(Cluster(self.redis.url)).admin
+        self.workers: dict[str, subprocess.Popen[bytes]] = {}
+        self._logs = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        stack.callback(self.stop_workers)
+
+    def start_workers(self, count: int, wait: bool = True) -> None:
+        environment = {
+            "PUMPHOUSE_REDIS_URL": self.redis.url,
+            "PUMPHOUSE_NAMESPACE": DEFAULT_NAMESPACE,
+        }
+        names = [f"w{len(self.workers) + number + 1}" for number in range(count)]
+        for name in names:
+            self.workers[name] = supervisor.start_worker(name, environment, output=self._logs)
+        until(lambda: not wait or set(names) <= {worker.id for worker in self.admin.workers()})
+
+    def stop_workers(self) -> None:
+        supervisor.stop_workers([each for each in self.workers.values() if each.poll() is None])
+
+    def apply(self, name: str, database: str = "postgres") -> None:
+        spec = PipelineSpec.model_validate(
+            {
+                "source": {"url": self.source.url(database), "tables": ["public.*"]},
+                "sinks": {"copy": {"url": self.sink.url(database)}},
+            }
+        )
+        (checked,) = checking.check({name: spec}, Secrets())
+        if checked.problems:
+            raise checked.problems[0].error
+        applying.apply(self.admin, checked, Secrets())
+
+    def wait(self, name: str, seconds: float = PATIENCE_SECONDS) -> None:
+        waiting.wait(self.admin, name, seconds)

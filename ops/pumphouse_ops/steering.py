@@ -1,0 +1,137 @@
+"""An operator's actions on stored pipelines. Each returns once it has happened."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+
+from pumphouse.admin import Admin
+from pumphouse.errors import BadInput, Blocked, PumphouseError, Transient
+from pumphouse.pipeline_file import suggest
+from pumphouse.secrets import Secrets
+from pumphouse.status import PartitionStatus, PipelineStatus
+from pumphouse_workers import connectors
+
+_PATIENCE_SECONDS = 60
+
+
+def matching(admin: Admin, pattern: str, sink: str | None = None) -> list[PipelineStatus]:
+    everything = list(admin.pipelines())
+    found = [pipeline for pipeline in everything if fnmatchcase(pipeline.name, pattern)]
+    if not found:
+        names = [pipeline.name for pipeline in everything]
+        remedy = suggest(pattern, names) if names else "Store one with: pumphouse apply FILE"
+        raise BadInput("unknown_pipeline", f"No pipeline matches {pattern[:80]!r}.", remedy)
+    if sink is None:
+        return found
+    sinks = {each.sink for pipeline in found for each in pipeline.partitions if each.sink}
+    if sink not in sinks:
+        raise BadInput(
+            "unknown_sink", f"{pattern} has no sink {sink[:80]!r}.", suggest(sink, sinks)
+        )
+    return [pipeline for pipeline in found if partitions_of([pipeline], sink)]
+
+
+def partitions_of(pipelines: Sequence[PipelineStatus], sink: str | None) -> list[PartitionStatus]:
+    return [
+        partition
+        for pipeline in pipelines
+        for partition in pipeline.partitions
+        if sink in (None, partition.sink)
+    ]
+
+
+def pause(admin: Admin, partitions: Sequence[PartitionStatus]) -> None:
+    for partition in partitions:
+        admin.pause(partition.id)
+    until(admin, partitions, lambda now: now.state in ("paused", "frozen"))
+
+
+def resume(admin: Admin, partitions: Sequence[PartitionStatus]) -> None:
+    for partition in partitions:
+        admin.resume(partition.id)
+    until(admin, partitions, lambda now: now.state != "paused")
+
+
+def retry(admin: Admin, partitions: Sequence[PartitionStatus]) -> list[PartitionStatus]:
+    """Starts those in trouble again, and returns how they are after their first attempt."""
+    troubled = [each for each in partitions if each.state in ("blocked", "retrying")]
+    for partition in troubled:
+        admin.revoke(partition.id, partition.epoch, "an operator asked for a retry")
+
+    def attempted(now: PartitionStatus) -> bool:
+        if now.state == "unowned":
+            return not admin.workers()
+        return now.state != "retrying" or now.error is not None
+
+    return until(admin, troubled, attempted)
+
+
+def remove(admin: Admin, pipeline: PipelineStatus, secrets: Secrets, force: bool) -> list[str]:
+    """Redis forgets it last, so that this can be repeated. Returns what `force` left behind."""
+    left: list[str] = []
+    if spec := pipeline.spec:
+        for partition in pipeline.partitions:
+            admin.freeze(partition.id, "the pipeline is being removed")
+        with (
+            _unless_forced(force, left, f"the slot and publication of id {pipeline.id}"),
+            connectors.for_source(spec.source, secrets).installer() as installer,
+        ):
+            installer.uninstall(pipeline.id)
+        for sink, sink_spec in spec.sinks.items():
+            with _unless_forced(force, left, f"the checkpoint in sink {sink}"):
+                connectors.for_sink(sink_spec, secrets).forget(pipeline.id, sink)
+    admin.forget(pipeline)
+    return left
+
+
+def remove_sink(
+    admin: Admin, pipeline: PipelineStatus, sink: str, secrets: Secrets, force: bool
+) -> list[str]:
+    spec = pipeline.spec
+    if spec is None or len(spec.sinks) == 1:
+        raise BadInput(
+            "last_sink",
+            f"{sink} is the only sink of {pipeline.name}.",
+            f"Remove the whole pipeline: pumphouse remove {pipeline.name}",
+        )
+    left: list[str] = []
+    admin.freeze(partitions_of([pipeline], sink)[0].id, "the sink is being removed")
+    with _unless_forced(force, left, f"the checkpoint in sink {sink}"):
+        connectors.for_sink(spec.sinks[sink], secrets).forget(pipeline.id, sink)
+    others = {name: each for name, each in spec.sinks.items() if name != sink}
+    admin.store(pipeline.name, pipeline.id, spec.model_copy(update={"sinks": others}))
+    return left
+
+
+@contextmanager
+def _unless_forced(force: bool, left: list[str], what: str) -> Iterator[None]:
+    try:
+        yield
+    except (Blocked, Transient) as error:
+        if not force:
+            raise PumphouseError(
+                error.code,
+                f"Could not drop {what}, and delivery has stopped. {error.cause}",
+                "Mend that and remove again, or add --force to leave it behind.",
+            ) from None
+        left.append(what)
+
+
+def until(
+    admin: Admin, partitions: Sequence[PartitionStatus], done: Callable[[PartitionStatus], bool]
+) -> list[PartitionStatus]:
+    ids = {partition.id for partition in partitions}
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        current = [each for each in partitions_of(list(admin.pipelines()), None) if each.id in ids]
+        waiting = next((each for each in current if not done(each)), None)
+        if waiting is None:
+            return current
+        if time.monotonic() > deadline:
+            raise PumphouseError(
+                "timeout",
+                f"The request stands, but {waiting.id} is still {waiting.state}.",
+                "Follow it with: pumphouse status --watch",
+            )
+        time.sleep(0.02)

@@ -1,0 +1,70 @@
+"""Runs workers as child processes, and starts again any that dies."""
+
+import logging
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from typing import IO
+
+log = logging.getLogger(__name__)
+
+_RESTART_SECONDS = 1.0
+_STOP_SECONDS = 15
+
+
+def start_worker(
+    worker_id: str,
+    environment: Mapping[str, str],
+    options: Sequence[str] = (),
+    output: IO[bytes] | None = None,
+) -> "subprocess.Popen[bytes]":
+    """Secrets go in the environment, where `ps` does not show them.
+
+    The worker leaves when its standard input closes, so it cannot outlive this process.
+    """
+    command = [sys.executable, "-m", "pumphouse_ops", "worker", "--id", worker_id, "--supervised"]
+    return subprocess.Popen(
+        [*command, *options],
+        env=os.environ | environment,
+        stdin=subprocess.PIPE,
+        stdout=output,
+        stderr=output,
+        start_new_session=True,
+    )
+
+
+def stop_workers(processes: Sequence["subprocess.Popen[bytes]"]) -> None:
+    for process in processes:
+        process.terminate()
+    for process in processes:
+        try:
+            process.communicate(timeout=_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.communicate()
+
+
+def supervise(
+    worker_ids: Sequence[str],
+    environment: Mapping[str, str],
+    options: Sequence[str],
+    stop: threading.Event,
+) -> None:
+    workers = {name: start_worker(name, environment, options) for name in worker_ids}
+    try:
+        while not stop.is_set():
+            time.sleep(0.1)
+            for name, process in workers.items():
+                if process.poll() is not None and not stop.wait(_RESTART_SECONDS):
+                    log.warning(
+                        "Worker %s ended with status %s; starting it again",
+                        name,
+                        process.returncode,
+                    )
+                    process.communicate()
+                    workers[name] = start_worker(name, environment, options)
+    finally:
+        stop_workers(list(workers.values()))

@@ -1,0 +1,70 @@
+"""Waits until all that a source has committed is in every sink."""
+
+import time
+from collections.abc import Callable
+
+from pumphouse.admin import Admin
+from pumphouse.errors import PumphouseError, Transient
+from pumphouse.status import PipelineStatus
+
+_FIRST_POLL_SECONDS = 0.01
+_MAX_POLL_SECONDS = 0.1
+#: How long a pipeline may be missing from Redis, for a worker's --config to bring it back.
+_MISSING_SECONDS = 15
+
+
+def wait(
+    admin: Admin,
+    name: str,
+    timeout_seconds: float | None,
+    on_progress: Callable[[PipelineStatus], None] = lambda _: None,
+) -> None:
+    began = seen_at = time.monotonic()
+    sync, delay = admin.request_sync(name), _FIRST_POLL_SECONDS
+    while True:
+        try:
+            pipeline = admin.find(name)
+            if pipeline is None:
+                why = "Redis no longer has it. Apply its file again."
+                if time.monotonic() - seen_at > _MISSING_SECONDS:
+                    raise PumphouseError("unknown_pipeline", f"{name} is gone.", why)
+            else:
+                seen_at = time.monotonic()
+                if pipeline.sync < sync:
+                    # Redis has lost the request.
+                    sync = admin.request_sync(name)
+                on_progress(pipeline)
+                if _caught_up(pipeline, sync):
+                    return
+                why = _why_waiting(pipeline)
+        except Transient as error:
+            why = str(error)
+        if timeout_seconds is not None and time.monotonic() - began >= timeout_seconds:
+            raise PumphouseError(
+                "timeout", f"{name} has not caught up in {timeout_seconds:g} s.", why
+            )
+        time.sleep(delay)
+        delay = min(delay * 1.5, _MAX_POLL_SECONDS)
+
+
+def _caught_up(pipeline: PipelineStatus, sync: int) -> bool:
+    for partition in pipeline.partitions:
+        checked_sync = pipeline.said[partition.id].checked_sync
+        if partition.state == "blocked" and (checked_sync is None or checked_sync >= sync):
+            raise PumphouseError(
+                partition.error_code or "blocked", f"{partition.id} is blocked. {partition.error}"
+            )
+    reports = [pipeline.reports.get(each.sink) for each in pipeline.partitions if each.sink]
+    return all(report and report.sync >= sync and not report.backfilling for report in reports)
+
+
+def _why_waiting(pipeline: PipelineStatus) -> str:
+    remedies = {
+        "unowned": "Start a worker: pumphouse worker",
+        "paused": f"Run: pumphouse resume {pipeline.name}",
+    }
+    for partition in pipeline.partitions:
+        if partition.state not in ("running", "backfilling"):
+            next_step = partition.error or remedies.get(partition.state, "")
+            return f"{partition.id} is {partition.state}. {next_step}"
+    return "It is still at work: wait longer, or see `pumphouse status`."
