@@ -1,0 +1,59 @@
+import secrets
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import settings
+
+from pumphouse import Cluster
+from pumphouse_ops.local.servers import Postgres, Redis
+from tests.support.rig import SERVER_SETTINGS, Rig
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def redis_server():
+    with Redis() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def source_server():
+    with Postgres(SERVER_SETTINGS) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def sink_server():
+    with Postgres(SERVER_SETTINGS) as server:
+        yield server
+
+
+@pytest.fixture
+def namespace():
+    return f"test-{secrets.token_hex(4)}"
+
+
+@pytest.fixture
+def cluster(redis_server, namespace):
+    with Cluster(redis_server.url, namespace) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def make_rig(redis_server, source_server, sink_server, tmp_path_factory):
+    """Takes servers of the test's own in place of the shared ones, and starts and stops them."""
+    with ExitStack() as stack:
+
+        def make(**own):
+            servers = {"redis": redis_server, "source": source_server, "sink": sink_server}
+            servers |= {role: stack.enter_context(server) for role, server in own.items()}
+            return stack.enter_context(Rig(tmp_path_factory.mktemp("rig"), **servers))
+
+        yield make
+
+
+@pytest.fixture
+def rig(make_rig):
+    return make_rig()

@@ -1,0 +1,186 @@
+"""Tables are copied while they change."""
+
+import random
+import threading
+from contextlib import contextmanager
+
+import psycopg
+import pytest
+
+from pumphouse_ops.local.servers import Postgres
+from tests.support.rig import SERVER_SETTINGS, eventually
+
+DELIVERY = "shop/delivery/replica"
+
+
+@contextmanager
+def writing(database, next_statement, writers=2):
+    stop, failures = threading.Event(), []
+
+    def write(seed):
+        choose = random.Random(seed)
+        with database.connect(autocommit=True) as connection:
+            while not stop.wait(0.002):
+                try:
+                    connection.execute(next_statement(choose))
+                except (psycopg.IntegrityError, psycopg.errors.DeadlockDetected):
+                    continue
+                except psycopg.Error as error:
+                    failures.append(error)
+
+    threads = [threading.Thread(target=write, args=[seed]) for seed in range(writers)]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        for thread in threads:
+            thread.join()
+    assert failures == []
+
+
+def test_large_values_survive_updates_and_key_changes_that_race_the_copy(rig):
+    rig.source.run(
+        "create table doc (id int primary key, n int, body text not null);"
+        "alter table doc alter body set storage external;"
+        "insert into doc select n * 2, 0, repeat(md5(n::text), 100)"
+        " from generate_series(1, 12000) n"
+    )
+
+    def change(choose):
+        some, other = choose.randrange(24000), choose.randrange(24000)
+        return choose.choice(
+            [
+                f"update doc set n = n + 1 where id between {some} and {some + 20}",
+                f"update doc set id = {other} where id = {some}",
+                f"update doc set id = {other} where id = {some}",
+                f"delete from doc where id = {some}",
+                f"insert into doc values ({some}, 0, repeat('{other}', 2000))",
+            ]
+        )
+
+    with writing(rig.source, change):
+        rig.start(workers=2)
+    rig.assert_copied()
+
+
+def test_a_table_with_no_key_is_copied_under_writes_and_through_a_kill(rig):
+    rig.source.run(
+        "create table log (n int, note text); alter table log replica identity full;"
+        "create index on log (n);"
+        "insert into log select n % 50000, repeat('x', 100) from generate_series(1, 200000) n"
+    )
+
+    def change(choose):
+        one = f"ctid = (select min(ctid) from log where n = {choose.randrange(50000)})"
+        insert = f"insert into log values ({choose.randrange(9)}, null)"
+        return choose.choice(
+            [f"delete from log where {one}", f"update log set note = 'y' where {one}", insert]
+        )
+
+    rig.start_workers(3)
+    with writing(rig.source, change):
+        rig.apply()
+        eventually(lambda: rig.sink.value("select pg_relation_size(to_regclass('log')) > 2e6"))
+        rig.kill(rig.partition().owner)
+        rig.wait()
+    rig.assert_copied()
+
+
+def test_keys_are_paged_in_the_order_of_the_source(rig):
+    rig.source.run(
+        "create extension citext;"
+        "create table word (n numeric, w citext, primary key (w, n));"
+        "insert into word select n % 3,"
+        " case when n % 2 = 0 then upper(md5(n::text)) else md5(n::text) end"
+        " || E'''\\\\' from generate_series(1, 6000) n"
+    )
+    rig.start()
+    rig.source.run("delete from word where n = 1")
+    rig.assert_copied()
+
+
+def test_a_write_from_before_a_table_was_published_is_waited_out(rig):
+    rig.source.run(
+        "create table first (id int primary key); create table late (id int primary key)"
+    )
+    rig.start(tables=["first"])
+    with rig.source.connect() as writer:
+        writer.execute("insert into late values (1)")
+        rig.apply(tables=["first", "late"])
+        rig.cli("wait", "shop", "--timeout", "2", expect=1)
+    rig.assert_copied()
+
+
+def test_a_commit_that_is_logged_but_not_yet_visible_is_not_undone_by_a_chunk(make_rig):
+    settings = {"synchronous_standby_names": "absent", "synchronous_commit": "local"}
+    rig = make_rig(source=Postgres(SERVER_SETTINGS | settings))
+    rig.source.run(
+        "create table items (id int primary key, v text);"
+        "insert into items select n, repeat('x', 500) from generate_series(1, 40000) n"
+    )
+    rig.start_workers()
+    # The sink is held at its first chunk, so the copy is under way and far from the last row.
+    rig.sink.run("create table items (id int primary key, v text)")
+    with rig.sink.connect() as holder, rig.source.connect(autocommit=True) as writer:
+        holder.execute("insert into items values (600, 'in the way')")
+        rig.apply()
+        eventually(lambda: rig.sink.run("select from pg_locks where not granted"))
+        writer.execute("set synchronous_commit = on")
+        commit = threading.Thread(
+            target=writer.execute, args=["update items set v = 'new' where id = 40000"]
+        )
+        commit.start()
+        eventually(
+            lambda: rig.source.run("select from pg_stat_activity where wait_event = 'SyncRep'")
+        )
+        holder.rollback()
+        eventually(lambda: rig.sink.run("select from items where v = 'new'"))
+        rig.cli("wait", "shop", "--timeout", "3", expect=1)
+        writer.cancel()
+        commit.join()
+    rig.assert_copied()
+
+
+def test_rows_that_only_the_sink_has_are_removed_once_the_user_agrees(rig):
+    table = "create table items (id int primary key, v text);"
+    rig.source.run(table + "insert into items select n, 'new' from generate_series(1, 3000, 2) n")
+    rig.sink.run(table + "insert into items select n, 'old' from generate_series(1, 100) n")
+    refused = rig.apply(expect=2)
+    assert "already has rows in public.items" in refused.stderr
+    assert rig.source.footprint() == []
+
+    rig.cli("apply", rig.file, answer="y\n")
+    with writing(
+        rig.source, lambda choose: f"insert into items values ({-choose.randrange(10**6)})"
+    ):
+        rig.start_worker()
+        rig.wait()
+    rig.assert_copied()
+
+
+def test_a_new_sink_costs_the_others_nothing(rig):
+    rig.source.run("create table items (id int primary key); insert into items values (1), (2)")
+    rig.start()
+    before = rig.partition(DELIVERY).epoch, rig.sink.run("select xmin::text from items")
+    late = rig.database(rig.sink.server)
+    rig.apply(sinks={"replica": rig.sink.url, "late": late.url})
+    rig.assert_copied(late)
+    assert (rig.partition(DELIVERY).epoch, rig.sink.run("select xmin::text from items")) == before
+
+
+@pytest.mark.parametrize("statement", ["truncate log", "alter table log add extra int default 4"])
+def test_a_long_copy_gives_way_to_the_application(rig, statement):
+    rig.source.run(
+        "create table log (n int, note text); alter table log replica identity full;"
+        "insert into log select n, repeat('x', 200) from generate_series(1, 300000) n"
+    )
+    rig.start_workers()
+    rig.apply(outbox_mib=1)
+    eventually(lambda: rig.sink.value("select to_regclass('log')"))
+    rig.admin.pause(DELIVERY)
+    assert rig.source.run("select from pg_locks where relation = 'log'::regclass")
+    rig.source.run(f"set lock_timeout = '30s'; {statement}; insert into log values (0, 'later')")
+    rig.admin.resume(DELIVERY)
+    rig.assert_copied()

@@ -1,0 +1,233 @@
+"""A cluster for one test: its own namespace, databases, pipeline file and worker processes."""
+
+import json
+import os
+import secrets
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psycopg
+import tomli_w
+
+from pumphouse import Cluster
+from pumphouse_ops import waiting
+from pumphouse_workers.postgres.connection import connect
+
+SERVER_SETTINGS = {"fsync": "off", "max_replication_slots": 40, "max_wal_senders": 40}
+ROOT = Path(__file__).parents[2]
+
+_TABLES = """
+select c.oid::regclass::text, c.relkind,
+  array(select quote_ident(attname) from pg_attribute
+        where attrelid = c.oid and attnum > 0 and not attisdropped order by attnum)
+from pg_class c join pg_namespace n on n.oid = c.relnamespace
+where c.relkind in ('r', 'p') and not c.relispartition
+  and n.nspname not in ('pumphouse', 'information_schema') and n.nspname !~ '^pg_'
+"""
+
+
+def eventually(condition, seconds=60):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+class Database:
+    def __init__(self, server, options=""):
+        self.server = server
+        self.name = f"db_{secrets.token_hex(4)}"
+        self.url = server.url(self.name)
+        with psycopg.connect(server.url(), autocommit=True) as connection:
+            connection.execute(f"create database {self.name} {options}")
+
+    def connect(self, **options):
+        return psycopg.connect(self.url, client_encoding="utf8", **options)
+
+    def run(self, statement, *parameters):
+        with self.connect(autocommit=True) as connection:
+            cursor = connection.execute(statement, parameters or None)
+            return cursor.fetchall() if cursor.description is not None else None
+
+    def value(self, statement, *parameters):
+        return self.run(statement, *parameters)[0][0]
+
+    def psql(self, script):
+        command = [self.server.programs / "psql", "-Xq", "-v", "ON_ERROR_STOP=1", self.url]
+        environment = os.environ | {"PGCLIENTENCODING": "UTF8"}
+        done = subprocess.run(
+            command, input=script, text=True, capture_output=True, env=environment
+        )
+        assert done.returncode == 0, done.stderr
+
+    def footprint(self):
+        """What Pumphouse keeps in this database as a source."""
+        return self.run(
+            "select slot_name from pg_replication_slots where database = current_database()"
+            " union all select pubname from pg_publication"
+        )
+
+    def tables(self):
+        with connect(self.url, "source") as connection:
+            return {name: (kind, columns) for name, kind, columns in connection.execute(_TABLES)}
+
+    def contents(self, tables):
+        """Each table's rows as text, or for a large one their count and checksum."""
+        found = {}
+        with connect(self.url, "source") as connection:
+            for name, (kind, columns) in tables.items():
+                rows = (
+                    f"select row({', '.join(columns)})::text r from {'only' * (kind == 'r')} {name}"
+                )
+                summary = connection.execute(
+                    f"select count(*), sum(hashtextextended(r, 0)), sum(length(r)) from ({rows}) t"
+                ).fetchone()
+                small = (summary[2] or 0) < 5000
+                found[name] = sorted(connection.execute(rows)) if small else summary
+        return found
+
+    def drop(self):
+        def dropped():
+            with psycopg.connect(self.server.url(), autocommit=True) as connection:
+                try:
+                    connection.execute(f"drop database {self.name} with (force)")
+                except psycopg.errors.ObjectInUse:
+                    return False
+            return True
+
+        eventually(dropped)
+
+
+class Rig:
+    def __init__(self, folder, redis, source, sink):
+        self.folder = folder
+        self.redis = redis
+        self.namespace = f"test-{secrets.token_hex(4)}"
+        self.environment = {"PUMPHOUSE_REDIS_URL": redis.url, "PUMPHOUSE_NAMESPACE": self.namespace}
+        self.cluster = Cluster(redis.url, self.namespace)
+        self.admin = self.cluster.admin
+        self.databases = []
+        self.source = self.database(source)
+        self.sink = self.database(sink)
+        self.file = folder / "pipelines.toml"
+        self.workers = {}
+        self._processes = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self._processes:
+            process.kill()
+            process.communicate()
+        print(self.logs()[-20000:])
+        self.cluster.close()
+        for database in self.databases:
+            if database.server.process.poll() is None:
+                database.drop()
+
+    def database(self, server, options=""):
+        self.databases.append(Database(server, options))
+        return self.databases[-1]
+
+    def pipeline(self, tables=("public.*",), source=None, sinks=None, **options):
+        sinks = sinks or {"replica": self.sink.url}
+        return {
+            "source": {
+                "type": "postgres",
+                "url": source or self.source.url,
+                "tables": list(tables),
+            },
+            "sinks": {
+                name: {"type": "postgres"} | (sink if isinstance(sink, dict) else {"url": sink})
+                for name, sink in sinks.items()
+            },
+            **options,
+        }
+
+    def write(self, **pipelines):
+        self.file.write_text(tomli_w.dumps({"pipelines": pipelines or {"shop": self.pipeline()}}))
+        return self.file
+
+    def apply(self, *flags, expect=0, **options):
+        return self.cli("apply", self.write(shop=self.pipeline(**options)), *flags, expect=expect)
+
+    def cli(self, *arguments, expect=0, answer="", **environment):
+        done = subprocess.run(
+            [sys.executable, "-m", "pumphouse_ops", *map(str, arguments)],
+            env=os.environ | self.environment | environment,
+            input=answer,
+            text=True,
+            capture_output=True,
+        )
+        assert expect is None or done.returncode == expect, done.stdout + done.stderr
+        assert "Traceback" not in done.stderr
+        return done
+
+    def json(self, *arguments):
+        return json.loads(self.cli(*arguments, "--json").stdout)
+
+    def spawn(self, name, *arguments, module="pumphouse_ops", **environment):
+        with (self.folder / f"{name}.log").open("ab") as log:
+            process = subprocess.Popen(
+                [sys.executable, "-m", module, *map(str, arguments)],
+                env=os.environ | self.environment | environment,
+                cwd=ROOT,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        self._processes.append(process)
+        return process
+
+    def start_worker(self, *options, module="pumphouse_ops", **environment):
+        name = f"w{len(self._processes) + 1}"
+        arguments = ("worker", "--id", name, *options)
+        self.workers[name] = self.spawn(name, *arguments, module=module, **environment)
+        return name
+
+    def start_workers(self, count=1):
+        names = {self.start_worker() for _ in range(count)}
+        eventually(lambda: names <= {worker.id for worker in self.admin.workers()})
+
+    def start(self, workers=1, **options):
+        """Applies the pipeline `shop` and waits for its backfill."""
+        for _ in range(workers):
+            self.start_worker()
+        self.apply(**options)
+        self.wait()
+
+    def kill(self, name):
+        process = self.workers.pop(name)
+        process.kill()
+        process.wait()
+
+    def stop_workers(self):
+        for name in list(self.workers):
+            process = self.workers.pop(name)
+            process.terminate()
+            assert process.wait(30) == 0
+
+    def logs(self):
+        lines = [line for log in self.folder.glob("*.log") for line in log.read_text().splitlines()]
+        return "\n".join(lines)
+
+    def partition(self, partition_id="shop/capture"):
+        pipeline = self.admin.find(partition_id.partition("/")[0])
+        return next(each for each in pipeline.partitions if each.id == partition_id)
+
+    def until_state(self, partition_id, *states):
+        return eventually(lambda: (now := self.partition(partition_id)).state in states and now)
+
+    def wait(self, name="shop", seconds=90):
+        waiting.wait(self.admin, name, seconds)
+
+    def assert_copied(self, sink=None, seconds=90):
+        self.wait(seconds=seconds)
+        tables = self.source.tables()
+        assert tables
+        assert (sink or self.sink).contents(tables) == self.source.contents(tables)

@@ -1,0 +1,22 @@
+"""Small batches and tables, for tests that need no database."""
+
+from pumphouse import positions
+from pumphouse.changes import INSERT, Batch
+from pumphouse.tables import Column, Table
+
+ITEMS = Table(
+    "public",
+    "items",
+    (Column("id", "integer", 1), Column("n", "text", 2), Column("body", "text", 3)),
+    (0,),
+)
+
+
+def at(offset, ordinal=0):
+    return positions.with_ordinal(positions.boundary(1, offset), ordinal)
+
+
+def batch(after, through, size=1):
+    """One transaction that inserts the row `through`."""
+    change = (INSERT, 0, 1, (), (b"%d" % through, None, b"x" * size))
+    return Batch(at(after), at(through), {0: ITEMS}, (((at(after), 7, 0, (change,))),))

@@ -1,0 +1,116 @@
+"""Chaining, chunk planning and type widening."""
+
+import pytest
+
+from pumphouse.changes import Batch, Chunk
+from pumphouse.outbox import Entry, OutboxState
+from pumphouse.progress import Copy, SinkReport
+from pumphouse.tables import Catalog, CatalogEntry
+from pumphouse_workers.chain import Verdict, judge
+from pumphouse_workers.copy_plan import CopyPlan
+from pumphouse_workers.ledger import Ledger
+from pumphouse_workers.sinks.postgres.column_types import holds
+from tests.support.samples import ITEMS, at, batch
+
+CATALOG = Catalog((CatalogEntry(ITEMS, ("file", "columns")),))
+NAME = ITEMS.qualified
+
+
+@pytest.mark.parametrize(
+    ("applied", "first", "verdict"),
+    [
+        (None, False, Verdict.TAKE),
+        (at(5), False, Verdict.TAKE),
+        (at(6, 3), False, Verdict.TAKE),
+        (at(8), False, Verdict.SKIP),
+        (at(9), True, Verdict.SKIP),
+        (at(4), False, Verdict.RESET),
+        (at(4), True, Verdict.GAP),
+    ],
+)
+def test_a_batch_is_judged_by_where_it_starts_and_ends(applied, first, verdict):
+    assert judge(Entry(1, first, batch(5, 8)), applied, holds_tables=True) is verdict
+
+
+def outbox(**cursors):
+    """Each sink as (checkpoint, cursor)."""
+    reports = {
+        sink: SinkReport(CATALOG.digest, copies={NAME: Copy("c", cursor)})
+        for sink, (_, cursor) in cursors.items()
+    }
+    checkpoints = {sink: at(offset) for sink, (offset, _) in cursors.items()}
+    return OutboxState(
+        1, False, None, None, 0, 1, 0, checkpoints, min(checkpoints.values()), reports
+    )
+
+
+def staged(*steps):
+    plan = CopyPlan()
+    for offset, start, end in steps:
+        plan.staged(Batch(at(offset - 1), at(offset), chunk=Chunk(ITEMS, "c", start, end, [])))
+    return plan
+
+
+def cursors(plan, state):
+    return [copy.cursor for _, copy in plan.requests(CATALOG, state)]
+
+
+def test_capture_reads_ahead_of_a_sink_but_not_far():
+    steps = [(10, "", "a"), (11, "a", "b"), (12, "b", "c"), (13, "c", "d")]
+    assert cursors(staged(*steps[:2]), outbox(s=(5, ""))) == ["b"]
+    assert cursors(staged(*steps), outbox(s=(5, ""))) == []
+    assert cursors(staged(*steps), outbox(s=(11, "b"))) == ["d"]
+
+
+def test_each_sink_is_served_from_its_own_cursor():
+    plan = staged((10, "", "a"))
+    assert cursors(plan, outbox(took=(5, ""), passed_it=(10, ""), other=(5, "x"))) == ["", "x", "a"]
+
+
+def test_a_sink_takes_only_the_chunk_at_its_cursor():
+    ledger = Ledger({})
+    ledger.take_catalog(CATALOG, at(1))
+    assert not ledger.wants(Chunk(ITEMS, at(1), "a", "b", []))
+    assert not ledger.wants(Chunk(ITEMS, "another copy", "", "a", []))
+    assert ledger.wants(Chunk(ITEMS, at(1), "", "a", []))
+
+
+def test_a_table_is_copied_again_only_when_all_its_marks_change():
+    ledger = Ledger({})
+    ledger.take_catalog(CATALOG, at(1))
+    assert ledger.take_chunk(Chunk(ITEMS, at(1), "", None, []))
+    ledger.take_catalog(Catalog((CatalogEntry(ITEMS, ("new file", "columns")),)), at(2))
+    assert not ledger.copying
+    ledger.take_catalog(Catalog((CatalogEntry(ITEMS, ("newer file", "new columns")),)), at(3))
+    assert ledger.copying == {NAME: Copy(at(3))}
+
+
+@pytest.mark.parametrize(
+    ("wide", "narrow"),
+    [
+        ("bigint", "integer"),
+        ("numeric(12,2)", "integer"),
+        ("numeric", "numeric(10,2)"),
+        ("numeric(12,3)", "numeric(10,2)"),
+        ("text", "character varying(4)"),
+        ("character varying(40)[]", "character varying(4)[]"),
+        ("timestamp without time zone", "timestamp(3) without time zone"),
+    ],
+)
+def test_widening_goes_one_way(wide, narrow):
+    assert holds(wide, narrow)
+    assert not holds(narrow, wide)
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        ("numeric(10,3)", "numeric(10,2)"),
+        ("character(4)", "character(8)"),
+        ("timestamp with time zone", "timestamp without time zone"),
+        ("integer[]", "integer"),
+    ],
+)
+def test_some_types_hold_neither_the_other(pair):
+    assert not holds(*pair)
+    assert not holds(*reversed(pair))

@@ -1,0 +1,114 @@
+"""Merged changes, and chunks that raced them, must come to what the source came to."""
+
+from collections import Counter
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pumphouse.changes import (
+    DELETE,
+    INSERT,
+    PATCH,
+    TRUNCATE,
+    UNCHANGED,
+    UPDATE,
+    Batch,
+    Chunk,
+    patched,
+)
+from pumphouse.tables import Catalog, CatalogEntry
+from pumphouse_workers.ledger import Ledger
+from pumphouse_workers.merge import NetEffect, NetRows
+from pumphouse_workers.racing import absorb
+from tests.support.samples import ITEMS, at
+
+KEYS = [b"%d" % number for number in range(8)]
+
+
+def play(random, rows, count, truncating=True):
+    """Changes `rows` as an application would, and returns what the log would say."""
+    changes = []
+    for _ in range(count):
+        key, fresh = random.choice(KEYS), b"%d" % random.randrange(10**6)
+        free = [each for each in KEYS if each not in rows]
+        if truncating and random.random() < 0.02:
+            rows.clear()
+            changes.append((TRUNCATE, 0, 0, (), ()))
+        elif key not in rows:
+            rows[key] = [key, fresh, fresh]
+            changes.append((INSERT, 0, 0, (), rows[key]))
+        elif random.random() < 0.2:
+            del rows[key]
+            changes.append((DELETE, 0, 0, [key, None, None], ()))
+        else:
+            new_key = random.choice(free) if free and random.random() < 0.5 else key
+            new = [new_key, random.choice([fresh, UNCHANGED]), random.choice([fresh, UNCHANGED])]
+            rows[new_key] = patched(rows.pop(key), new)
+            old = () if new_key == key else [key, None, None]
+            changes.append((PATCH if UNCHANGED in new else UPDATE, 0, 0, old, new))
+    return changes
+
+
+def apply(rows, changes, strict):
+    net = NetEffect(ITEMS, changes)
+    if net.truncated:
+        rows.clear()
+    patches = {
+        key: patched(rows[origin[0]], row)
+        for key, (origin, row) in net.patches.items()
+        if strict or origin[0] in rows
+    }
+    for key in net.deletes:
+        rows.pop(key, None)
+    if strict:
+        assert not net.inserts.keys() & rows.keys()
+    rows.update(patches | net.upserts | net.inserts)
+
+
+@settings(max_examples=500)
+@given(st.randoms(use_true_random=True))
+def test_the_net_effect_equals_the_changes(random):
+    source = {}
+    play(random, source, 10)
+    sink = dict(source)
+    apply(sink, play(random, source, random.randrange(30)), strict=True)
+    assert sink == source
+
+
+@settings(max_examples=1000)
+@given(st.randoms(use_true_random=True))
+def test_a_copy_in_chunks_ends_equal_whatever_races_it(random):
+    source, sink, ledger = {}, {}, Ledger({})
+    play(random, source, 12, truncating=False)
+    ledger.take_catalog(Catalog((CatalogEntry(ITEMS, ("mark",)),)), at(1))
+    name = ITEMS.qualified
+
+    def stream(truncating):
+        changes = play(random, source, random.randrange(4), truncating)
+        ledger.follow_strays(Batch(at(1), at(2), {0: ITEMS}, [(at(1), 0, 0, changes)]))
+        apply(sink, changes, strict=False)
+        return changes
+
+    while name in ledger.copying and not ledger.finish_copy(name):
+        copy = ledger.copying[name]
+        if copy.cursor is None:
+            keys, end = [key for key in source if (key.decode(),) in copy.strays], None
+        else:
+            keys = sorted(key for key in source if key.decode() > copy.cursor)[:2]
+            end = keys[-1].decode() if len(keys) == 2 else None
+        chunk = Chunk(ITEMS, copy.id, copy.cursor, end, [source[key] for key in keys])
+        chunk = absorb(chunk, stream(truncating=False))
+        assert ledger.wants(chunk)
+        assert all(source[row[0]] == row for row in chunk.rows)
+        sink.update({row[0]: row for row in chunk.rows})
+        ledger.take_chunk(chunk)
+        stream(truncating=True)
+    assert sink == source
+
+
+@given(st.lists(st.tuples(st.booleans(), st.sampled_from([(b"a",), (None,), (b"b",)]))))
+def test_rows_with_no_key_are_counted(steps):
+    changes = [(INSERT, 0, 0, (), row) if add else (DELETE, 0, 0, row, ()) for add, row in steps]
+    net = NetRows(changes)
+    added, removed = (Counter(row for add, row in steps if add == want) for want in (True, False))
+    assert (Counter(net.added), Counter(net.removed)) == (added - removed, removed - added)
