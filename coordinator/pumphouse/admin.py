@@ -1,20 +1,31 @@
 """Listing, status and administration. It follows the topology and cannot write as an owner."""
 
 import hashlib
+import heapq
 import secrets
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
-from pumphouse import connection
-from pumphouse.errors import BadInput
+from pumphouse import relocation
+from pumphouse.errors import BadInput, PumphouseError, Transient
 from pumphouse.group import Group
-from pumphouse.keys import Partition, check_name
+from pumphouse.keys import HOME, Partition, check_name
+from pumphouse.secrets import redact
 from pumphouse.specs import DEFAULT_OUTBOX_MIB, PipelineSpec
-from pumphouse.status import HistoryEvent, PipelineStatus, WorkerStatus, pipeline_status
-from pumphouse.topology import Topology
+from pumphouse.status import (
+    GroupStatus,
+    HistoryEvent,
+    PipelineStatus,
+    WorkerStatus,
+    unreachable_pipeline,
+)
+from pumphouse.topology import Place, Topology
 
-_PAGE_SIZE = 100
+_MOVES_FOLLOWED = 3
+_NAME = attrgetter("name")
 
 
 def new_pipeline_id() -> str:
@@ -53,8 +64,14 @@ class Admin:
 
     def forget(self, pipeline: PipelineStatus) -> None:
         """Deletes a pipeline's keys. Its slot and its sinks are the caller's to clean up."""
-        self._run("forget", pipeline.name, id=pipeline.id)
-        self._topology.forget(pipeline.name)
+        self._topology.forget(pipeline.name, pipeline.id)
+
+    def was_removed(self, name: str) -> bool:
+        """True from `forget` until it is stored again, or the home group is lost."""
+        return self._topology.was_removed(name)
+
+    def move(self, name: str, group: str) -> None:
+        relocation.move(self._topology, name, self._topology.group(group))
 
     def pause(self, partition: str) -> None:
         self._steer(partition, "pause")
@@ -65,6 +82,18 @@ class Admin:
     def freeze(self, partition: str, cause: str = "it was frozen") -> None:
         """Ends the ownership at once, and refuses claims until `thaw`."""
         self._steer(partition, "freeze", cause=cause)
+
+    def request_freeze(self, partition: str) -> None:
+        """The same, but lets a worker that owns it finish its batch."""
+        self._steer(partition, "freeze")
+
+    def pin(self, partition: str, worker: str) -> None:
+        """Has the partition move to a worker, and stay for as long as that one can hold it."""
+        self._steer(partition, "pin", worker=worker)
+
+    def drain(self, worker: str, drained: bool = True) -> None:
+        arguments = {"worker": worker, "drained": drained}
+        self._topology.on_each_group(lambda group: group.scripts.run("drain", arguments))
 
     def thaw(self, partition: str) -> None:
         self._steer(partition, "thaw")
@@ -78,28 +107,48 @@ class Admin:
         return int(self._run("request_sync", name)["sync"])
 
     def find(self, name: str) -> PipelineStatus | None:
-        group = self._topology.locate(check_name("pipeline", name))
-        return next(self._describe(group, [name]), None)
+        group = None
+        # It may leave a group between the two calls.
+        while group is not (group := self._topology.locate(check_name("pipeline", name))):
+            if found := next(group.describe([name]), None):
+                return found
+        return None
 
     def pipelines(self) -> Iterator[PipelineStatus]:
-        """Every pipeline, read a page at a time."""
-        for group in self._topology.groups().values():
-            start = "-"
-            while names := self._page(group, start):
-                yield from self._describe(group, names)
-                start = f"({names[-1]}"
+        """Every pipeline in order of name, read a page at a time."""
+        listings = map(self._listing, self._topology.groups().values())
+        for _, copies in groupby(heapq.merge(*listings, key=_NAME), _NAME):
+            yield max(copies, key=attrgetter("placement"))
+
+    def names(self) -> set[str]:
+        """Of the pipelines on every group that answers."""
+        return set().union(*self._topology.on_each_group(Group.residents))
 
     def workers(self) -> list[WorkerStatus]:
         found: dict[str, WorkerStatus] = {}
-        for group in self._topology.groups().values():
-            found |= group.workers()
+        for workers in self._topology.on_each_group(Group.workers):
+            found = workers | found
         return [found[name] for name in sorted(found)]
+
+    def groups(self) -> list[GroupStatus]:
+        urls, places, statuses = self._topology.urls(), self._topology.places(), []
+        for name, group in self._topology.groups().items():
+            try:
+                group.check()
+                pipelines, problem = sorted(group.residents()), None
+            except PumphouseError as error:
+                pipelines = sorted(each for each, place in places.items() if place.group == name)
+                problem = str(error)
+            statuses.append(
+                GroupStatus(name, redact(urls[name]) if name in urls else None, pipelines, problem)
+            )
+        return statuses
 
     def history(self, name: str, limit: int = 1000) -> list[HistoryEvent]:
         """A pipeline's latest changes of ownership, oldest first."""
-        scripts = self._topology.locate(name).scripts
-        key = scripts.keys.pipeline(name, "history")
-        entries: Any = connection.call(lambda: scripts.client.xrevrange(key, count=limit))
+        group = self._topology.locate(name)
+        key = group.scripts.keys.pipeline(name, "history")
+        entries = group.command("XREVRANGE", key, "+", "-", "COUNT", limit)
         return [
             HistoryEvent(
                 at=datetime.fromtimestamp(int(entry_id.split(b"-")[0]) / 1000, UTC),
@@ -121,12 +170,23 @@ class Admin:
         digests: dict[str, str],
         outbox_mib: int,
     ) -> None:
-        self._topology.place(name, self._topology.locate(check_name("pipeline", name)))
+        group = self._topology.locate(check_name("pipeline", name))
+        resident = group.residents([name]).get(name)
+        if resident:
+            # A sink that has seen a later placement shows that Redis has forgotten a move.
+            placement = placement + 1 if placement > resident.placement else resident.placement
+        elif indexed := self._topology.places().get(name):
+            placement = max(placement, indexed.placement)
+        elif placement > 1:
+            # It has lived on another group, and must beat any copy that is left there.
+            placement += 1
+        self._topology.admit(name, Place(group.name, placement))
         reply = self._run(
             "declare",
             name,
             id=pipeline_id,
             placement=placement,
+            stored=bool(resident),
             spec=spec,
             digests=digests,
             limit=outbox_mib * 1024 * 1024,
@@ -139,26 +199,35 @@ class Admin:
         self._run("steer", parsed.pipeline, role=parsed.role, action=action, **arguments)
 
     def _run(self, script: str, name: str, **arguments: Any) -> dict[str, Any]:
-        reply = self._topology.locate(name).scripts.run(script, {"pipeline": name} | arguments)
-        if reply.get("missing"):
-            raise BadInput(
-                "unknown_partition",
-                f"There is no partition {name}/{arguments.get('role', 'capture')}.",
-                "See which there are with: pumphouse status",
-            )
-        return reply
+        """Follows a pipeline that is on the move."""
+        for _ in range(_MOVES_FOLLOWED):
+            group = self._topology.locate(name)
+            reply = group.scripts.run(script, {"pipeline": name} | arguments)
+            if reply.get("moving"):
+                relocation.settle(self._topology, [name])
+            elif not reply.get("missing"):
+                return reply
+            elif self._topology.locate(name) is group:
+                raise BadInput(
+                    "unknown_partition",
+                    f"There is no partition {name}/{arguments.get('role', 'capture')}.",
+                    "See which there are with: pumphouse status",
+                )
+        raise Transient(
+            "moving",
+            f"{name} is being moved to a group that does not answer.",
+            f"Bring that group back, or run: pumphouse move {name} --group {group.name}",
+        )
 
-    @staticmethod
-    def _page(group: Group, start: str) -> list[str]:
-        client, key = group.scripts.client, group.scripts.keys.pipelines
-        names: Any = connection.call(lambda: client.zrangebylex(key, start, "+", 0, _PAGE_SIZE))
-        return [name.decode() for name in names]
-
-    @staticmethod
-    def _describe(group: Group, names: list[str]) -> Iterator[PipelineStatus]:
-        reply = group.scripts.run("describe", {"names": names})
-        for name, stored in sorted(reply["pipelines"].items()):
-            yield pipeline_status(name, group.name, stored, reply["now_ms"])
+    def _listing(self, group: Group) -> Iterator[PipelineStatus]:
+        try:
+            yield from group.pipelines()
+        except PumphouseError as error:
+            if group.name == HOME:
+                raise
+            for name, place in sorted(self._topology.places().items()):
+                if place.group == group.name:
+                    yield unreachable_pipeline(name, group.name, error)
 
 
 def _name_taken(name: str) -> BadInput:

@@ -1,21 +1,34 @@
 """The way into a cluster."""
 
+from collections.abc import Mapping
+
 import redis
 
 from pumphouse import connection
 from pumphouse.admin import Admin
 from pumphouse.keys import DEFAULT_NAMESPACE, Partition
+from pumphouse.secrets import Secrets
 from pumphouse.session import Session
 from pumphouse.topology import Topology
 
 
 class Cluster:
-    """Takes the URL of the home group's Redis, or borrows a client, which it never closes."""
+    """Takes the URL of the home group's Redis, or borrows a client.
 
-    def __init__(self, home: str | redis.Redis, namespace: str = DEFAULT_NAMESPACE) -> None:
+    `groups` lends clients for other groups, by name, in place of their stored URLs. A borrowed
+    client is never closed.
+    """
+
+    def __init__(
+        self,
+        home: str | redis.Redis,
+        namespace: str = DEFAULT_NAMESPACE,
+        secrets: Secrets | None = None,
+        groups: Mapping[str, redis.Redis] | None = None,
+    ) -> None:
         self._owns_client = isinstance(home, str)
         self._client = connection.connect(home) if isinstance(home, str) else home
-        self.topology = Topology(self._client, namespace)
+        self.topology = Topology(self._client, namespace, secrets or Secrets(), groups or {})
         self.admin = Admin(self.topology)
         self.topology.home.check()
 
@@ -35,9 +48,10 @@ class Cluster:
 
         Each of its calls retries transport faults for up to `deadline_seconds`.
         """
-        group = self.topology.locate(Partition.parse(partition).pipeline, deadline_seconds)
+        group = self.topology.locate(Partition.parse(partition).pipeline)
         return group.open(partition, deadline_seconds)
 
     def close(self) -> None:
+        self.topology.close()
         if self._owns_client:
             self._client.close()

@@ -1,14 +1,16 @@
 """Connections to Redis, and the one retry policy for them."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import redis
 from redis import exceptions
 from redis.backoff import NoBackoff
 from redis.retry import Retry
+from redis.sentinel import MasterNotFoundError
 from tenacity import Retrying, retry_if_exception, stop_before_delay, wait_exponential
 
+from pumphouse import sentinel
 from pumphouse.errors import BadInput, Blocked, PumphouseError, Transient
 
 DEFAULT_DEADLINE_SECONDS = 3.0
@@ -19,20 +21,23 @@ T = TypeVar("T")
 
 def connect(url: str) -> redis.Redis:
     """A client that never repeats a command by itself: `call` decides that."""
+    options: dict[str, Any] = {
+        "retry": Retry(NoBackoff(), 0),
+        "socket_timeout": _SOCKET_TIMEOUT_SECONDS,
+        "socket_connect_timeout": 2,
+        "max_connections": 2**16,
+        "protocol": 2,
+    }
     try:
-        return redis.Redis.from_url(
-            url,
-            retry=Retry(NoBackoff(), 0),
-            socket_timeout=_SOCKET_TIMEOUT_SECONDS,
-            socket_connect_timeout=2,
-            max_connections=2**16,
-            protocol=2,
-        )
+        if url.partition("://")[0] in sentinel.SCHEMES:
+            return sentinel.primary(url, options)
+        return redis.Redis.from_url(url, **options)
     except (ValueError, TypeError):
         raise BadInput(
             "bad_redis_url",
             "The Redis URL is not valid.",
-            "Write redis://[USER:PASSWORD@]HOST:PORT, rediss://… or unix:///PATH.",
+            "Write redis://[USER:PASSWORD@]HOST:PORT, rediss://…, unix:///PATH "
+            "or redis+sentinel://HOST:PORT,HOST:PORT/SERVICE.",
         ) from None
 
 
@@ -72,6 +77,9 @@ def _explain(error: exceptions.RedisError) -> PumphouseError:
         )
     if isinstance(error, exceptions.OutOfMemoryError):
         return Transient("redis_full", "Redis is out of memory.", "Raise its maxmemory.")
+    if isinstance(error, MasterNotFoundError):
+        # Its own text lists the sentinels' connection settings.
+        reason = "no sentinel knows a primary for that service"
     if _is_transport_fault(error):
         return Transient(
             "redis_unreachable",

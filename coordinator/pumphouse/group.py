@@ -1,5 +1,6 @@
 """One Redis primary: where a pipeline's leases and outbox live."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from pumphouse.keys import KEY_FORMAT, Keys, Partition
 from pumphouse.presence import Presence
 from pumphouse.scripts import Scripts
 from pumphouse.session import Session
-from pumphouse.status import WorkerStatus
+from pumphouse.status import PipelineStatus, WorkerStatus, pipeline_status
 
 
 @dataclass(frozen=True)
@@ -21,20 +22,36 @@ class Holding:
 
     epoch: int
     owner: str | None = None
-    paused: bool = False
+    #: Claimed before Redis restarted. Somebody must open it, to start its period of grace.
     unconfirmed: bool = False
+    paused: bool = False
+    freezing: bool = False
+    cut_off: bool = False
+    pin: str | None = None
+    rescued: bool = False
 
 
+@dataclass(frozen=True)
+class Resident:
+    """A group's copy of a pipeline."""
+
+    id: str
+    placement: int
+    moving_to: str | None = None
+
+
+_PAGE_SIZE = 100
 _HOLDINGS = TypeAdapter(dict[str, Holding])
+_RESIDENTS = TypeAdapter(dict[str, Resident])
 _WORKERS = TypeAdapter(dict[str, WorkerStatus])
 
 
 class Group:
     """Borrows its client, and never closes it."""
 
-    def __init__(self, client: redis.Redis, keys: Keys) -> None:
+    def __init__(self, keys: Keys, connect: Callable[[], redis.Redis]) -> None:
         self.name = keys.group
-        self.scripts = Scripts(client, keys)
+        self.scripts = Scripts(keys, connect)
 
     def __repr__(self) -> str:
         return f"<Group {self.name}>"
@@ -46,12 +63,13 @@ class Group:
         return Session(self.scripts, Partition.parse(partition), deadline_seconds)
 
     def presence(self) -> Presence:
-        return Presence(self.scripts)
+        presence = Presence(self.scripts)
+        presence.subscribe()
+        return presence
 
     def check(self) -> None:
         """Raises unless this Redis can hold a cluster of this release."""
-        client = self.scripts.client
-        info: Any = connection.call(client.info, deadline_seconds=0)
+        info = self.command("INFO", deadline_seconds=0)
         if int(str(info["redis_version"]).split(".")[0]) < 7:
             raise Blocked(
                 "redis_too_old",
@@ -68,7 +86,7 @@ class Group:
                 f"Redis has maxmemory-policy {info['maxmemory_policy']}, so it may drop leases.",
                 "Set it to noeviction: redis-cli CONFIG SET maxmemory-policy noeviction",
             )
-        stored: Any = connection.call(lambda: client.get(self.scripts.keys.format))
+        stored = self.command("GET", self.scripts.keys.format)
         if stored is not None and stored != b"%d" % KEY_FORMAT:
             raise UnknownFormat("The cluster in Redis", stored.decode(), KEY_FORMAT)
 
@@ -90,9 +108,48 @@ class Group:
         return _WORKERS.validate_python(reply["workers"])
 
     def workers(self) -> dict[str, WorkerStatus]:
-        return _WORKERS.validate_python(self.scripts.run("heartbeat", {})["workers"])
+        return _WORKERS.validate_python(
+            self.scripts.run("heartbeat", {}, deadline_seconds=0)["workers"]
+        )
 
     def survey(self) -> dict[str, Holding]:
         """Every partition that a worker could claim, by id."""
         reply = self.scripts.run("survey", {}, deadline_seconds=0)
         return _HOLDINGS.validate_python(reply["partitions"])
+
+    def rescue(
+        self, partition: Partition, epoch: int, worker: str, cause: str, pin_seconds: int
+    ) -> None:
+        """Ends the epoch of an owner that says it is cut off, and keeps the next for `worker`."""
+        arguments = {"pipeline": partition.pipeline, "role": partition.role, "action": "rescue"}
+        details = {"epoch": epoch, "worker": worker, "cause": cause, "pin_ms": pin_seconds * 1000}
+        self.scripts.run("steer", arguments | details)
+
+    def residents(
+        self,
+        names: list[str] | None = None,
+        deadline_seconds: float = connection.DEFAULT_DEADLINE_SECONDS,
+    ) -> dict[str, Resident]:
+        reply = self.scripts.run("residents", {"names": names}, deadline_seconds=deadline_seconds)
+        return _RESIDENTS.validate_python(reply["residents"])
+
+    def describe(self, names: list[str]) -> Iterator[PipelineStatus]:
+        reply = self.scripts.run("describe", {"names": names})
+        for name, stored in sorted(reply["pipelines"].items()):
+            yield pipeline_status(name, self.name, stored, reply["now_ms"])
+
+    def pipelines(self) -> Iterator[PipelineStatus]:
+        """In order of name, read a page at a time."""
+        key, start = self.scripts.keys.pipelines, "-"
+        while page := self.command(
+            "ZRANGEBYLEX", key, start, "+", "LIMIT", 0, _PAGE_SIZE, deadline_seconds=0
+        ):
+            yield from self.describe([name.decode() for name in page])
+            start = f"({page[-1].decode()}"
+
+    def command(
+        self, *words: str | int, deadline_seconds: float = connection.DEFAULT_DEADLINE_SECONDS
+    ) -> Any:
+        """One plain command that is safe to repeat."""
+        execute: Any = self.scripts.client.execute_command
+        return connection.call(lambda: execute(*words), deadline_seconds)

@@ -47,6 +47,10 @@ class Partition:
         return "capture" if self.sink is None else "delivery"
 
     @property
+    def peer(self) -> str:
+        return "source" if self.sink is None else "sink"
+
+    @property
     def role(self) -> str:
         return "capture" if self.sink is None else f"delivery/{self.sink}"
 
@@ -69,6 +73,15 @@ class Keys:
     @property
     def topology(self) -> str:
         return f"{self.namespace}:v{KEY_FORMAT}:topology"
+
+    @property
+    def groups(self) -> str:
+        return f"{self.namespace}:v{KEY_FORMAT}:groups"
+
+    @property
+    def removed(self) -> str:
+        """Names that `remove` was given, which a worker's --config must not bring back."""
+        return f"{self.namespace}:v{KEY_FORMAT}:removed"
 
     @property
     def prefix(self) -> str:

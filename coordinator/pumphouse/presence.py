@@ -16,7 +16,6 @@ class Presence:
         self.channel = scripts.keys.presence_channel(secrets.token_hex(8))
         self._scripts = scripts
         self._subscription: Any = None
-        self.subscribe()
 
     def __repr__(self) -> str:
         return "<Presence>"
@@ -28,7 +27,7 @@ class Presence:
         self.close()
 
     def subscribe(self) -> None:
-        """Subscribes on a new connection, for when Redis no longer sees the old one."""
+        """Always on a new connection, since Redis may no longer see the old one."""
         self.close()
         self._subscription = self._scripts.client.pubsub()
 

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
 from importlib.resources import files
 from typing import Any
 
@@ -37,9 +37,14 @@ def refusal(reply: Reply) -> Refused | None:
 class Scripts:
     """The scripts, bound for life to one group's Redis."""
 
-    def __init__(self, client: redis.Redis, keys: Keys) -> None:
-        self.client = client
+    def __init__(self, keys: Keys, connect: Callable[[], redis.Redis]) -> None:
         self.keys = keys
+        self._connect = connect
+
+    @cached_property
+    def client(self) -> redis.Redis:
+        """Made at first use, so that one group's missing secret does not concern the others."""
+        return self._connect()
 
     def run(
         self,

@@ -45,6 +45,7 @@ class Session:
         self._deadline_seconds = deadline_seconds
         self._closed: Refused | None = None
         self._next_read: Reply | None = None
+        self._has_staged = False
         self._pin: dict[str, Any] = {"pipeline": partition.pipeline, "role": partition.role}
         self._pin |= self._run("open")
         self._pin["nonce"] = secrets.token_hex(8)
@@ -81,15 +82,16 @@ class Session:
     def outbid(self, seen: Token) -> Refused:
         """Answers a token at the sink that beats this one. Returns what closed the session."""
         if seen.placement > self.token.placement:
-            self._closed = Moved("The sink has an owner on a newer group.")
-        elif self._run("outbid", seen=seen.epoch).get("contested"):
+            cause, epoch = "the sink has had an owner on a later group", None
+        else:
+            cause, epoch = f"the sink had seen epoch {seen.epoch}, which Redis forgot", seen.epoch
+        if self._run("outbid", seen=epoch, cause=cause).get("contested"):
             raise Blocked(
                 "contested",
-                "Another cluster keeps taking this sink over.",
-                f"Stop one of the two, then run: pumphouse retry {self.partition.pipeline}",
+                "Another cluster keeps taking this sink over, or Redis has forgotten a move.",
+                "Make sure that only one cluster feeds it, then apply the pipeline's file again.",
             )
-        else:
-            self._closed = Moved(f"The sink had seen epoch {seen.epoch}.")
+        self._closed = Moved(f"This epoch has ended: {cause}.")
         return self._closed
 
     def poll(self) -> OutboxState:
@@ -105,6 +107,7 @@ class Session:
             "stage",
             staged.payload,
             after=staged.after,
+            continuing=self._has_staged,
             through=staged.through,
             boundary=next(filter(positions.is_boundary, ends), None),
             bytes=staged.size_bytes,
@@ -112,12 +115,14 @@ class Session:
         )["outcome"]
         if outcome == "broken":
             raise OutboxBroken
+        self._has_staged |= outcome == "staged"
         return bool(outcome == "staged")
 
     def reset(self, number: int) -> None:
         """For capture: drops the outbox, unless reset `number` is already over."""
         self._require("capture")
         self._run("reset", reset=number)
+        self._has_staged = False
 
     def request_reset(self, number: int) -> None:
         """For a delivery that needs batches which reset `number` no longer has."""
@@ -142,7 +147,7 @@ class Session:
 
     def read(self, timeout_seconds: float = 0.5) -> list[Entry]:
         """For a delivery: the batches after the last `checkpoint`. Waits if there are none."""
-        self._check_open()
+        self.check_open()
         if self._next_read is None:
             raise RuntimeError("call checkpoint() first, to say where reading starts")
         key = self._scripts.keys.pipeline(self.partition.pipeline, "outbox")
@@ -158,15 +163,16 @@ class Session:
         if self.partition.kind != kind:
             raise RuntimeError(f"only a {kind} may do this, and this is {self.partition}")
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
+        """Raises if the session is already known to be closed. It does not ask Redis."""
         if self._closed:
             raise self._closed.with_traceback(None)
 
     def _run(self, script: str, payload: bytes = b"", **arguments: Any) -> Reply:
-        self._check_open()
+        self.check_open()
         reply = self._scripts.run(script, self._pin | arguments, payload, self._deadline_seconds)
         self._closed = self._closed or refusal(reply)
-        self._check_open()
+        self.check_open()
         return reply
 
 

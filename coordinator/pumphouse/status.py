@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 
 from pydantic import TypeAdapter
 
+from pumphouse.errors import PumphouseError
 from pumphouse.keys import Partition
 from pumphouse.outbox import REPORT
 from pumphouse.positions import Position
@@ -29,6 +30,8 @@ class OwnerStatus:
     retained_bytes: int | None = None
     #: Set where each `wait` tests the error again: the last request that did.
     checked_sync: int | None = None
+    #: This worker cannot reach the source or sink. One that can may take the partition.
+    cut_off: bool = False
 
     def encode(self) -> str:
         return _OWNER.dump_json(self, exclude_none=True).decode()
@@ -41,6 +44,22 @@ class WorkerStatus:
     host: str
     version: str
     leaving: bool = False
+    drained: bool = False
+    #: Partitions that it holds on groups which come before this one.
+    load_elsewhere: int = 0
+
+    @property
+    def takes_partitions(self) -> bool:
+        return not (self.leaving or self.drained)
+
+
+@dataclass(frozen=True)
+class GroupStatus:
+    name: str
+    #: Without credentials. None for home, which is the Redis that was named.
+    url: str | None
+    pipelines: list[str]
+    error: str | None
 
 
 @dataclass(frozen=True)
@@ -61,15 +80,17 @@ class PartitionStatus:
     owner: str | None
     epoch: int
     state: State
-    lag_seconds: float | None
-    #: Log that the source keeps for this pipeline, and the sink that is furthest behind.
-    retained_bytes: int | None
-    retained_for: str | None
-    outbox_bytes: int
-    checkpoint: Position | None
-    backfill: Backfill | None
     error: str | None
     error_code: str | None
+    #: The worker that a handoff or a rescue has chosen.
+    pinned_to: str | None = None
+    lag_seconds: float | None = None
+    #: Log that the source keeps for this pipeline, and the sink that is furthest behind.
+    retained_bytes: int | None = None
+    retained_for: str | None = None
+    outbox_bytes: int = 0
+    checkpoint: Position | None = None
+    backfill: Backfill | None = None
 
 
 @dataclass(frozen=True)
@@ -85,6 +106,8 @@ class PipelineStatus:
     #: What each owner said, by partition id.
     said: dict[str, OwnerStatus]
     stored_spec: str
+    #: Set if its group is down, in which case little else is known.
+    unreachable: PumphouseError | None = None
 
     def __repr__(self) -> str:
         return f"<PipelineStatus {self.name}>"
@@ -92,6 +115,8 @@ class PipelineStatus:
     @property
     def spec(self) -> PipelineSpec | None:
         """None for a pipeline that a program declared for its own pumps."""
+        if self.unreachable:
+            raise self.unreachable
         return PipelineSpec.model_validate_json(self.stored_spec) if self.stored_spec else None
 
 
@@ -131,6 +156,7 @@ def pipeline_status(name: str, group: str, stored: Reply, now_ms: int) -> Pipeli
                 group=group,
                 owner=lease.get("owner"),
                 epoch=int(lease["epoch"]),
+                pinned_to=lease.get("pin"),
                 state=_state(lease, owner, backfilling),
                 lag_seconds=capture_lag if waiting_ms is None else waiting_ms / 1000,
                 retained_bytes=retained_bytes and int(retained_bytes),
@@ -146,6 +172,15 @@ def pipeline_status(name: str, group: str, stored: Reply, now_ms: int) -> Pipeli
     return PipelineStatus(
         name, stored["id"], group, placement, sync, partitions, reports, said, stored["spec"]
     )
+
+
+def unreachable_pipeline(name: str, group: str, error: PumphouseError) -> PipelineStatus:
+    """Keeps a pipeline in sight while its group is down."""
+    capture, message = str(Partition(name)), f"Group {group} is down. {error.cause}"
+    partition = PartitionStatus(
+        capture, name, "capture", None, group, None, 0, "retrying", message, error.code
+    )
+    return PipelineStatus(name, "", group, 0, 0, [partition], {}, {}, "", error)
 
 
 def _state(lease: Reply, said: OwnerStatus, backfilling: bool) -> State:

@@ -1,35 +1,190 @@
-"""Which pipeline lives on which group. The home group holds the answer."""
+"""The groups, and which pipeline lives on which.
 
-from typing import Any
+A group's own record of a pipeline is the truth, and the highest placement wins. The home group
+holds the list of groups and an index of the pipelines, and both can be rebuilt if it is lost.
+"""
+
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypeVar
 
 import redis
 
 from pumphouse import connection
-from pumphouse.group import Group
+from pumphouse.errors import BadInput, PumphouseError, Transient
+from pumphouse.group import Group, Resident
 from pumphouse.keys import HOME, KEY_FORMAT, Keys, check_name
+from pumphouse.pipeline_file import suggest
+from pumphouse.secrets import Secrets
+
+# Stays in the list, so that a worker that remembers the group does not put it back.
+_REMOVED = ""
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Place:
+    group: str
+    placement: int
+
+    @classmethod
+    def parse(cls, entry: str) -> "Place":
+        group, placement = entry.split()
+        return cls(group, int(placement))
 
 
 class Topology:
-    def __init__(self, client: redis.Redis, namespace: str) -> None:
-        self._client = client
+    def __init__(
+        self,
+        client: redis.Redis,
+        namespace: str,
+        secrets: Secrets,
+        borrowed: Mapping[str, redis.Redis],
+    ) -> None:
         self._keys = Keys(check_name("namespace", namespace), HOME)
-        self.home = Group(client, self._keys)
+        self._secrets = secrets
+        self._borrowed = dict(borrowed)
+        self._lock = threading.Lock()
+        self._urls: dict[str, str] = {}
+        self._groups: dict[tuple[str, str], Group] = {}
+        self._own_clients: list[redis.Redis] = []
+        self.home = Group(self._keys, lambda: client)
+
+    def __repr__(self) -> str:
+        return "<Topology>"
+
+    def urls(self) -> dict[str, str]:
+        """Each group but home, with its URL as written. While home is down, the last list seen."""
+        try:
+            listed = self._hash(self._keys.groups, deadline_seconds=0)
+            for name in self._urls.keys() - listed.keys():
+                # Home has lost what we remember.
+                self.home.command("HSETNX", self._keys.groups, name, self._urls[name])
+            self._urls = self._urls | listed
+        except Transient:
+            pass
+        return {name: url for name, url in sorted(self._urls.items()) if url != _REMOVED}
 
     def groups(self) -> dict[str, Group]:
-        return {HOME: self.home}
+        """Home first."""
+        return {HOME: self.home} | {
+            name: self._group(name, url) for name, url in self.urls().items()
+        }
 
-    def locate(
-        self, pipeline: str, deadline_seconds: float = connection.DEFAULT_DEADLINE_SECONDS
-    ) -> Group:
-        """A pipeline's group. A new pipeline belongs to home."""
-        name: Any = connection.call(
-            lambda: self._client.hget(self._keys.topology, pipeline), deadline_seconds
-        )
-        return self.groups()[name.decode()] if name else self.home
+    def group(self, name: str) -> Group:
+        groups = {HOME: self.home} if name == HOME else self.groups()
+        if name not in groups:
+            raise BadInput(
+                "unknown_group", f"There is no group {name[:80]!r}.", suggest(name, groups)
+            )
+        return groups[name]
 
-    def place(self, pipeline: str, group: Group) -> None:
-        connection.call(lambda: self._client.set(self._keys.format, KEY_FORMAT, nx=True))
-        connection.call(lambda: self._client.hset(self._keys.topology, pipeline, group.name))
+    def on_each_group(self, action: Callable[[Group], T]) -> list[T]:
+        """Passes over groups that are down, unless it is home."""
+        home, *others = self.groups().values()
+        results = [action(home)]
+        for group in others:
+            with suppress(PumphouseError):
+                results.append(action(group))
+        return results
 
-    def forget(self, pipeline: str) -> None:
-        connection.call(lambda: self._client.hdel(self._keys.topology, pipeline))
+    def add_group(self, name: str, url: str) -> None:
+        """Also gives a group a new URL."""
+        if check_name("group", name) == HOME:
+            raise BadInput("bad_name", "The first group is always named home.", "Use another name.")
+        group = self._group(name, url)
+        group.check()
+        group.command("SETNX", self._keys.format, KEY_FORMAT)
+        self.home.command("HSET", self._keys.groups, name, url)
+
+    def remove_group(self, name: str) -> None:
+        self.home.command("HSET", self._keys.groups, name, _REMOVED)
+        for pipeline, place in self.places().items():
+            if place.group == name:
+                self.home.command("HDEL", self._keys.topology, pipeline)
+
+    def places(self) -> dict[str, Place]:
+        return {name: Place.parse(entry) for name, entry in self._hash(self._keys.topology).items()}
+
+    def locate(self, pipeline: str) -> Group:
+        """The group that has a pipeline, or for one that is nowhere, the group it belongs on."""
+        groups = self.groups()
+        if len(groups) == 1:
+            return self.home
+        try:
+            entry = self.home.command("HGET", self._keys.topology, pipeline, deadline_seconds=0)
+        except Transient:
+            entry = None
+        indexed = groups.get(Place.parse(entry.decode()).group) if entry else None
+        if indexed and pipeline in indexed.residents([pipeline]):
+            return indexed
+        found, failure = self.search(groups, [pipeline])
+        if copies := found.get(pipeline):
+            return groups[max(copies, key=lambda name: copies[name].placement)]
+        if failure and not indexed and self.index_may_be_incomplete():
+            raise failure
+        return indexed or self.home
+
+    def index_may_be_incomplete(self) -> bool:
+        """True after a loss of home, until a pipeline has been stored again."""
+        return not self.home.command("EXISTS", self._keys.format)
+
+    @staticmethod
+    def search(
+        groups: Mapping[str, Group], names: list[str] | None = None
+    ) -> tuple[dict[str, dict[str, Resident]], PumphouseError | None]:
+        """Each pipeline's copies by group, and the error of a group that could not be asked."""
+        found: dict[str, dict[str, Resident]] = {}
+        failure = None
+        for group in groups.values():
+            try:
+                for name, resident in group.residents(names, deadline_seconds=0).items():
+                    found.setdefault(name, {})[group.name] = resident
+            except PumphouseError as error:
+                failure = error
+        return found, failure
+
+    def place(self, pipeline: str, place: Place) -> Place:
+        """Returns what the index holds afterwards, which is never an earlier placement."""
+        arguments = {"topology": self._keys.topology, "name": pipeline} | vars(place)
+        return Place.parse(self.home.scripts.run("place", arguments)["entry"])
+
+    def admit(self, pipeline: str, place: Place) -> None:
+        self.home.command("SETNX", self._keys.format, KEY_FORMAT)
+        self.home.command("SREM", self._keys.removed, pipeline)
+        self.place(pipeline, place)
+
+    def forget(self, pipeline: str, pipeline_id: str) -> None:
+        self.home.command("SADD", self._keys.removed, pipeline)
+        arguments = {"pipeline": pipeline, "id": pipeline_id}
+        self.locate(pipeline).scripts.run("forget", arguments)
+        self.on_each_group(lambda group: group.scripts.run("forget", arguments))
+        self.home.command("HDEL", self._keys.topology, pipeline)
+
+    def was_removed(self, pipeline: str) -> bool:
+        return bool(self.home.command("SISMEMBER", self._keys.removed, pipeline))
+
+    def close(self) -> None:
+        for client in self._own_clients:
+            client.close()
+
+    def _group(self, name: str, url: str) -> Group:
+        def connect() -> redis.Redis:
+            if name in self._borrowed:
+                return self._borrowed[name]
+            self._own_clients.append(connection.connect(self._secrets.resolve(url)))
+            return self._own_clients[-1]
+
+        with self._lock:
+            if (name, url) not in self._groups:
+                self._groups[name, url] = Group(Keys(self._keys.namespace, name), connect)
+            return self._groups[name, url]
+
+    def _hash(
+        self, key: str, deadline_seconds: float = connection.DEFAULT_DEADLINE_SECONDS
+    ) -> dict[str, str]:
+        fields = self.home.command("HGETALL", key, deadline_seconds=deadline_seconds)
+        return {name.decode(): value.decode() for name, value in fields.items()}

@@ -6,8 +6,8 @@ from threading import Barrier
 import pytest
 
 from pumphouse import Blocked, Cluster, Frozen, Moved, Token, Transient
+from pumphouse_ops.local.proxy import Proxy
 from pumphouse_ops.local.servers import Redis
-from tests.support.proxy import Proxy
 from tests.support.rig import eventually
 from tests.support.samples import at, batch
 
@@ -231,7 +231,7 @@ def test_a_higher_placement_is_never_outbid(cluster):
     session = claimed(cluster, DELIVERY)
     assert isinstance(session.outbid(Token(2, 9, "other")), Moved)
     assert session.closed
-    assert cluster.open(DELIVERY).token.epoch == 1
+    assert not cluster.open(DELIVERY).token.may_replace(Token(2, 9, "other"))
 
 
 def test_a_borrowed_client_stays_connected(redis_server, namespace):
@@ -253,9 +253,9 @@ def test_forgetting_a_pipeline_leaves_no_key(cluster, redis_server, namespace):
     cluster.admin.declare("p", sinks=["s"])
     claimed(cluster).stage(batch(0, 1))
     client = redis_server.client()
-    assert all(key.startswith(namespace.encode()) for key in client.scan_iter(f"*{namespace}*"))
+    assert list(client.scan_iter(f"{namespace}:v1:home:*"))
     cluster.admin.forget(cluster.admin.find("p"))
-    assert list(client.scan_iter(f"{namespace}:*")) == [f"{namespace}:format".encode()]
+    assert list(client.scan_iter(f"{namespace}:v1:home:*")) == []
 
 
 def test_an_unknown_format_is_refused_by_name(redis_server, namespace):

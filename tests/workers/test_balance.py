@@ -47,3 +47,17 @@ def test_a_pipeline_is_spread_over_the_workers():
             (partition.partition("/")[0], worker) for partition, worker in plan.items()
         )
         assert max(together.values()) == 1
+
+
+@given(workers, ownerships, ownerships, st.dictionaries(st.sampled_from(NAMES), st.integers(0, 9)))
+def test_pins_hold_and_the_rest_is_balanced_around_them(workers, owners, pins, elsewhere):
+    owners = dict.fromkeys(pins) | owners
+    plan = assign(workers, owners, pins, elsewhere)
+    assert plan.keys() == owners.keys()
+    load = Counter(plan.values()) + Counter(elsewhere)
+    for partition, worker in plan.items():
+        if pins.get(partition) in workers:
+            assert worker == pins[partition]
+        else:
+            assert load[worker] <= min(load[each] for each in workers) + 1
+    assert assign(workers, plan, pins, elsewhere) == plan

@@ -4,40 +4,63 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 
 
-def assign(workers: Collection[str], owners: Mapping[str, str | None]) -> dict[str, str]:
+def assign(
+    workers: Collection[str],
+    owners: Mapping[str, str | None],
+    pins: Mapping[str, str | None] | None = None,
+    load_elsewhere: Mapping[str, int] | None = None,
+) -> dict[str, str]:
     """Maps each partition to a worker.
 
-    Counts end within one of each other, with the fewest moves that allows. Where that leaves a
-    choice, a pipeline's partitions are kept apart.
+    A partition that is pinned to one of the workers goes there. Around those and the load
+    elsewhere, counts end within one of each other, with the fewest moves that allows. Where that
+    leaves a choice, a pipeline's partitions are kept apart.
     """
     if not workers:
         return {}
-    held: dict[str, list[str]] = {worker: [] for worker in sorted(workers)}
+    plan = {name: pin for name, pin in (pins or {}).items() if pin and pin in workers}
+    fixed = Counter(plan.values()) + Counter(load_elsewhere)
+    movable = {name: owner for name, owner in sorted(owners.items()) if name not in plan}
+
+    # A worker whose fixed load is already above the share takes no part.
+    sharing = sorted(workers, key=lambda worker: (fixed[worker], worker))
+    while True:
+        total = len(movable) + sum(fixed[worker] for worker in sharing)
+        share, larger = divmod(total, len(sharing))
+        if fixed[sharing[-1]] <= share:
+            break
+        sharing.pop()
+
+    held: dict[str, list[str]] = {worker: [] for worker in sorted(sharing)}
     free: list[str] = []
-    for partition, owner in sorted(owners.items()):
+    for partition, owner in movable.items():
         held.get(owner or "", free).append(partition)
 
+    def load(worker: str) -> int:
+        return fixed[worker] + len(held[worker])
+
     # `larger` workers may have one more than the share. Those that already do keep it.
-    share, larger = divmod(len(owners), len(held))
-    for worker in sorted(held, key=lambda worker: -len(held[worker])):
+    for worker in sorted(held, key=lambda worker: -load(worker)):
         allowed = share
-        if larger and len(held[worker]) > share:
+        if larger and load(worker) > share:
             allowed, larger = share + 1, larger - 1
-        held[worker], shed = _keep(held[worker], allowed)
+        held[worker], shed = _keep(held[worker], allowed - fixed[worker])
         free += shed
 
-    siblings = Counter((worker, _pipeline(kept)) for worker in held for kept in held[worker])
+    plan |= {partition: worker for worker, kept in held.items() for partition in kept}
+    siblings = Counter((worker, _pipeline(partition)) for partition, worker in plan.items())
     for partition in sorted(free):
         pipeline = _pipeline(partition)
         _, count, taker = min(
-            (siblings[worker, pipeline], len(kept), worker)
-            for worker, kept in held.items()
-            if len(kept) < share + bool(larger)
+            (siblings[worker, pipeline], load(worker), worker)
+            for worker in held
+            if load(worker) < share + bool(larger)
         )
         larger -= count == share
         held[taker].append(partition)
+        plan[partition] = taker
         siblings[taker, pipeline] += 1
-    return {partition: worker for worker, kept in held.items() for partition in kept}
+    return plan
 
 
 def _keep(partitions: list[str], allowed: int) -> tuple[list[str], list[str]]:

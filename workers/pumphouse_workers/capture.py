@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 
 from pumphouse.changes import Batch
-from pumphouse.errors import Blocked, OutboxBroken
+from pumphouse.errors import Blocked, OutboxBroken, Transient
 from pumphouse.outbox import StagedBatch
 from pumphouse.positions import Position
 from pumphouse.session import Session
@@ -35,6 +35,7 @@ class Capture:
         self._problems: list[Blocked] = []
         self._examined_sync = 0
         self._announcing = False
+        self._redis_full: Transient | None = None
         self._retained_bytes: int | None = None
         self._poll_at = self._examine_at = self._copy_at = 0.0
 
@@ -65,6 +66,7 @@ class Capture:
 
     def _carry_on(self) -> bool:
         self._pulse.beat()
+        self._pulse.touch(self._source.silent_seconds)
         if self._pulse.take_news() or time.monotonic() >= self._poll_at:
             self._poll()
         return not (self._pulse.stopping or self._outbox.reset_wanted)
@@ -106,7 +108,9 @@ class Capture:
         status = OwnerStatus(
             "running", lag_seconds=self._source.lag_seconds, retained_bytes=self._retained_bytes
         )
-        if self._problems:
+        if error := self._redis_full:
+            status = replace(status, state="retrying", error=str(error), error_code=error.code)
+        elif self._problems:
             status = replace(
                 status,
                 state="blocked",
@@ -153,7 +157,14 @@ class Capture:
 
     def _offer(self, staged: StagedBatch) -> bool:
         try:
-            return self._session.stage(staged, self._source.lag_seconds)
+            staged_it = self._session.stage(staged, self._source.lag_seconds)
         except OutboxBroken:
             self._reset()
             raise
+        except Transient as error:
+            if error.code != "redis_full":
+                raise
+            self._redis_full = error
+            return False
+        self._redis_full = None
+        return staged_it

@@ -41,6 +41,7 @@ class Delivery:
         self._distrust_missing()
         self._session.checkpoint(self._committed, report=self._ledger.report())
         while not self._pulse.stopping:
+            self._pulse.touch()
             self._pulse.report(self._session, self._deliver(self._session.read()))
             self._session.checkpoint(self._committed, self._applied, self._report)
             self._report = None
@@ -142,6 +143,7 @@ class Delivery:
         if position is None or position == self._committed or not positions.is_boundary(position):
             return
         self._write()
+        self._session.check_open()
         changed = self._ledger.take_changed()
         self._sink.commit(position, changed)
         self._committed = position

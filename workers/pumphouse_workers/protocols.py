@@ -37,6 +37,10 @@ class Source(Protocol):
     def lag_seconds(self) -> float:
         """How old the last change was when it was read. 0 once nothing is left to read."""
 
+    @property
+    def silent_seconds(self) -> float:
+        """How long `read` has heard nothing. A healthy source answers about once a second."""
+
     def start(self, boundary: Position | None) -> Position:
         """Starts at `boundary`, or as soon after it as the source can, and returns where."""
 
@@ -123,8 +127,8 @@ class SourceCheck:
 class SinkCheck:
     problems: list[Blocked]
     place: str = ""
-    #: Recognises the sink after a loss of Redis, and tells it from a clone.
-    fingerprint: str = ""
+    #: Any one of them recognises the sink after a loss of Redis, and a clone has none of them.
+    fingerprints: tuple[str, ...] = ()
     #: From the checkpoint that it holds under this pipeline's and sink's names, if any.
     pipeline_id: str | None = None
     placement: int = 1
@@ -157,6 +161,9 @@ class SourceConnector(Protocol):
     def check(self, pipeline: str) -> SourceCheck:
         """Changes nothing."""
 
+    def probe(self) -> None:
+        """Raises unless a new connection works."""
+
     def installer(self) -> AbstractContextManager[Installer]: ...
 
     def retained_bytes(self, pipeline_id: str) -> int | None:
@@ -170,6 +177,9 @@ class SinkConnector(Protocol):
 
     def check(self, pipeline: str, sink: str, tables: Sequence[Table]) -> SinkCheck:
         """Changes nothing."""
+
+    def probe(self) -> None:
+        """Raises unless a new connection works."""
 
     def forget(self, pipeline_id: str, sink: str) -> None:
         """Deletes the checkpoint, and keeps the data."""

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from dataclasses import replace
 
 from pumphouse.session import Session
 from pumphouse.status import OwnerStatus
@@ -11,7 +12,10 @@ class Pulse:
     def __init__(self) -> None:
         self.status = OwnerStatus()
         self.stop_cause: str | None = None
-        self.last_beat = time.monotonic()
+        self.stopped_at: float | None = None
+        #: When the pump last came out of a call, and when its source or sink was last known fine.
+        self.last_beat = self.last_contact = time.monotonic()
+        self.cut_off = False
         self._stop = threading.Event()
         self._news = threading.Event()
 
@@ -21,6 +25,7 @@ class Pulse:
 
     def stop(self, cause: str) -> None:
         self.stop_cause = self.stop_cause or cause
+        self.stopped_at = self.stopped_at or time.monotonic()
         self._stop.set()
 
     def notify(self) -> None:
@@ -36,6 +41,9 @@ class Pulse:
         """Shows that the pump is not stuck in a call."""
         self.last_beat = time.monotonic()
 
+    def touch(self, seconds_ago: float = 0) -> None:
+        self.last_contact = max(self.last_contact, time.monotonic() - seconds_ago)
+
     def sleep(self, seconds: float) -> None:
         self.beat()
         self._stop.wait(seconds)
@@ -46,7 +54,7 @@ class Pulse:
         before, self.status = self.status, status
         self.beat()
         if _headline(before) != _headline(status):
-            session.renew(status)
+            session.renew(replace(status, cut_off=self.cut_off))
 
 
 def _headline(status: OwnerStatus) -> tuple[object, ...]:

@@ -5,12 +5,14 @@ import threading
 import time
 import traceback
 from contextlib import closing, suppress
+from dataclasses import replace
 
 from tenacity import RetryCallState, Retrying, retry_if_exception_type
 
 from pumphouse.errors import Blocked, PumphouseError, Transient
 from pumphouse.fencing import Outbid
 from pumphouse.group import Group
+from pumphouse.keys import Partition
 from pumphouse.presence import Presence
 from pumphouse.session import Claim, Session
 from pumphouse.status import OwnerStatus, State
@@ -24,8 +26,9 @@ from pumphouse_workers.settings import WorkerSettings
 log = logging.getLogger(__name__)
 
 _FIRST_RETRY_SECONDS = 0.05
-_MAX_RETRY_SECONDS = 2.0
+_MAX_RETRY_SECONDS = 1.0
 _RECHECK_SECONDS = 10
+_STALLED_SECONDS = 10
 _UNKNOWN_ERROR_ATTEMPTS = 3
 
 
@@ -51,12 +54,35 @@ class Tenure:
         """A thread that is stuck may outlive its session, and can then do no harm."""
         return not self._thread.is_alive() or bool(self.session and self.session.closed)
 
+    def status(self) -> OwnerStatus:
+        """What to say with a renewal. A pump that is stuck is never running."""
+        status, peer = self.pulse.status, Partition.parse(self.partition).peer
+        silent_seconds = time.monotonic() - self.pulse.last_beat
+        if self.pulse.cut_off and status.error is None:
+            status = OwnerStatus(
+                "retrying", f"The {peer} cannot be reached.", f"{peer}_unreachable"
+            )
+        elif silent_seconds > _STALLED_SECONDS:
+            message = f"The {peer} has not answered for {silent_seconds:.0f} s."
+            status = OwnerStatus("retrying", message, "stalled")
+        return replace(status, cut_off=self.pulse.cut_off)
+
+    def overdue(self) -> str | None:
+        """Why the partition should be given up without waiting for the pump, if it should."""
+        now, settings = time.monotonic(), self._settings
+        if self.pulse.stopped_at and now - self.pulse.stopped_at > settings.lease_seconds:
+            return f"{self.pulse.stop_cause}, and its pump did not stop in time"
+        if now - self.pulse.last_beat > settings.stuck_seconds:
+            return f"its pump was stuck for {settings.stuck_seconds:g} s"
+        return None
+
     def _run(self) -> None:
         try:
             session = self._group.open(self.partition)
             claim = session.claim(self._settings.id, self._presence, self._settings.lease_seconds)
         except PumphouseError as error:
             log.debug("%s was not claimed: %s", self.partition, error.cause)
+            self.pulse.sleep(_FIRST_RETRY_SECONDS)
             return
         self.claim, self.session = claim, session
         label = f"{self.partition} epoch {claim.token.epoch}"

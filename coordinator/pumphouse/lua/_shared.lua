@@ -71,6 +71,22 @@ local function present(channel)
   return subscribed[channel]
 end
 
+local function worker_record(id)
+  local stored = redis.call('HGET', prefix .. 'workers', id)
+  return stored and cjson.decode(stored) or nil
+end
+
+-- It takes both presence and a fresh heartbeat: a frozen worker stays subscribed.
+local function alive(worker)
+  return worker ~= nil and worker.expires_ms > now_ms and present(worker.channel)
+end
+
+-- The worker that a handoff or a rescue has chosen for a partition.
+local function pin_of(lease)
+  if lease.pin_until_ms and tonumber(lease.pin_until_ms) <= now_ms then return nil end
+  return lease.pin
+end
+
 -- An empty message says that ownership may change. A pipeline's name says that its pumps have news.
 local function wake(message)
   redis.call('PUBLISH', prefix .. 'wake', message)
@@ -104,7 +120,8 @@ local function end_epoch(role, cause)
     record(role, lease.epoch, 'ended', lease.owner, cause)
     redis.call('HSET', key, 'cause', cause)
   end
-  redis.call('HDEL', key, 'owner', 'nonce', 'channel', 'status')
+  if lease.freezing then redis.call('HSET', key, 'frozen', 1) end
+  redis.call('HDEL', key, 'owner', 'nonce', 'channel', 'status', 'cut_off', 'freezing')
   redis.call('HINCRBY', key, 'epoch', 1)
   wake('')
 end
@@ -114,13 +131,14 @@ local function frozen(why) return cjson.encode({frozen = why}) end
 
 -- Returns a refusal, or nil and the lease, if the session's epoch still stands.
 local function check_epoch()
-  local id, placement = unpack(redis.call('HMGET', keys.pipeline, 'id', 'placement'))
+  local id, placement, moving_to = unpack(
+    redis.call('HMGET', keys.pipeline, 'id', 'placement', 'moving_to'))
   local lease = hash(keys.lease .. args.role)
   local name = args.pipeline .. '/' .. args.role
   if id ~= args.id or tonumber(placement) ~= args.placement or not lease.epoch then
     return moved(name .. ' is no longer on this group.')
   end
-  if lease.frozen then return frozen(name .. ' is frozen.') end
+  if lease.frozen or moving_to then return frozen(name .. ' is frozen.') end
   if tonumber(lease.epoch) ~= args.epoch then
     return moved('Epoch ' .. args.epoch .. ' of ' .. name .. ' has ended.')
   end
@@ -167,7 +185,7 @@ end
 local function drop_partition(role, cause)
   end_epoch(role, cause)
   -- The epoch stays behind, so that a sink added again under this name starts above it.
-  redis.call('HDEL', keys.lease .. role, 'digest', 'paused', 'frozen')
+  redis.call('HDEL', keys.lease .. role, 'digest', 'paused', 'frozen', 'pin')
   local sink = role:match('^delivery/(.*)')
   if sink then
     redis.call('SADD', keys.retired, role)
@@ -175,4 +193,12 @@ local function drop_partition(role, cause)
       redis.call('HDEL', key, sink)
     end
   end
+end
+
+local function delete_pipeline()
+  for _, roles in ipairs({roles_of(keys), redis.call('SMEMBERS', keys.retired)}) do
+    for _, role in ipairs(roles) do redis.call('UNLINK', keys.lease .. role) end
+  end
+  for _, key in pairs(keys) do redis.call('UNLINK', key) end
+  redis.call('ZREM', prefix .. 'pipelines', args.pipeline)
 end

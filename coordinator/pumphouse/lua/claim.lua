@@ -7,6 +7,14 @@ if lease.nonce and lease.nonce ~= args.nonce then
 end
 
 if not lease.nonce then
+  local pin = pin_of(lease)
+  if pin and pin ~= args.owner then
+    local chosen = worker_record(pin)
+    if alive(chosen) and not chosen.leaving and not chosen.drained then
+      return moved(args.pipeline .. '/' .. args.role .. ' is kept for ' .. pin .. '.')
+    end
+    redis.call('HDEL', keys.lease .. args.role, 'pin', 'pin_until_ms')
+  end
   redis.call('HSET', keys.lease .. args.role, 'owner', args.owner, 'nonce', args.nonce,
     'channel', args.channel, 'lease_ms', args.lease_ms)
   record(args.role, args.epoch, 'claimed', args.owner, lease.cause or 'it had no owner')

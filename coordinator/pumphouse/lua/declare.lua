@@ -3,17 +3,25 @@
 -- has changed loses its owner at once, so nothing runs on the old settings after this returns.
 local stored_id = redis.call('HGET', keys.pipeline, 'id')
 if stored_id and stored_id ~= args.id then return cjson.encode({taken = true}) end
+if redis.call('HEXISTS', keys.pipeline, 'moving_to') == 1 then return cjson.encode({moving = true}) end
+-- A MOVED marker: the caller has come to the group that this pipeline has just left.
+if redis.call('HGET', keys.pipeline, 'moved_id') == args.id and args.stored then
+  return cjson.encode({moving = true})
+end
 
 if not stored_id then
+  redis.call('UNLINK', keys.pipeline)
   redis.call('HSET', keys.pipeline, 'id', args.id, 'placement', args.placement, 'sync', 0)
   redis.call('HSET', keys.tail, 'reset', 1, 'sequence', 0, 'bytes', 0)
 end
+local superseded = args.placement > tonumber(redis.call('HGET', keys.pipeline, 'placement'))
+if superseded then redis.call('HSET', keys.pipeline, 'placement', args.placement) end
 redis.call('HSET', keys.pipeline, 'spec', args.spec, 'limit', args.limit)
 for _, role in ipairs(roles_of(keys)) do
   if not args.digests[role] then drop_partition(role, 'the sink was removed') end
 end
 for role, digest in pairs(args.digests) do
-  if redis.call('HGET', keys.lease .. role, 'digest') ~= digest then
+  if superseded or redis.call('HGET', keys.lease .. role, 'digest') ~= digest then
     end_epoch(role, 'its settings changed')
     redis.call('HSET', keys.lease .. role, 'digest', digest)
   end

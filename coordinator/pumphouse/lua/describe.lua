@@ -9,7 +9,8 @@ for _, name in ipairs(args.names) do
     for _, role in ipairs(roles_of(k)) do
       local lease = hash(k.lease .. role)
       if lease.owner and lapse(lease) then lease.owner, lease.status = nil, nil end
-      lease.nonce, lease.completed = nil, nil
+      lease.nonce, lease.completed, lease.pin = nil, nil, pin_of(lease)
+      lease.frozen = lease.frozen or pipeline.moving_to
       pipeline.leases[role] = lease
     end
     for sink, position in pairs(hash(k.applied)) do

@@ -5,7 +5,7 @@ local key = keys.lease .. args.role
 local lease = hash(key)
 local name = args.pipeline .. '/' .. args.role
 if not pipeline.id or not lease.digest then return moved(name .. ' is not on this group.') end
-if lease.frozen then return frozen(name .. ' is frozen.') end
+if lease.frozen or pipeline.moving_to then return frozen(name .. ' is frozen.') end
 
 if lease.owner and lease.run ~= run_id() then
   -- Redis has restarted, so the owner gets one lease period to find it again.

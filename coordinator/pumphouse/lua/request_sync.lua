@@ -3,6 +3,7 @@
 -- Numbers start from the clock, so that a Redis that has lost writes does not issue one again.
 local last = redis.call('HGET', keys.pipeline, 'sync')
 if not last then return cjson.encode({missing = true}) end
+if redis.call('HEXISTS', keys.pipeline, 'moving_to') == 1 then return cjson.encode({moving = true}) end
 
 local sync = math.max(last + 1, now_ms)
 redis.call('HSET', keys.pipeline, 'sync', sync)

@@ -6,9 +6,18 @@ if refused then return refused end
 
 local tail = hash(keys.tail)
 if tail.position == args.through then return cjson.encode({outcome = 'staged'}) end
-if tail.position and tail.position ~= args.after then return cjson.encode({outcome = 'broken'}) end
+-- No tail, for a session that has staged, is a rollback. This batch must not pass for a first one.
+if (tail.position or args.continuing) and tail.position ~= args.after then
+  return cjson.encode({outcome = 'broken'})
+end
 local held, limit = tonumber(tail.bytes), tonumber(redis.call('HGET', keys.pipeline, 'limit'))
 if held > 0 and held + args.bytes > limit then return cjson.encode({outcome = 'full'}) end
+-- All outboxes together leave a fifth of maxmemory for the leases and for other users.
+local memory = redis.call('INFO', 'memory')
+local most = tonumber(memory:match('\nmaxmemory:(%d+)'))
+if held > 0 and most > 0 and memory:match('\nused_memory:(%d+)') + args.bytes > most * 0.8 then
+  return cjson.encode({outcome = 'full'})
+end
 
 local id = tail.reset .. '-' .. (tail.sequence + 1)
 redis.call('XADD', keys.outbox, id, 'batch', ARGV[3])

@@ -1,21 +1,32 @@
 #!lua flags=allow-oom
--- An operator's action on one partition. None of them can write as its owner.
+-- An action on one partition by somebody who does not own it. None can write as its owner.
 local key = keys.lease .. args.role
 local lease = hash(key)
 if not lease.digest then return cjson.encode({missing = true}) end
+if redis.call('HEXISTS', keys.pipeline, 'moving_to') == 1 then return cjson.encode({moving = true}) end
 
+local this_epoch = tonumber(lease.epoch) == args.epoch
 if args.action == 'pause' then
   redis.call('HSET', key, 'paused', 1)
 elseif args.action == 'resume' then
   redis.call('HDEL', key, 'paused')
 elseif args.action == 'freeze' and not lease.frozen then
-  end_epoch(args.role, args.cause)
-  redis.call('HSET', key, 'frozen', 1)
+  -- The partition freezes when this epoch ends.
+  redis.call('HSET', key, 'freezing', 1)
+  if args.cause or not lease.owner or lapse(lease) then
+    end_epoch(args.role, args.cause or 'it was frozen')
+  end
 elseif args.action == 'thaw' then
-  redis.call('HDEL', key, 'frozen')
-elseif args.action == 'revoke' and tonumber(lease.epoch) == args.epoch then
+  redis.call('HDEL', key, 'frozen', 'freezing')
+elseif args.action == 'pin' then
+  redis.call('HSET', key, 'pin', args.worker)
+  redis.call('HDEL', key, 'pin_until_ms')
+elseif args.action == 'revoke' and this_epoch then
   end_epoch(args.role, args.cause)
   redis.call('HDEL', key, 'bids', 'bid_ms')
+elseif args.action == 'rescue' and this_epoch and lease.cut_off then
+  end_epoch(args.role, args.cause)
+  redis.call('HSET', key, 'pin', args.worker, 'pin_until_ms', now_ms + args.pin_ms)
 end
 wake('')
 return '{}'

@@ -3,16 +3,20 @@
 local partitions = {}
 for _, name in ipairs(redis.call('ZRANGE', prefix .. 'pipelines', 0, -1)) do
   local k = keys_of(prefix .. '{' .. name .. '}:')
-  if redis.call('HSTRLEN', k.pipeline, 'spec') > 0 then
+  if redis.call('HSTRLEN', k.pipeline, 'spec') > 0
+    and redis.call('HEXISTS', k.pipeline, 'moving_to') == 0 then
     for _, role in ipairs(roles_of(k)) do
       local lease = hash(k.lease .. role)
       if not lease.frozen then
         partitions[name .. '/' .. role] = {
           epoch = tonumber(lease.epoch),
           owner = lease.owner and not lapse(lease) and lease.owner or nil,
-          -- Claimed before Redis restarted: somebody must open it to start its grace period.
           unconfirmed = lease.owner and lease.run ~= run_id() or nil,
           paused = lease.paused and true,
+          freezing = lease.freezing and true,
+          cut_off = lease.cut_off and true,
+          pin = pin_of(lease),
+          rescued = pin_of(lease) and lease.pin_until_ms and true,
         }
       end
     end

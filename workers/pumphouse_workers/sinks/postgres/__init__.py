@@ -54,10 +54,13 @@ class PostgresSinkConnector:
                     problems.append(problem)
             problems += _server_problems(connection, schemas)
             pipeline_id, placement = held or (None, 1)
-            fingerprint = _fingerprint(connection)
+            fingerprints = _fingerprints(connection)
             return SinkCheck(
-                problems, place_of(connection), fingerprint, pipeline_id, placement, occupied
+                problems, place_of(connection), fingerprints, pipeline_id, placement, occupied
             )
+
+    def probe(self) -> None:
+        connect(self._url, "sink").close()
 
     @explained("sink")
     def forget(self, pipeline_id: str, sink: str) -> None:
@@ -106,10 +109,17 @@ def _server_problems(connection: Connection, schemas: set[str]) -> Iterator[Bloc
         )
 
 
-def _fingerprint(connection: Connection) -> str:
-    """A physical clone has the same system id, so the address counts too."""
-    system_id = one(connection, "select system_identifier from pg_control_system()")
+def _fingerprints(connection: Connection) -> tuple[str, ...]:
+    """A physical clone has the same system id, so the address counts too.
+
+    Ours survives a failover, and the server's own survives a proxy.
+    """
+    system_id, *own_address = connection.execute(
+        "select system_identifier, host(inet_server_addr()), inet_server_port()"
+        " from pg_control_system()"
+    ).fetchall()[0]
     info = connection.info
-    return hashlib.sha256(
-        repr((system_id, info.host, info.port, info.dbname)).encode()
-    ).hexdigest()[:16]
+    return tuple(
+        hashlib.sha256(repr((system_id, info.dbname, address)).encode()).hexdigest()[:16]
+        for address in ([info.host, info.port], own_address)
+    )

@@ -46,6 +46,9 @@ class PostgresSourceConnector:
             shapes = [reader.shape(table) for table in tables]
             return SourceCheck(problems + unfit, shapes, place_of(connection))
 
+    def probe(self) -> None:
+        connect(self._url, "source").close()
+
     @contextmanager
     def installer(self) -> Iterator[Installer]:
         with connect(self._url, "source") as connection:

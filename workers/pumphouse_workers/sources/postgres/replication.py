@@ -26,7 +26,7 @@ class Replication:
         self._selector.register(self._pgconn.socket, selectors.EVENT_READ)
         self._received_lsn = 0
         self._status_at = 0.0
-        self._silent_seconds = 0.0
+        self.silent_seconds = 0.0
         #: The server's warnings, by SQLSTATE.
         self.warnings: list[str | None] = []
         self._connection.add_notice_handler(lambda notice: self.warnings.append(notice.sqlstate))
@@ -53,8 +53,8 @@ class Replication:
         if not messages and self._selector.select(timeout_seconds):
             messages = self._drain(max_bytes)
         # Counts only time spent listening, so that a full outbox is not taken for a dead link.
-        self._silent_seconds = 0 if messages else self._silent_seconds + timeout_seconds
-        if self._silent_seconds > _SENDER_TIMEOUT_SECONDS:
+        self.silent_seconds = 0 if messages else self.silent_seconds + timeout_seconds
+        if self.silent_seconds > _SENDER_TIMEOUT_SECONDS:
             raise Transient("source_unreachable", "The source has stopped answering.")
         if messages and messages[-1][0] == _KEEPALIVE:
             self._received_lsn = int.from_bytes(messages[-1][1:9])

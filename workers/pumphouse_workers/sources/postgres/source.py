@@ -62,6 +62,10 @@ class PostgresSource:
         return self._decoder.lag_seconds
 
     @property
+    def silent_seconds(self) -> float:
+        return self._replication.silent_seconds
+
+    @property
     def ready_to_copy(self) -> bool:
         return self._copier.ready
 

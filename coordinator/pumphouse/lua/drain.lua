@@ -1,0 +1,9 @@
+#!lua flags=allow-oom
+-- Marks a worker as one that takes no partitions, or lifts that. It lasts as long as the process.
+local worker = worker_record(args.worker)
+if not worker then return cjson.encode({missing = true}) end
+
+worker.drained = args.drained
+redis.call('HSET', prefix .. 'workers', args.worker, cjson.encode(worker))
+wake('')
+return '{}'

@@ -1,0 +1,26 @@
+#!lua flags=allow-oom
+-- Step 1 of a move, on the old group: ends every epoch, refuses claims, and returns the pipeline.
+-- Naming another target takes a higher placement, since the first target may have been seeded.
+local pipeline = hash(keys.pipeline)
+if pipeline.id ~= args.id or tonumber(pipeline.placement) ~= args.placement then
+  return cjson.encode({stale = true})
+end
+
+local roles = roles_of(keys)
+local target = args.target or pipeline.moving_to
+if not target then return cjson.encode({stale = true}) end
+if target ~= pipeline.moving_to then
+  for _, role in ipairs(roles) do end_epoch(role, 'the pipeline moved to group ' .. target) end
+  redis.call('HSET', keys.pipeline, 'moving_to', target,
+    'moving_placement', (pipeline.moving_placement or pipeline.placement) + 1)
+end
+
+local leases = {}
+for _, role in ipairs(roles) do leases[role] = hash(keys.lease .. role) end
+return cjson.encode({
+  pipeline = hash(keys.pipeline),
+  leases = leases,
+  committed = hash(keys.committed),
+  reports = hash(keys.reports),
+  history = cjson.encode(redis.call('XRANGE', keys.history, '-', '+')),
+})

@@ -1,0 +1,86 @@
+"""Moves pipelines between groups: freeze, seed, switch the index, leave a marker.
+
+Every step is conditional on the placement and can be repeated, so anybody may finish a move.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+from pumphouse.errors import BadInput, PumphouseError
+from pumphouse.group import Group, Resident
+from pumphouse.scripts import Reply
+from pumphouse.topology import Place, Topology
+
+
+def move(topology: Topology, pipeline: str, target: Group) -> None:
+    """Returns once the pipeline lives on `target` alone."""
+    target.check()
+    while True:
+        group = topology.locate(pipeline)
+        resident = group.residents([pipeline]).get(pipeline)
+        if resident is None:
+            raise BadInput("unknown_pipeline", f"There is no pipeline {pipeline}.")
+        if group is target and resident.moving_to is None:
+            return
+        if frozen := freeze(group, pipeline, resident, target.name):
+            finish(topology, pipeline, group, frozen)
+
+
+def freeze(group: Group, pipeline: str, resident: Resident, target: str | None) -> Reply | None:
+    """With no target, only reads a move that is under way. None if the pipeline has moved on."""
+    arguments = {"id": resident.id, "placement": resident.placement, "target": target}
+    reply = group.scripts.run("move_freeze", {"pipeline": pipeline} | arguments)
+    return None if reply.get("stale") else reply
+
+
+def seed(target: Group, pipeline: str, frozen: Reply) -> None:
+    if target.scripts.run("move_seed", {"pipeline": pipeline, "frozen": frozen}).get("taken"):
+        raise PumphouseError(
+            "name_taken",
+            f"Group {target.name} has another pipeline named {pipeline}.",
+            "Move this one back, or to a third group.",
+        )
+
+
+def finish(topology: Topology, pipeline: str, group: Group, frozen: Reply) -> None:
+    target = topology.group(frozen["pipeline"]["moving_to"])
+    place = Place(target.name, int(frozen["pipeline"]["moving_placement"]))
+    seed(target, pipeline, frozen)
+    topology.place(pipeline, place)
+    if group.name != target.name:
+        _retire(group, pipeline, place)
+
+
+def _retire(group: Group, pipeline: str, successor: Place) -> None:
+    group.scripts.run("move_retire", {"pipeline": pipeline, "placement": successor.placement})
+
+
+def settle(topology: Topology, names: list[str] | None = None) -> None:
+    """Finishes moves whose driver died, and mends what a loss of one Redis leaves behind."""
+    groups = topology.groups()
+    if len(groups) == 1 and names is None:
+        return
+    found, _ = topology.search(groups, names)
+    places = topology.places()
+    for pipeline, copies in found.items():
+        with suppress(PumphouseError):
+            _settle_one(topology, groups, pipeline, copies, places.get(pipeline))
+
+
+def _settle_one(
+    topology: Topology,
+    groups: Mapping[str, Group],
+    pipeline: str,
+    copies: Mapping[str, Resident],
+    indexed: Place | None,
+) -> None:
+    # Of equal placements, the one in the index wins.
+    name = max(copies, key=lambda name: (copies[name].placement, indexed and indexed.group == name))
+    latest = Place(name, copies[name].placement)
+    if copies[name].moving_to:
+        if frozen := freeze(groups[name], pipeline, copies[name], None):
+            finish(topology, pipeline, groups[name], frozen)
+    elif latest == indexed or topology.place(pipeline, latest) == latest:
+        for other, resident in copies.items():
+            if other != name and resident.id == copies[name].id:
+                _retire(groups[other], pipeline, latest)

@@ -1,0 +1,170 @@
+"""A worker's part in one group: says that it lives, keeps its leases, takes and gives partitions.
+
+Its loop calls nothing but that group's Redis, so no source or sink can delay a renewal.
+"""
+
+import logging
+import os
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from pumphouse import __version__
+from pumphouse.errors import Blocked, PumphouseError, Transient
+from pumphouse.group import Group, Holding
+from pumphouse.presence import Presence
+from pumphouse.session import renew_all
+from pumphouse.status import WorkerStatus
+from pumphouse_workers.balance import assign
+from pumphouse_workers.reachability import Reachability
+from pumphouse_workers.settings import WorkerSettings
+from pumphouse_workers.tenure import Tenure
+
+log = logging.getLogger(__name__)
+
+# A dead worker is noticed within this time.
+_HEARTBEAT_SECONDS = 0.1
+_SURVEY_SECONDS = 1.0
+_RENEWALS_PER_LEASE = 4
+
+
+class Member:
+    def __init__(
+        self, group: Group, settings: WorkerSettings, load_elsewhere: Callable[[], int]
+    ) -> None:
+        self._group = group
+        self._settings = settings
+        self._load_elsewhere = load_elsewhere
+        self._me = WorkerStatus(settings.id, os.getpid(), socket.gethostname(), __version__)
+        self._presence = Presence(group.scripts)
+        self._reachability = Reachability(group, settings)
+        self._tenures: dict[str, Tenure] = {}
+        self._workers: dict[str, WorkerStatus] = {}
+        self._leaving = False
+        self._renew_at = self._survey_at = 0.0
+        self._trouble: str | None = "starting"
+        self._idle = False
+
+    @property
+    def load(self) -> int:
+        return len(self._tenures)
+
+    def leave(self) -> None:
+        self._leaving = True
+
+    def run(self) -> None:
+        """Returns once it has left. With its Redis down, it has nothing to hand over."""
+        try:
+            while not self._leaving or (self._tenures and not self._trouble):
+                try:
+                    self._tick()
+                except (Transient, Blocked) as error:
+                    self._note_trouble(error)
+                    time.sleep(_HEARTBEAT_SECONDS)
+        finally:
+            for tenure in self._tenures.values():
+                tenure.pulse.stop(f"{self._me.id} left")
+            self._presence.close()
+
+    def _tick(self) -> None:
+        self._drop_ended()
+        self._heartbeat()
+        now = time.monotonic()
+        newly_cut_off = self._reachability.watch(self._tenures.values())
+        if newly_cut_off or now >= self._renew_at:
+            self._renew()
+            self._renew_at = now + self._settings.lease_seconds / _RENEWALS_PER_LEASE
+        if now >= self._survey_at:
+            self._rebalance(self._group.survey())
+            self._survey_at = now + _SURVEY_SECONDS
+        if self._trouble:
+            log.info("Worker %s has joined group %s", self._me.id, self._group.name)
+            self._trouble = None
+
+        news = self._presence.wait(_HEARTBEAT_SECONDS)
+        if "" in news:
+            self._survey_at = 0
+        for pipeline in news:
+            if tenure := self._tenures.get(f"{pipeline}/capture"):
+                tenure.pulse.notify()
+
+    def _note_trouble(self, error: PumphouseError) -> None:
+        if error.code != self._trouble:
+            log.warning("Group %s: %s", self._group.name, error)
+        self._trouble, self._renew_at, self._survey_at = error.code, 0, 0
+
+    def _drop_ended(self) -> None:
+        for partition, tenure in list(self._tenures.items()):
+            if tenure.over:
+                tenure.pulse.stop("its lease was lost")
+                del self._tenures[partition]
+                self._survey_at = 0
+
+    def _heartbeat(self) -> None:
+        me = replace(self._me, leaving=self._leaving, load_elsewhere=self._load_elsewhere())
+        workers = self._group.heartbeat(me, self._presence, self._settings.lease_seconds)
+        if me.id not in workers:
+            self._presence.subscribe()
+            workers = self._group.heartbeat(me, self._presence, self._settings.lease_seconds)
+        if workers != self._workers:
+            self._workers, self._survey_at = workers, 0
+
+    def _renew(self) -> None:
+        held = [tenure for tenure in self._tenures.values() if tenure.session]
+        renew_all({each.session: each.status() for each in held if each.session})
+        for tenure in held:
+            if (cause := tenure.overdue()) and tenure.session:
+                log.warning("%s is given up, because %s", tenure.partition, cause)
+                with suppress(PumphouseError):
+                    tenure.session.complete(cause)
+
+    def _rebalance(self, holdings: dict[str, Holding]) -> None:
+        if self._idle != (not holdings):
+            self._idle = not holdings
+            if self._idle:
+                log.info(
+                    "Group %s has no pipeline. One needs: pumphouse apply FILE", self._group.name
+                )
+        takers = {name: each for name, each in self._workers.items() if each.takes_partitions}
+        # After a rescue nothing is moved for a while, or it might go to the worker that is cut off.
+        calm = any(held.rescued for held in holdings.values())
+        plan = assign(
+            takers,
+            {partition: held.owner for partition, held in holdings.items()},
+            {name: held.pin or (held.owner if calm else None) for name, held in holdings.items()},
+            {name: worker.load_elsewhere for name, worker in takers.items()},
+        )
+        for partition, tenure in self._tenures.items():
+            held = holdings.get(partition)
+            if tenure.claim and (held is None or held.epoch != tenure.claim.token.epoch):
+                self._renew_at = 0
+            elif held and (cause := self._reason_to_stop(tenure, held, plan.get(partition))):
+                tenure.pulse.stop(cause)
+        if self._me.id not in takers:
+            return
+        for partition, held in holdings.items():
+            if partition in self._tenures:
+                continue
+            if plan[partition] == self._me.id and (held.owner is None or held.unconfirmed):
+                self._tenures[partition] = Tenure(
+                    partition, self._group, self._presence, self._settings
+                )
+            elif held.cut_off and held.owner:
+                self._reachability.try_rescue(partition, held)
+
+    def _reason_to_stop(self, tenure: Tenure, held: Holding, planned: str | None) -> str | None:
+        me = self._workers.get(self._me.id, self._me)
+        if me.leaving:
+            return f"{me.id} was told to stop"
+        if me.drained:
+            return f"{me.id} was drained"
+        if held.freezing:
+            return "it was frozen"
+        if tenure.claim and held.paused != tenure.claim.paused:
+            return "it was paused" if held.paused else "it was resumed"
+        if planned not in (None, me.id):
+            mover = "an operator" if held.pin == planned else "the balancer"
+            return f"{mover} moved it to {planned}"
+        return None

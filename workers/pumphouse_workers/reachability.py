@@ -1,0 +1,89 @@
+"""Moves a partition off a worker that cannot reach its source or sink, to one that can.
+
+A pump that is silent may be in a long statement or on a dead link, and a new connection tells
+which. Another worker takes over only once it has connected itself, so an outage moves nothing.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+
+from pumphouse.errors import PumphouseError
+from pumphouse.group import Group, Holding
+from pumphouse.keys import Partition
+from pumphouse.specs import PipelineSpec
+from pumphouse_workers import connectors
+from pumphouse_workers.settings import WorkerSettings
+from pumphouse_workers.tenure import Tenure
+
+_SUSPECT_SECONDS = 1.5
+_PROBE_INTERVAL_SECONDS = 1.0
+_RESCUE_INTERVAL_SECONDS = 3.0
+_RESCUE_PIN_SECONDS = 30
+
+
+class Reachability:
+    def __init__(self, group: Group, settings: WorkerSettings) -> None:
+        self._group = group
+        self._settings = settings
+        self._probing: set[str] = set()
+
+    def watch(self, tenures: Iterable[Tenure]) -> bool:
+        """Probes for each silent pump. True if one has just turned out to be cut off."""
+        news = False
+        for tenure in tenures:
+            pulse = tenure.pulse
+            standing = tenure.claim is None or pulse.status.state in ("paused", "blocked")
+            if standing:
+                pulse.touch()
+            quiet_seconds = time.monotonic() - pulse.last_contact
+            if quiet_seconds > _SUSPECT_SECONDS:
+                self._start(
+                    tenure.partition, partial(self._confirm, tenure), _PROBE_INTERVAL_SECONDS
+                )
+            cut_off = quiet_seconds > max(self._settings.lease_seconds, 2 * _SUSPECT_SECONDS)
+            news |= cut_off and not pulse.cut_off
+            pulse.cut_off = cut_off
+        return news
+
+    def try_rescue(self, partition: str, held: Holding) -> None:
+        self._start(partition, partial(self._rescue, partition, held), _RESCUE_INTERVAL_SECONDS)
+
+    def _confirm(self, tenure: Tenure) -> None:
+        if tenure.claim:
+            self._probe(tenure.partition, tenure.claim.spec)
+            tenure.pulse.touch()
+
+    def _rescue(self, partition_id: str, held: Holding) -> None:
+        partition = Partition.parse(partition_id)
+        pipeline = next(self._group.describe([partition.pipeline]), None)
+        if pipeline and pipeline.spec:
+            self._probe(partition_id, pipeline.spec)
+            cause = (
+                f"{held.owner} could not reach the {partition.peer}, and {self._settings.id} could"
+            )
+            self._group.rescue(partition, held.epoch, self._settings.id, cause, _RESCUE_PIN_SECONDS)
+
+    def _probe(self, partition_id: str, spec: PipelineSpec) -> None:
+        sink, secrets = Partition.parse(partition_id).sink, self._settings.secrets
+        if sink is None:
+            connectors.for_source(spec.source, secrets).probe()
+        elif sink in spec.sinks:
+            connectors.for_sink(spec.sinks[sink], secrets).probe()
+
+    def _start(self, partition: str, action: Callable[[], None], interval_seconds: float) -> None:
+        """One at a time for each partition, each on a thread, since a dead link hangs."""
+
+        def run() -> None:
+            try:
+                with suppress(PumphouseError):
+                    action()
+                time.sleep(interval_seconds)
+            finally:
+                self._probing.discard(partition)
+
+        if partition not in self._probing:
+            self._probing.add(partition)
+            threading.Thread(target=run, name=f"probe {partition}", daemon=True).start()
