@@ -13,11 +13,12 @@ test: .venv/.test
 	$(BIN)/pytest -n 3
 
 test-slow: .venv/.test
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow -n 2
 
 bench: .venv/.test
 	$(BIN)/python -m bench drain
 	$(BIN)/python -m bench failover
+	$(BIN)/python -m bench scale
 
 lint: .venv/.lint
 	$(BIN)/ruff check .

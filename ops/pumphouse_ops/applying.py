@@ -50,11 +50,19 @@ def losses(checked: Checked, stored: PipelineStatus | None) -> Iterator[str]:
             yield f"Sink {sink} is taken over from another pipeline named {checked.name}."
 
 
-def apply(admin: Admin, checked: Checked, secrets: Secrets, adopt: bool = False) -> str | None:
+def apply(
+    admin: Admin,
+    checked: Checked,
+    secrets: Secrets,
+    adopt: bool = False,
+    only_if_missing: bool = False,
+) -> str | None:
     """Safe to repeat. Returns a warning if the pipeline was stored and cannot run."""
     name, spec = checked.name, checked.spec
     with connectors.for_source(spec.source, secrets).installer() as installer:
         stored = admin.find(name)
+        if stored and only_if_missing:
+            return None
         installed = installer.find(name)
         installed_ids = {each.pipeline_id for each in installed}
         if stored and stored.id not in installed_ids:
@@ -68,8 +76,7 @@ def apply(admin: Admin, checked: Checked, secrets: Secrets, adopt: bool = False)
         pipeline_id = known_id or new_pipeline_id()
         source_knows_it = known_id is None or known_id in installed_ids
         if source_knows_it:
-            fingerprints = sorted(result.fingerprint for result in checked.sinks.values())
-            installer.install(name, Installation(pipeline_id, fingerprints))
+            installer.install(name, Installation(pipeline_id, sorted(_fingerprints(checked.sinks))))
         for sink, result in checked.sinks.items():
             if result.pipeline_id and result.pipeline_id != pipeline_id:
                 connectors.for_sink(spec.sinks[sink], secrets).forget(result.pipeline_id, sink)
@@ -97,11 +104,15 @@ def apply(admin: Admin, checked: Checked, secrets: Secrets, adopt: bool = False)
     )
 
 
+def _fingerprints(sinks: Mapping[str, SinkCheck]) -> set[str]:
+    return {fingerprint for result in sinks.values() for fingerprint in result.fingerprints}
+
+
 def _recover_id(
     name: str, installed: Sequence[Installation], sinks: Mapping[str, SinkCheck], adopt: bool
 ) -> str | None:
     """The id of a pipeline that Redis has lost. Its name proves nothing: staging may share it."""
-    fingerprints = {result.fingerprint for result in sinks.values()}
+    fingerprints = _fingerprints(sinks)
     held = sorted({result.pipeline_id for result in sinks.values() if result.pipeline_id})
     matching = [each.pipeline_id for each in installed if fingerprints & set(each.fingerprints)]
     if matching:

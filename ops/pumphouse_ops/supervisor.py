@@ -7,7 +7,6 @@ import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from typing import IO
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +18,7 @@ def start_worker(
     worker_id: str,
     environment: Mapping[str, str],
     options: Sequence[str] = (),
-    output: IO[bytes] | None = None,
+    output: int | None = None,
 ) -> "subprocess.Popen[bytes]":
     """Secrets go in the environment, where `ps` does not show them.
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from pumphouse.admin import Admin
-from pumphouse.errors import PumphouseError, Transient
+from pumphouse.errors import BadInput, PumphouseError, Transient
 from pumphouse.status import PipelineStatus
 
 _FIRST_POLL_SECONDS = 0.01
@@ -20,7 +20,7 @@ def wait(
     on_progress: Callable[[PipelineStatus], None] = lambda _: None,
 ) -> None:
     began = seen_at = time.monotonic()
-    sync, delay = admin.request_sync(name), _FIRST_POLL_SECONDS
+    sync, delay = None, _FIRST_POLL_SECONDS
     while True:
         try:
             pipeline = admin.find(name)
@@ -30,14 +30,14 @@ def wait(
                     raise PumphouseError("unknown_pipeline", f"{name} is gone.", why)
             else:
                 seen_at = time.monotonic()
-                if pipeline.sync < sync:
-                    # Redis has lost the request.
+                # Also asks again if Redis has lost the request.
+                if sync is None or pipeline.sync < sync:
                     sync = admin.request_sync(name)
                 on_progress(pipeline)
                 if _caught_up(pipeline, sync):
                     return
                 why = _why_waiting(pipeline)
-        except Transient as error:
+        except (Transient, BadInput) as error:
             why = str(error)
         if timeout_seconds is not None and time.monotonic() - began >= timeout_seconds:
             raise PumphouseError(
@@ -61,6 +61,7 @@ def _caught_up(pipeline: PipelineStatus, sync: int) -> bool:
 def _why_waiting(pipeline: PipelineStatus) -> str:
     remedies = {
         "unowned": "Start a worker: pumphouse worker",
+        "frozen": "Run `pumphouse thaw` for it.",
         "paused": f"Run: pumphouse resume {pipeline.name}",
     }
     for partition in pipeline.partitions:

@@ -130,12 +130,12 @@ def test_the_same_name_with_other_sinks_gets_a_slot_of_its_own(rig):
     assert len(rig.source.footprint()) == 4
 
 
-def test_a_sink_at_a_new_address_is_adopted_only_on_request(rig):
+def test_a_clone_of_a_sink_takes_over_the_slot_only_on_request(rig):
     rig.source.run(ITEMS)
     rig.start()
-    file = rig.write(
-        shop=rig.pipeline(sinks={"replica": rig.sink.url.replace("127.0.0.1", "localhost")})
-    )
+    rig.stop_workers()
+    clone = rig.database(rig.sink.server, f"template {rig.sink.name}")
+    file = rig.write(shop=rig.pipeline(sinks={"replica": clone.url}))
     emptied = {"PUMPHOUSE_NAMESPACE": f"{rig.namespace}-new"}
     assert "--adopt" in rig.cli("apply", file, expect=1, **emptied).stderr
     rig.cli("apply", file, "--adopt", **emptied)

@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from pumphouse_ops.local import bank
+from pumphouse_ops.local.proxy import Proxy
 from tests.support.auditor import Auditor
-from tests.support.proxy import Proxy
 from tests.support.rig import eventually
 
 ACCOUNTS = 200

@@ -34,7 +34,7 @@ _Redis = Annotated[
         "--redis",
         envvar="PUMPHOUSE_REDIS_URL",
         metavar="URL",
-        help="The cluster's Redis: redis://, rediss:// or unix://.",
+        help="The cluster's Redis: redis://, rediss://, unix:// or redis+sentinel://.",
         rich_help_panel=_SHARED,
     ),
 ]
@@ -86,7 +86,7 @@ class Shared:
                 "No Redis is named.",
                 "Give --redis URL or set PUMPHOUSE_REDIS_URL. `pumphouse run` starts its own.",
             )
-        return Cluster(self.redis, self.namespace)
+        return Cluster(self.redis, self.namespace, self.secrets)
 
     @property
     def admin(self) -> Admin:

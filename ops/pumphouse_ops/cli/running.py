@@ -4,12 +4,13 @@ import gc
 import os
 import sys
 import threading
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from pumphouse.presence import DEFAULT_LEASE_SECONDS
-from pumphouse_ops import checking, supervisor
+from pumphouse_ops import checking, restoring, supervisor
 from pumphouse_ops.cli.app import Shared, Yes, command, out, say, start_logging
 from pumphouse_ops.cli.files import Adopt, Files, apply_files
 from pumphouse_ops.demo import run_demo
@@ -25,7 +26,7 @@ Processes = Annotated[int, typer.Option(min=1, max=256, help="How many workers t
 
 @command(_PANEL)
 def demo(
-    _: Shared,
+    shared: Shared,
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="How long to write for.")] = 9,
 ) -> None:
     """Watch a copy stay exact while its workers are killed.
@@ -33,6 +34,7 @@ def demo(
     It starts its own servers and three workers, and leaves nothing behind.
     It exits 0 only if the copy matches.
     """
+    start_logging("demo", shared.debug)
     if not run_demo(out, seconds):
         raise typer.Exit(1)
 
@@ -52,7 +54,7 @@ def run(
             shared.redis = stack.enter_context(Redis(tcp=False)).url
             say(f"For commands in another terminal: export PUMPHOUSE_REDIS_URL={shared.redis}")
         apply_files(shared, files, yes=yes, adopt=adopt)
-        _supervise(shared, default_worker_id(), processes, [])
+        _supervise(shared, default_worker_id(), processes, [f"--config={each}" for each in files])
     say("Stopped. The source keeps its log until these pipelines run again or are removed.")
 
 
@@ -66,6 +68,13 @@ def worker(
     lease_seconds: Annotated[
         float, typer.Option(min=0.5, max=600, help="How long a silent worker keeps its partitions.")
     ] = DEFAULT_LEASE_SECONDS,
+    stuck_seconds: Annotated[
+        float, typer.Option(min=1, help="How long one call to a source or sink may take.")
+    ] = WorkerSettings.stuck_seconds,
+    config: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Apply this file's pipelines whenever Redis lacks them."),
+    ] = None,
     supervised: Annotated[bool, typer.Option("--supervised", hidden=True)] = False,
 ) -> None:
     """Join the cluster and take a share of its partitions.
@@ -74,18 +83,24 @@ def worker(
     its partitions over and exits 0.
     """
     settings = WorkerSettings(
-        worker_id or default_worker_id(), lease_seconds, secrets=shared.secrets
+        worker_id or default_worker_id(), lease_seconds, stuck_seconds, shared.secrets
     )
-    group = shared.cluster.topology.home
+    pipelines = checking.load(config or [], shared.secrets)
+    cluster = shared.cluster
     if processes > 1:
-        _supervise(shared, settings.id, processes, [f"--lease-seconds={lease_seconds}"])
+        options = [f"--lease-seconds={lease_seconds}", f"--stuck-seconds={stuck_seconds}"]
+        options += [f"--config={path}" for path in config or ()]
+        _supervise(shared, settings.id, processes, options)
         return
     start_logging(settings.id, shared.debug)
     # Batches are many small objects with no cycles, which the collector would scan for nothing.
     gc.freeze()
     gc.set_threshold(200_000)
-    member = Worker(group, settings)
+    member = Worker(cluster, settings)
     on_ending(member.leave)
+    if pipelines:
+        arguments = (cluster.admin, pipelines, shared.secrets)
+        threading.Thread(target=restoring.keep_applied, args=arguments, daemon=True).start()
     if supervised:
         threading.Thread(target=_leave_with_parent, args=[member], daemon=True).start()
     member.run()

@@ -9,7 +9,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from pumphouse.status import HistoryEvent, PartitionStatus, WorkerStatus
+from pumphouse.status import GroupStatus, HistoryEvent, PartitionStatus, WorkerStatus
 from pumphouse_ops.cli.app import out, printable
 
 _COLOURS = {"running": "green", "backfilling": "cyan", "retrying": "yellow", "blocked": "red"}
@@ -27,7 +27,7 @@ def show(view: RenderableType) -> None:
 
 
 def status(workers: Sequence[WorkerStatus], partitions: Sequence[PartitionStatus]) -> Group:
-    table = _table("PARTITION", "STATE", "OWNER", "EPOCH", "LAG", "LOG KEPT")
+    table = new_table("PARTITION", "STATE", "OWNER", "EPOCH", "GROUP", "LAG", "LOG KEPT")
     notes: list[RenderableType] = []
     for each in partitions:
         kept = None if each.sink else each.retained_bytes
@@ -36,6 +36,7 @@ def status(workers: Sequence[WorkerStatus], partitions: Sequence[PartitionStatus
             Text(each.state, _COLOURS.get(each.state, "")),
             each.owner or "-",
             str(each.epoch),
+            each.group,
             "-" if each.lag_seconds is None else f"{each.lag_seconds:.2f} s",
             "" if kept is None else f"{decimal(kept)} for {each.retained_for}",
         )
@@ -50,9 +51,11 @@ def status(workers: Sequence[WorkerStatus], partitions: Sequence[PartitionStatus
                 notes.append("")
 
     counts = Counter(each.owner for each in partitions)
-    people = _table("WORKER", "HOST", "PID", "PARTITIONS")
+    people = new_table("WORKER", "HOST", "PID", "PARTITIONS", "")
     for worker in workers:
-        people.add_row(worker.id, printable(worker.host), str(worker.pid), str(counts[worker.id]))
+        note = "stopping" if worker.leaving else "drained" if worker.drained else ""
+        count = str(counts[worker.id])
+        people.add_row(worker.id, printable(worker.host), str(worker.pid), count, note)
     return Group(
         table if partitions else "There is no pipeline. Store one with: pumphouse apply FILE",
         *notes,
@@ -73,7 +76,7 @@ def state_text(partition: PartitionStatus) -> str:
 
 
 def history(events: Sequence[HistoryEvent]) -> RenderableType:
-    table = _table("TIME (UTC)", "PARTITION", "EPOCH", "WORKER", "EVENT", "CAUSE")
+    table = new_table("TIME (UTC)", "PARTITION", "EPOCH", "WORKER", "EVENT", "CAUSE")
     for each in events:
         at = each.at.strftime("%Y-%m-%d %H:%M:%S.%f")[:-3]
         table.add_row(
@@ -82,7 +85,17 @@ def history(events: Sequence[HistoryEvent]) -> RenderableType:
     return table if events else "No partition has had an owner yet."
 
 
-def _table(*headers: str) -> Table:
+def groups(statuses: Sequence[GroupStatus]) -> Group:
+    table = new_table("GROUP", "STATE", "PIPELINES", "URL")
+    for each in statuses:
+        state = Text("down", "red") if each.error else Text("up", "green")
+        table.add_row(each.name, state, str(len(each.pipelines)), printable(each.url or "-"))
+    return Group(
+        table, *(printable(f"{each.name}: {each.error}") for each in statuses if each.error)
+    )
+
+
+def new_table(*headers: str) -> Table:
     table = Table(box=None, pad_edge=False, header_style="bold")
     for header in headers:
         table.add_column(header, overflow="fold")

@@ -62,7 +62,11 @@ def history(
     as_json: Json = False,
 ) -> None:
     """Show every change of ownership, with its cause."""
-    found = (shared.admin.history(each.name, limit) for each in _pipelines(shared, pattern))
+    found = (
+        shared.admin.history(each.name, limit)
+        for each in _pipelines(shared, pattern)
+        if not each.unreachable
+    )
     events = sorted((event for each in found for event in each), key=lambda event: event.at)[
         -limit:
     ]

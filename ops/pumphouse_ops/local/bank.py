@@ -28,7 +28,8 @@ insert into transfers (amount) values (%(amount)s)
 """
 _BOOKS = """
 select count(*), coalesce(sum(balance), 0)::int8, coalesce(sum(moves), 0)::int8,
-  (select count(*) from transfers), (select count(*) from entries) from accounts
+  (select count(*) from transfers), (select count(*) from entries),
+  (select coalesce(max(id), 0) from transfers) from accounts
 """
 
 
@@ -41,6 +42,7 @@ class Books:
     moves: int
     transfers: int
     entries: int
+    last_transfer: int
 
     @classmethod
     def read(cls, connection: psycopg.Connection) -> "Books":

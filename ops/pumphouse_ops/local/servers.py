@@ -74,6 +74,10 @@ class Server:
             self.process.send_signal(self._CRASH if crash else self._CLEAN_STOP)
             self.process.wait()
 
+    def send(self, number: signal.Signals) -> None:
+        if self.process:
+            self.process.send_signal(number)
+
     def restart(self, crash: bool = False) -> None:
         self.stop(crash)
         self.start()
@@ -108,9 +112,11 @@ class Server:
 class Redis(Server):
     """Keeps nothing on disk unless told to. With `tcp=False`, only this user can reach it."""
 
+    _MODE: Sequence[str] = ("--save", "")
+
     def __init__(self, *settings: str, tcp: bool = True) -> None:
         super().__init__()
-        self._settings = settings
+        self.settings = list(settings)
         self._tcp = tcp
 
     @property
@@ -122,23 +128,25 @@ class Redis(Server):
     def client(self) -> redis.Redis:
         return connection.connect(self.url)
 
+    def command(self, *words: str | int) -> Any:
+        with self.client() as client:
+            execute: Any = client.execute_command
+            return execute(*words)
+
     def _create(self) -> None:
         listen = (
             ["bind 127.0.0.1", f"port {self.port}", f"requirepass {self.password}"]
             if self._tcp
             else ["port 0", "unixsocket redis.sock"]
         )
-        (self.folder / "redis.conf").write_text(
-            "\n".join([*listen, 'save ""', *self._settings, ""])
-        )
+        (self.folder / "redis.conf").write_text("\n".join([*listen, *self.settings, ""]))
 
     def _command(self) -> Sequence[str | Path]:
-        return [programs.redis_server(), self.folder / "redis.conf"]
+        return [programs.redis_server(), self.folder / "redis.conf", *self._MODE]
 
     def _answers(self) -> bool:
         try:
-            with self.client() as client:
-                return bool(client.ping())
+            return bool(self.command("PING"))
         except redis.RedisError:
             return False
 

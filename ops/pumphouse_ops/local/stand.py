@@ -1,9 +1,9 @@
 """A whole cluster on this machine: Redis, a source, a sink and worker processes."""
 
+import logging
 import subprocess
-import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TypeVar
 
@@ -38,20 +38,28 @@ class Stand:
         self.redis = stack.enter_context(Redis())
         self.source = stack.enter_context(Postgres(settings))
         self.sink = stack.enter_context(Postgres(settings))
-        self.admin = stack.enter_context(Cluster(self.redis.url)).admin
+        self.cluster = stack.enter_context(Cluster(self.redis.url))
+        self.admin = self.cluster.admin
         self.workers: dict[str, subprocess.Popen[bytes]] = {}
-        self._logs = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        # Under --debug, the workers' logs go to the terminal.
+        quiet = not logging.getLogger(__name__).isEnabledFor(logging.DEBUG)
+        self._logs = subprocess.DEVNULL if quiet else None
         stack.callback(self.stop_workers)
 
-    def start_workers(self, count: int, wait: bool = True) -> None:
-        environment = {
-            "PUMPHOUSE_REDIS_URL": self.redis.url,
-            "PUMPHOUSE_NAMESPACE": DEFAULT_NAMESPACE,
-        }
-        names = [f"w{len(self.workers) + number + 1}" for number in range(count)]
-        for name in names:
-            self.workers[name] = supervisor.start_worker(name, environment, output=self._logs)
-        until(lambda: not wait or set(names) <= {worker.id for worker in self.admin.workers()})
+    def environment(self, redis_url: str | None = None) -> dict[str, str]:
+        """Overrides whatever cluster the user's own environment names."""
+        url = redis_url or self.redis.url
+        return {"PUMPHOUSE_REDIS_URL": url, "PUMPHOUSE_NAMESPACE": DEFAULT_NAMESPACE}
+
+    def start_worker(self, options: Sequence[str] = (), redis_url: str | None = None) -> str:
+        name = f"w{len(self.workers) + 1}"
+        environment = self.environment(redis_url)
+        self.workers[name] = supervisor.start_worker(name, environment, options, self._logs)
+        return name
+
+    def start_workers(self, count: int) -> None:
+        names = {self.start_worker() for _ in range(count)}
+        until(lambda: names <= {worker.id for worker in self.admin.workers()})
 
     def stop_workers(self) -> None:
         supervisor.stop_workers([each for each in self.workers.values() if each.poll() is None])

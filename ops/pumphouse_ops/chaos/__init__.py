@@ -1,0 +1,1 @@
+"""`pumphouse chaos`: real faults on a local cluster, and a separate judge of what happened."""

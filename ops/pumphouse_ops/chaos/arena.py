@@ -1,0 +1,148 @@
+"""The cluster that faults are done to: two groups, two sinks, and workers behind proxies."""
+
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+
+import psycopg
+
+from pumphouse import pipeline_file
+from pumphouse.errors import PumphouseError, Transient
+from pumphouse.keys import HOME
+from pumphouse.specs import PipelineSpec
+from pumphouse.status import PartitionStatus
+from pumphouse_ops import ownership
+from pumphouse_ops.local import bank
+from pumphouse_ops.local.proxy import Proxy
+from pumphouse_ops.local.sentinel_group import SentinelGroup
+from pumphouse_ops.local.servers import Redis
+from pumphouse_ops.local.stand import Stand, until
+
+PIPELINE = "bank"
+SINKS = ("first", "second")
+FAR = "far"
+ACCOUNTS = 1000
+_WORKERS = 3
+RECOVERY_SECONDS = 45
+
+# Each worker has its own folder of secrets, whose URLs lead through its own proxies.
+_SPEC = PipelineSpec.model_validate(
+    {
+        "source": {"type": "postgres", "url": "${file:source}", "tables": ["public.*"]},
+        "sinks": {sink: {"type": "postgres", "url": f"${{file:{sink}}}"} for sink in SINKS},
+    }
+)
+
+
+class Arena:
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack = stack
+        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pumphouse-")))
+        #: Each worker's proxies, by the server that they lead to.
+        self.links: dict[str, dict[str, Proxy]] = {}
+        self._proxies = stack.enter_context(ExitStack())
+        self.stand = Stand(stack)
+        self.admin = self.stand.admin
+        bank.create(self.stand.source.url(), ACCOUNTS)
+        with psycopg.connect(self.stand.sink.url(), autocommit=True) as connection:
+            for sink in SINKS:
+                connection.execute(f"create database {sink}")
+        self._config = self.folder / "pipelines.toml"
+        self._config.write_text(pipeline_file.dump({PIPELINE: _SPEC}))
+        self.replace_dead_workers()
+        self.recover()
+
+    @cached_property
+    def far(self) -> SentinelGroup:
+        """The second group. It starts when a fault first needs it."""
+        group = SentinelGroup(self._stack)
+        self.stand.cluster.topology.add_group(FAR, group.url)
+        return group
+
+    @property
+    def group(self) -> str:
+        return self.partitions()[0].group
+
+    @property
+    def redis(self) -> Redis:
+        """The primary of the group that the pipeline is on."""
+        return self.stand.redis if self.group == HOME else self.far.primary
+
+    def move_to(self, group: str) -> None:
+        if group == FAR:
+            _ = self.far
+        ownership.move(self.stand.cluster, PIPELINE, group)
+
+    def partitions(self) -> list[PartitionStatus]:
+        def look() -> list[PartitionStatus] | None:
+            with suppress(Transient):
+                pipeline = self.admin.find(PIPELINE)
+                return pipeline.partitions if pipeline else None
+            return None
+
+        return until(look)
+
+    def taken_over(self, before: PartitionStatus, seconds: float) -> bool:
+        """Waits for another worker to own the partition."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            (now,) = (each for each in self.partitions() if each.id == before.id)
+            if now.owner not in (None, before.owner):
+                return True
+            time.sleep(0.05)
+        return False
+
+    def replace_dead_workers(self) -> None:
+        for name in [name for name in self.links if self.stand.workers[name].poll() is not None]:
+            self._close_links(name)
+        while len(self.links) < _WORKERS:
+            self._start_worker()
+
+    def recover(self) -> None:
+        """Raises unless the pipeline catches up, and every worker is back, without help."""
+        self.stand.wait(PIPELINE, RECOVERY_SECONDS)
+        deadline = time.monotonic() + RECOVERY_SECONDS
+        while not self._settled():
+            if time.monotonic() > deadline:
+                raise PumphouseError("timeout", "A worker or a partition did not come back.")
+            time.sleep(0.05)
+        self.stand.wait(PIPELINE, RECOVERY_SECONDS)
+
+    @contextmanager
+    def sinks_held_back(self) -> Iterator[None]:
+        """So that a fault finds changes that are staged and not yet committed."""
+        with ExitStack() as stack:
+            for sink in SINKS:
+                connection = stack.enter_context(psycopg.connect(self.stand.sink.url(sink)))
+                connection.execute("lock table pumphouse.checkpoints in share mode")
+            time.sleep(0.3)
+            yield
+
+    def _settled(self) -> bool:
+        with suppress(Transient):
+            workers = self.stand.cluster.topology.group(self.group).workers()
+            running = all(
+                each.state == "running" and each.owner in self.links for each in self.partitions()
+            )
+            return running and self.links.keys() <= workers.keys()
+        return False
+
+    def _start_worker(self) -> None:
+        stand = self.stand
+        servers = {"redis": stand.redis, "source": stand.source, "sink": stand.sink}
+        links = {
+            name: self._proxies.enter_context(Proxy(each.port)) for name, each in servers.items()
+        }
+        secrets = Path(tempfile.mkdtemp(dir=self.folder))
+        (secrets / "source").write_text(links["source"].url(stand.source.url()))
+        for sink in SINKS:
+            (secrets / sink).write_text(links["sink"].url(stand.sink.url(sink)))
+        options = [f"--config={self._config}", f"--secrets-dir={secrets}"]
+        self.links[stand.start_worker(options, links["redis"].url(stand.redis.url))] = links
+
+    def _close_links(self, worker: str) -> None:
+        for proxy in self.links.pop(worker).values():
+            proxy.close()

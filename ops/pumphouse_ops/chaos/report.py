@@ -1,0 +1,164 @@
+"""A chaos run's report: figures for JSON, and a timeline as one HTML page."""
+
+import statistics
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from html import escape
+from importlib.resources import files
+from string import Template
+
+from pumphouse_ops.chaos import checker
+from pumphouse_ops.chaos.history import History
+
+_WIDTH, _LABEL_WIDTH, _ROW_HEIGHT, _CHART_HEIGHT = 1100, 150, 20, 60
+
+
+@dataclass(frozen=True)
+class FaultReport:
+    kind: str
+    detail: str
+    #: Seconds since the run began.
+    began: float
+    healed: float
+    recovered: float | None
+    bit: bool
+    stall_seconds: float
+    trouble: str | None
+
+
+@dataclass(frozen=True)
+class Stalls:
+    injected: int
+    bit: int
+    median_seconds: float
+    longest_seconds: float
+
+
+@dataclass(frozen=True)
+class Report:
+    outcome: str
+    seed: int
+    seconds: float
+    violations: dict[str, str]
+    transfers: int
+    reads: int
+    stalls: dict[str, Stalls]
+    faults: list[FaultReport]
+    #: For each sink, its commits in each second.
+    commits: dict[str, list[int]]
+
+    @classmethod
+    def of(cls, history: History) -> "Report":
+        def since(moment: float) -> float:
+            return round(moment - history.began, 3)
+
+        faults = [
+            FaultReport(
+                each.kind,
+                each.detail,
+                since(each.began),
+                since(each.healed),
+                each.recovered and since(each.recovered),
+                each.bit,
+                round(checker.stall_seconds(history, each), 3),
+                each.trouble,
+            )
+            for each in history.faults
+        ]
+        commits = {}
+        for name, sink in history.sinks.items():
+            counts = Counter(int(since(each.at)) for each in sink.writes if each.kind == "commit")
+            commits[name] = [counts[second] for second in range(int(since(history.ended)) + 1)]
+        verdict = checker.judge(history)
+        return cls(
+            outcome=verdict.outcome,
+            seed=history.seed,
+            seconds=since(history.ended),
+            violations=verdict.violations,
+            transfers=len(history.transfer_ids),
+            reads=sum(len(sink.reads) for sink in history.sinks.values()),
+            stalls=_stalls(faults),
+            faults=faults,
+            commits=commits,
+        )
+
+
+def _stalls(faults: list[FaultReport]) -> dict[str, Stalls]:
+    by_kind = defaultdict(list)
+    for fault in faults:
+        by_kind[fault.kind].append(fault)
+    return {
+        kind: Stalls(
+            len(same),
+            sum(each.bit for each in same),
+            round(statistics.median(each.stall_seconds for each in same), 3),
+            max(each.stall_seconds for each in same),
+        )
+        for kind, same in sorted(by_kind.items())
+    }
+
+
+def html(report: Report) -> str:
+    rules = [
+        _row(
+            rule, "broken" if code in report.violations else "held", report.violations.get(code, "")
+        )
+        for code, rule in checker.RULES.items()
+    ]
+    faults = [
+        _row(
+            f"{each.began:.1f} s",
+            each.kind,
+            each.detail,
+            "yes" if each.bit else "no",
+            f"{each.stall_seconds:.2f} s",
+        )
+        for each in report.faults
+    ]
+    return Template((files(__package__) / "report.html").read_text("utf-8")).substitute(
+        outcome=report.outcome,
+        summary=f"Seed {report.seed}: {len(report.faults)} faults in {report.seconds:.0f} s, "
+        f"{report.transfers:,} transfers, {report.reads:,} reads of the sinks.",
+        rules="\n".join(rules),
+        timeline=_timeline(report),
+        faults="\n".join(faults),
+    )
+
+
+def _row(*cells: str) -> str:
+    return "<tr>" + "".join(f"<td>{escape(cell)}</td>" for cell in cells) + "</tr>"
+
+
+def _timeline(report: Report) -> str:
+    scale = (_WIDTH - _LABEL_WIDTH - 20) / (report.seconds + 1)
+
+    def bar(style: str, start: float, end: float, top: float, height: float, title: str) -> str:
+        return (
+            f'<rect class="{style}" x="{_LABEL_WIDTH + start * scale:.1f}" y="{top:.1f}" '
+            f'width="{max(1, (end - start) * scale):.1f}" height="{height:.1f}">'
+            f"<title>{escape(title)}</title></rect>"
+        )
+
+    shapes, top = [], 0
+    for kind in report.stalls:
+        shapes.append(f'<text y="{top + 14}">{escape(kind)}</text>')
+        for each in (fault for fault in report.faults if fault.kind == kind):
+            title = f"{each.detail}: stalled for {each.stall_seconds:.2f} s"
+            style = "recovery" if each.recovered else "broken"
+            shapes.append(
+                bar(style, each.healed, each.recovered or report.seconds, top + 3, 14, title)
+            )
+            shapes.append(bar("fault", each.began, each.healed, top + 3, 14, title))
+        top += _ROW_HEIGHT
+    for sink, counts in report.commits.items():
+        top += _CHART_HEIGHT + 10
+        shapes.append(f'<text y="{top}">commits/s, sink {escape(sink)}</text>')
+        most = max(*counts, 1)
+        for second, count in enumerate(counts):
+            height = _CHART_HEIGHT * count / most
+            shapes.append(bar("commits", second, second + 1, top - height, height, f"{count}"))
+    for second in range(0, int(report.seconds) + 1, 5 * (int(report.seconds) // 60 + 1)):
+        shapes.append(
+            f'<text x="{_LABEL_WIDTH + second * scale:.0f}" y="{top + 18}">{second} s</text>'
+        )
+    return f'<svg viewBox="0 0 {_WIDTH} {top + 24}" role="img">{"".join(shapes)}</svg>'

@@ -1,0 +1,109 @@
+"""The chaos command."""
+
+import json
+import secrets
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from pydantic_core import to_jsonable_python
+
+from pumphouse.errors import BadInput
+from pumphouse.pipeline_file import suggest
+from pumphouse_ops.chaos import checker, runner
+from pumphouse_ops.chaos.faults import KINDS
+from pumphouse_ops.chaos.history import Fault
+from pumphouse_ops.chaos.report import Report, html
+from pumphouse_ops.cli import views
+from pumphouse_ops.cli.app import Json, Shared, command, err, out, print_json, say, start_logging
+from pumphouse_ops.signals import cleaning_up
+
+
+@command("Running")
+def chaos(
+    shared: Shared,
+    seconds: Annotated[
+        float | None, typer.Option(min=0, help="How long to go on. The default is each fault once.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="Repeats a schedule.")] = None,
+    faults: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KIND,...", help=f"Only these, of: {', '.join(f'`{each}`' for each in KINDS)}."
+        ),
+    ] = None,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write FILE.json and FILE.html.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Do real harm to a throwaway cluster, and judge whether every promise held.
+
+    It starts its own servers and workers, and touches nothing else. It exits 0 if it passed, and 1
+    if it failed or if no fault hit anything.
+    """
+    start_logging("chaos", shared.debug)
+    names = _chosen(faults)
+    paths = _report_paths(report) if report else None
+    seed = secrets.randbelow(10**6) if seed is None else seed
+    progress = err if as_json else out
+    progress.print(f"Starting two sinks and three workers, with seed {seed}")
+
+    def show(fault: Fault) -> None:
+        note = fault.trouble or ("" if fault.bit else "(did not bite)")
+        progress.print(f"  {fault.kind:<19}{fault.detail} {note}".rstrip())
+
+    with cleaning_up() as stack:
+        history = runner.run(stack, KINDS, runner.schedule(names, seed, seconds), seed, show)
+    result = Report.of(history)
+    if paths:
+        paths[0].write_text(json.dumps(to_jsonable_python(result), indent=1), "utf-8")
+        paths[1].write_text(html(result), "utf-8")
+        progress.print(f"Wrote {paths[0]} and {paths[1]}")
+    if as_json:
+        print_json(result)
+    else:
+        _print(result)
+    if result.outcome != "passed":
+        raise typer.Exit(1)
+
+
+def _chosen(faults: list[str] | None) -> list[str]:
+    written = " ".join(faults or ()).replace(",", " ").replace("-", "_").lower().split()
+    for name in written:
+        if name not in KINDS:
+            raise BadInput(
+                "unknown_fault", f"There is no fault {name[:80]!r}.", suggest(name, KINDS)
+            )
+    return [name for name in KINDS if name in written or not written]
+
+
+def _report_paths(path: Path) -> tuple[Path, Path]:
+    """Fails now, not after the run."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise BadInput(
+            "bad_path", f"{path} cannot be written.", "Name a file in a folder that exists."
+        )
+    stem = path.with_suffix("") if path.suffix in (".json", ".html") else path
+    return Path(f"{stem}.json"), Path(f"{stem}.html")
+
+
+def _print(result: Report) -> None:
+    table = views.new_table("FAULT", "INJECTED", "BIT", "MEDIAN STALL", "LONGEST")
+    for kind, each in result.stalls.items():
+        stalls = f"{each.median_seconds:.2f} s", f"{each.longest_seconds:.2f} s"
+        table.add_row(kind, str(each.injected), str(each.bit), *stalls)
+    say("")
+    views.show(table)
+    say(f"\nOver {result.transfers:,} transfers and {result.reads:,} reads of the sinks:")
+    for code, rule in checker.RULES.items():
+        example = result.violations.get(code)
+        say(
+            f"  BROKEN  {rule}: {example}" if example else f"  held    {rule}",
+            "red" if example else None,
+        )
+    if result.outcome == "inconclusive":
+        say("Inconclusive: no fault hit anything. Give it more --seconds.", "bold yellow")
+    else:
+        colour = "green" if result.outcome == "passed" else "red"
+        say(f"{result.outcome.capitalize()}, with seed {result.seed}.", f"bold {colour}")

@@ -1,0 +1,123 @@
+"""Commands that change who owns what, and on which Redis."""
+
+from typing import Annotated
+
+import typer
+
+from pumphouse.errors import BadInput, Blocked
+from pumphouse_ops import ownership, steering
+from pumphouse_ops.cli import views
+from pumphouse_ops.cli.app import Json, Shared, Yes, app, command, confirm, print_json, say
+from pumphouse_ops.cli.steering import Pattern
+
+_PANEL = "Ownership"
+
+PartitionId = Annotated[
+    str, typer.Argument(metavar="PARTITION", help="PIPELINE/capture or PIPELINE/delivery/SINK.")
+]
+GroupName = Annotated[str, typer.Argument(metavar="NAME")]
+
+group_app = typer.Typer(no_args_is_help=True, help="Spread pipelines over more than one Redis.")
+app.add_typer(group_app, name="group", rich_help_panel=_PANEL)
+
+
+@command(_PANEL)
+def drain(
+    shared: Shared,
+    worker: Annotated[str, typer.Argument(metavar="WORKER")],
+    undo: Annotated[bool, typer.Option("--undo", help="Let it take partitions again.")] = False,
+    yes: Yes = False,
+) -> None:
+    """Move every partition off a worker. It keeps running, and takes none until it restarts."""
+    if undo:
+        shared.admin.drain(ownership.find_worker(shared.admin, worker).id, drained=False)
+        say(f"{worker} takes partitions again")
+        return
+    for partition in ownership.drain(shared.admin, worker):
+        say(f"{partition.id} is with {partition.owner} at epoch {partition.epoch}")
+    say(f"{worker} is drained")
+
+
+@command(_PANEL)
+def handoff(
+    shared: Shared,
+    partition: PartitionId,
+    to: Annotated[str, typer.Option(metavar="WORKER", help="The new owner.")],
+    yes: Yes = False,
+) -> None:
+    """Give a partition to a worker. It stays there until that worker stops or is drained."""
+    now = ownership.handoff(shared.admin, partition, to)
+    say(f"{now.id} is with {now.owner} at epoch {now.epoch}")
+
+
+@command(_PANEL)
+def freeze(shared: Shared, partition: PartitionId, yes: Yes = False) -> None:
+    """End a partition's ownership, and refuse every claim until `thaw`."""
+    ownership.freeze(shared.admin, partition)
+    say(f"{partition} is frozen")
+
+
+@command(_PANEL)
+def thaw(shared: Shared, partition: PartitionId, yes: Yes = False) -> None:
+    """Let a frozen partition be claimed again."""
+    now = ownership.thaw(shared.admin, partition)
+    say(
+        f"{now.id} is thawed"
+        + (f", and with {now.owner} at epoch {now.epoch}" if now.owner else "")
+    )
+
+
+@command(_PANEL)
+def move(
+    shared: Shared,
+    pattern: Pattern,
+    group: Annotated[str, typer.Option(metavar="NAME", help="Where it is to live.")],
+    yes: Yes = False,
+) -> None:
+    """Move a running pipeline to another group. If this is interrupted, a worker finishes it."""
+    for pipeline in steering.matching(shared.admin, pattern):
+        ownership.move(shared.cluster, pipeline.name, group)
+        say(f"{pipeline.name} is on group {group}")
+
+
+@command("Commands", group_app, "add")
+def add_group(
+    shared: Shared,
+    name: GroupName,
+    url: Annotated[str, typer.Argument(metavar="URL", help="May hold ${VAR} and ${file:NAME}.")],
+    yes: Yes = False,
+) -> None:
+    """Add a Redis that pipelines can be moved to, or give a group a new URL."""
+    try:
+        shared.secrets.resolve(url)
+    except Blocked as error:
+        raise BadInput(error.code, error.cause, error.remedy) from None
+    if shared.cluster.topology.urls().get(name, url) != url:
+        confirm([f"Group {name} has another URL. Its pipelines must be at the new one."], yes)
+    shared.cluster.topology.add_group(name, url)
+    say(f"Group {name} is ready. Fill it with: pumphouse move PIPELINE --group {name}")
+
+
+@command("Commands", group_app, "list")
+def list_groups(shared: Shared, as_json: Json = False) -> None:
+    """Show each group, whether it answers, and its pipelines."""
+    groups = shared.admin.groups()
+    if as_json:
+        print_json({"groups": groups})
+    else:
+        views.show(views.groups(groups))
+
+
+@command("Commands", group_app, "remove")
+def remove_group(
+    shared: Shared,
+    name: GroupName,
+    force: Annotated[
+        bool, typer.Option("--force", help="It is down for good, with pipelines on it.")
+    ] = False,
+    yes: Yes = False,
+) -> None:
+    """Take an empty group out of the cluster."""
+    confirm([f"The pipelines of {name} will stop until they are applied again."] * force, yes)
+    ownership.remove_group(shared.cluster, name, force)
+    say(f"Group {name} is removed")

@@ -1,0 +1,125 @@
+"""A TCP proxy in front of one local server. It breaks a link in ways that need no root."""
+
+import socket
+import threading
+import time
+from contextlib import suppress
+from typing import Self
+
+_LOOPBACK = "127.0.0.1"
+
+
+class Proxy:
+    def __init__(self, port: int) -> None:
+        self.delay_seconds = 0.0
+        #: What the faults have really touched.
+        self.lost_replies = self.hindered_packets = 0
+        self._target_port = port
+        self._trigger: bytes | None = None
+        self._cut_after_loss = False
+        self._flowing = threading.Event()
+        self._flowing.set()
+        self._sockets: set[socket.socket] = set()
+        self._listener = socket.create_server((_LOOPBACK, 0))
+        self._closed = False
+        self.port: int = self._listener.getsockname()[1]
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            # Wakes the thread that is accepting.
+            with suppress(OSError):
+                socket.create_connection((_LOOPBACK, self.port)).close()
+            self.heal(reset=True)
+
+    def url(self, direct_url: str) -> str:
+        return direct_url.replace(f"{_LOOPBACK}:{self._target_port}", f"{_LOOPBACK}:{self.port}")
+
+    def cut(self) -> None:
+        """Nothing passes and nothing is refused, as when a cable is pulled."""
+        self._flowing.clear()
+
+    def heal(self, reset: bool = False) -> None:
+        """What was held back arrives late, unless `reset` breaks the old connections."""
+        for each in list(self._sockets) if reset else ():
+            _shut(each)
+        self.delay_seconds, self._trigger = 0, None
+        self._flowing.set()
+
+    def lose_reply_to(self, request: bytes, then_cut: bool = False) -> None:
+        """The next request with these bytes takes effect, and then its connection breaks."""
+        self._trigger, self._cut_after_loss = request, then_cut
+
+    def _accept(self) -> None:
+        with self._listener:
+            while not self._closed:
+                client, _ = self._listener.accept()
+                threading.Thread(target=self._serve, args=[client], daemon=True).start()
+
+    def _serve(self, client: socket.socket) -> None:
+        self._hinder()
+        with (
+            client,
+            suppress(OSError),
+            socket.create_connection((_LOOPBACK, self._target_port)) as server,
+        ):
+            for each in (client, server):
+                each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self._sockets.add(each)
+            doomed = threading.Event()
+            requests = threading.Thread(
+                target=self._forward_requests, args=[client, server, doomed], daemon=True
+            )
+            requests.start()
+            self._forward_replies(client, server, doomed)
+            requests.join()
+            self._sockets -= {client, server}
+
+    def _forward_requests(
+        self, client: socket.socket, server: socket.socket, doomed: threading.Event
+    ) -> None:
+        with suppress(OSError):
+            while data := client.recv(65536):
+                self._hinder()
+                trigger = self._trigger
+                if trigger and trigger in data:
+                    doomed.set()
+                server.sendall(data)
+        self._hinder()
+        _shut(server)
+
+    def _forward_replies(
+        self, client: socket.socket, server: socket.socket, doomed: threading.Event
+    ) -> None:
+        with suppress(OSError):
+            while data := server.recv(65536):
+                # A request that Redis did not run has no reply worth losing.
+                if doomed.is_set() and self._trigger and not data.startswith(b"-NOSCRIPT"):
+                    self._trigger = None
+                    if self._cut_after_loss:
+                        self.cut()
+                    self.lost_replies += 1
+                    break
+                doomed.clear()
+                self._hinder()
+                client.sendall(data)
+        self._hinder()
+        _shut(client)
+
+    def _hinder(self) -> None:
+        if self.delay_seconds or not self._flowing.is_set():
+            self.hindered_packets += 1
+            time.sleep(self.delay_seconds)
+            self._flowing.wait()
+
+
+def _shut(end: socket.socket) -> None:
+    with suppress(OSError):
+        end.shutdown(socket.SHUT_RDWR)

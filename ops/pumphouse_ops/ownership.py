@@ -1,0 +1,143 @@
+"""Planned changes of ownership. Each returns once it has happened, and forces a silent owner."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from pumphouse.admin import Admin
+from pumphouse.cluster import Cluster
+from pumphouse.errors import BadInput, PumphouseError
+from pumphouse.keys import HOME, Partition
+from pumphouse.pipeline_file import suggest
+from pumphouse.status import PartitionStatus, WorkerStatus
+from pumphouse_ops import steering
+
+_ANSWER_SECONDS = 5
+
+
+def find_partition(admin: Admin, partition_id: str) -> PartitionStatus:
+    pipelines = steering.matching(admin, Partition.parse(partition_id).pipeline)
+    partitions = {each.id: each for each in steering.partitions_of(pipelines, None)}
+    if partition_id not in partitions:
+        cause = f"There is no partition {partition_id}."
+        raise BadInput("unknown_partition", cause, suggest(partition_id, partitions))
+    return partitions[partition_id]
+
+
+def find_worker(admin: Admin, name: str) -> WorkerStatus:
+    workers = {worker.id: worker for worker in admin.workers()}
+    if name not in workers:
+        remedy = suggest(name, workers) if workers else "Start one with: pumphouse worker"
+        raise BadInput("unknown_worker", f"No worker named {name[:80]!r} is running.", remedy)
+    return workers[name]
+
+
+def handoff(admin: Admin, partition_id: str, worker: str) -> PartitionStatus:
+    partition = find_partition(admin, partition_id)
+    if not find_worker(admin, worker).takes_partitions:
+        raise PumphouseError(
+            "worker_drained", f"{worker} is drained or stopping.", "Choose another worker."
+        )
+    if partition.state == "frozen":
+        raise PumphouseError(
+            "frozen", f"{partition_id} is frozen.", f"First run: pumphouse thaw {partition_id}"
+        )
+    admin.pin(partition_id, worker)
+
+    def arrived(now: PartitionStatus) -> bool:
+        if now.pinned_to is None:
+            raise PumphouseError(
+                "worker_gone", f"{worker} went away, and {now.owner} has {partition_id}."
+            )
+        return now.owner == worker
+
+    return _until_or_force(admin, [partition], arrived)[0]
+
+
+def drain(admin: Admin, worker: str) -> list[PartitionStatus]:
+    """Returns the partitions that it had, under their new owners."""
+    find_worker(admin, worker)
+    if not any(other.takes_partitions and other.id != worker for other in admin.workers()):
+        raise PumphouseError(
+            "last_worker", f"No other worker could take over from {worker}.", "Start one first."
+        )
+    before = _owned_by(admin, worker)
+    admin.drain(worker)
+    held = {each.id: each for each in before + _owned_by(admin, worker)}
+    return _until_or_force(
+        admin, list(held.values()), lambda now: now.owner != worker and now.state != "unowned"
+    )
+
+
+def freeze(admin: Admin, partition_id: str) -> None:
+    partition = find_partition(admin, partition_id)
+    admin.request_freeze(partition_id)
+    _until_or_force(admin, [partition], lambda now: now.state == "frozen")
+
+
+def thaw(admin: Admin, partition_id: str) -> PartitionStatus:
+    partition = find_partition(admin, partition_id)
+    admin.thaw(partition_id)
+    return _until_taken(admin, [partition])[0]
+
+
+def move(cluster: Cluster, pipeline: str, group_name: str) -> None:
+    admin, group = cluster.admin, cluster.topology.group(group_name)
+    group.check()
+    # A group that was added a moment ago has no workers yet.
+    deadline = time.monotonic() + _ANSWER_SECONDS
+    while absent := {worker.id for worker in admin.workers()} - group.workers().keys():
+        if time.monotonic() > deadline:
+            if group.workers():
+                break
+            raise PumphouseError(
+                "group_unserved",
+                f"No worker has reached group {group_name}, so {pipeline} would stop there.",
+                f"See the log of worker {min(absent)}.",
+            )
+        time.sleep(0.02)
+    admin.move(pipeline, group_name)
+    _until_taken(admin, steering.partitions_of(steering.matching(admin, pipeline), None))
+
+
+def remove_group(cluster: Cluster, name: str, force: bool) -> None:
+    cluster.topology.group(name)
+    if name == HOME:
+        raise BadInput("bad_name", "The home group cannot be removed.")
+    (status,) = (each for each in cluster.admin.groups() if each.name == name)
+    if status.pipelines and not (force and status.error):
+        raise PumphouseError(
+            "group_in_use",
+            f"Group {name} still has {', '.join(status.pipelines[:10])}.",
+            "If it is gone for good, add --force and then apply their files again."
+            if status.error
+            else f"Move each first: pumphouse move PIPELINE --group {HOME}",
+        )
+    cluster.topology.remove_group(name)
+
+
+def _owned_by(admin: Admin, worker: str) -> list[PartitionStatus]:
+    everything = steering.partitions_of(list(admin.pipelines()), None)
+    return [partition for partition in everything if partition.owner == worker]
+
+
+def _until_taken(admin: Admin, partitions: Sequence[PartitionStatus]) -> list[PartitionStatus]:
+    def taken(now: PartitionStatus) -> bool:
+        return now.state != "unowned" or not any(each.takes_partitions for each in admin.workers())
+
+    return steering.until(admin, partitions, taken)
+
+
+def _until_or_force(
+    admin: Admin, partitions: Sequence[PartitionStatus], done: Callable[[PartitionStatus], bool]
+) -> list[PartitionStatus]:
+    epochs = {partition.id: partition.epoch for partition in partitions}
+    force_at = time.monotonic() + _ANSWER_SECONDS
+
+    def done_or_forced(now: PartitionStatus) -> bool:
+        if done(now):
+            return True
+        if now.epoch == epochs[now.id] and time.monotonic() > force_at:
+            admin.revoke(now.id, now.epoch, f"{now.owner} did not answer an operator's request")
+        return False
+
+    return steering.until(admin, partitions, done_or_forced)

@@ -1,0 +1,60 @@
+"""Takes one safety rule out of every Python process that has this folder on its path.
+
+MUTANT names the rule. This is how the checker is tested without an unsafe switch in the product.
+"""
+
+import os
+
+
+def no_fence():
+    from pumphouse.session import Session
+    from pumphouse_workers.sinks.postgres import checkpoints, sink
+
+    def advance(self, position, tables):
+        self._connection.execute("update pumphouse.checkpoints set position = $1", [position])
+        for target, state in tables.items():
+            self._store(target, state)
+
+    def read_then_forget_any_refusal(self, *arguments):
+        entries = read(self, *arguments)
+        self.check_open = lambda: None
+        return entries
+
+    read = Session.read
+    checkpoints.CheckpointRow.advance = advance
+    sink.evict = lambda *_: None
+    Session.read = read_then_forget_any_refusal
+
+
+def early_acknowledgement():
+    from pumphouse import positions
+    from pumphouse_workers.capture import Capture
+
+    def stage_and_acknowledge(self, batch):
+        staged = stage(self, batch)
+        if staged and positions.is_boundary(batch.through):
+            self._source.acknowledge(batch.through)
+        return staged
+
+    stage = Capture._stage
+    Capture._stage = stage_and_acknowledge
+
+
+def no_replay_skipping():
+    from pumphouse.changes import Batch
+    from pumphouse.session import Session
+    from pumphouse_workers import delivery
+    from pumphouse_workers.chain import Verdict
+
+    def checkpoint_from_the_start(self, committed, applied=None, report=None):
+        # The outbox skips by position too, so a new owner must ask for all of it.
+        checkpoint(self, committed, applied or "0", report)
+
+    checkpoint = Session.checkpoint
+    Session.checkpoint = checkpoint_from_the_start
+    delivery.judge = lambda *_: Verdict.TAKE
+    Batch.beyond = lambda self, _: self
+
+
+if name := os.environ.get("MUTANT"):
+    globals()[name]()
