@@ -1,10 +1,12 @@
+import os
 import secrets
 from contextlib import ExitStack
 
 import pytest
 from hypothesis import settings
 
-from pumphouse import Cluster
+from pumphouse import Blocked, Cluster
+from pumphouse_ops.local import programs
 from pumphouse_ops.local.servers import Postgres, Redis
 from tests.support.rig import SERVER_SETTINGS, Rig
 
@@ -48,7 +50,8 @@ def make_rig(redis_server, source_server, sink_server, tmp_path_factory):
 
         def make(**own):
             servers = {"redis": redis_server, "source": source_server, "sink": sink_server}
-            servers |= {role: stack.enter_context(server) for role, server in own.items()}
+            for role, server in own.items():
+                servers[role] = server if server.process else stack.enter_context(server)
             return stack.enter_context(Rig(tmp_path_factory.mktemp("rig"), **servers))
 
         yield make
@@ -57,3 +60,29 @@ def make_rig(redis_server, source_server, sink_server, tmp_path_factory):
 @pytest.fixture
 def rig(make_rig):
     return make_rig()
+
+
+@pytest.fixture(scope="session")
+def postgres_18():
+    """The folder of its programs."""
+    try:
+        return programs.bundled_postgres_folder()
+    except Blocked:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip("needs PostgreSQL 18: make bundled-servers")
+
+
+@pytest.fixture(scope="session")
+def server_18(postgres_18):
+    with Postgres(SERVER_SETTINGS, postgres_18) as server:
+        yield server
+
+
+@pytest.fixture(params=["own", "18"])
+def any_rig(request, make_rig):
+    """On the machine's own PostgreSQL, and on 18."""
+    if request.param == "own":
+        return make_rig()
+    server = request.getfixturevalue("server_18")
+    return make_rig(source=server, sink=server)

@@ -12,11 +12,14 @@ import msgpack
 from pydantic import TypeAdapter
 
 from pumphouse import positions
-from pumphouse.errors import UnknownFormat
+from pumphouse.errors import Blocked, UnknownFormat
 from pumphouse.positions import Position
+from pumphouse.progress import KeyText
 from pumphouse.tables import Catalog, Table, decode_table
 
 BATCH_FORMAT = 1
+#: Redis takes no value above 512 MiB.
+MAX_ROW_BYTES = 500 * 2**20
 
 INSERT: Final = 0
 UPDATE: Final = 1
@@ -45,6 +48,30 @@ def key_getter(table: Table) -> Callable[[Row], Any]:
     return itemgetter(*table.key) if table.key else tuple
 
 
+def key_text(table: Table, row: Row) -> KeyText:
+    return tuple((row[index] or b"").decode() for index in table.key)
+
+
+def key_row(table: Table, key: KeyText) -> Row:
+    """A row that holds nothing but its key."""
+    values = dict(zip(table.key, key, strict=True))
+    return [
+        values[index].encode() if index in values else None for index in range(len(table.columns))
+    ]
+
+
+def check_row_size(table: Table, size_bytes: int) -> None:
+    if size_bytes > MAX_ROW_BYTES:
+        key = f"key columns {', '.join(table.key_names)}" if table.key else "no key"
+        raise Blocked(
+            "row_too_large",
+            f"A row of {table.qualified} ({key}) is {size_bytes // 2**20} MiB as text, "
+            f"and the most that can be carried is {MAX_ROW_BYTES // 2**20} MiB.",
+            "Shrink or delete it, or take the table out of `tables`. "
+            "Then run `pumphouse backfill` for this pipeline.",
+        )
+
+
 def patched(base: Row, patch: Row) -> Row:
     return [old if new is UNCHANGED else new for old, new in zip(base, patch, strict=True)]
 
@@ -59,8 +86,9 @@ class Chunk:
     start: str | None
     end: str | None
     rows: Sequence[Row]
-    #: For a table with no key: empty the target first, and rows to take away once all are there.
+    #: For a table with no key: the target is emptied first.
     restart: bool = False
+    #: Keys that were asked for and are gone. With no key, rows to take away once all are there.
     removed: Sequence[Row] = ()
 
 
@@ -69,7 +97,7 @@ class Batch:
     """Every change in `(after, through]`.
 
     It holds whole transactions or one piece of a transaction, and one shape for each table.
-    Its catalog or chunk takes effect at `through`.
+    One with a catalog or a chunk has no changes, and that takes effect at `through`.
     """
 
     after: Position
@@ -78,10 +106,21 @@ class Batch:
     transactions: Sequence[Transaction] = ()
     catalog: Catalog | None = None
     chunk: Chunk | None = None
+    #: Tables whose rows have changed in a way that the log omits.
+    unlogged: tuple[str, ...] = ()
 
     def changes(self) -> Iterator[Change]:
         for transaction in self.transactions:
             yield from transaction[3]
+
+    def position_of_first(self, number: int) -> Position:
+        """Of the first change to that table."""
+        return next(
+            positions.with_ordinal(start, change[2])
+            for start, _, _, changes in self.transactions
+            for change in changes
+            if change[1] == number
+        )
 
     def beyond(self, position: Position) -> "Batch":
         """The part that comes after `position`, which must be before `through`."""
@@ -120,6 +159,7 @@ class Batch:
                 "transactions": self.transactions,
                 "catalog": self.catalog and _CATALOG.dump_json(self.catalog),
                 "chunk": chunk,
+                "unlogged": self.unlogged,
             }
         )
 
@@ -136,6 +176,7 @@ class Batch:
             transactions=fields["transactions"],
             catalog=catalog and _CATALOG.validate_json(catalog),
             chunk=chunk and Chunk(**chunk | {"table": decode_table(chunk["table"])}),
+            unlogged=fields["unlogged"],
         )
 
 

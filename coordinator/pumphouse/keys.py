@@ -84,6 +84,11 @@ class Keys:
         return f"{self.namespace}:v{KEY_FORMAT}:removed"
 
     @property
+    def jobs(self) -> str:
+        """The start of rq's keys."""
+        return f"{self.namespace}:v{KEY_FORMAT}:rq"
+
+    @property
     def prefix(self) -> str:
         return f"{self.namespace}:v{KEY_FORMAT}:{self.group}:"
 

@@ -7,6 +7,8 @@ from fnmatch import fnmatchcase
 
 _PART = r'\s*("(?:[^"\x00]|"")+"|[\w$*]+)\s*'
 _PATTERN = re.compile(rf"(?:{_PART}\.)?{_PART}")
+_TEMPLATE = re.compile(_PATTERN.pattern.replace("$*", "${}"))
+_FIELD = re.compile(r"\{(pipeline|schema|table)\}")
 _PLAIN = re.compile(r"[a-z_][a-z0-9_]*")
 _FOLD = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 
@@ -57,3 +59,26 @@ class TablePattern:
 
     def matches(self, schema: str, name: str) -> bool:
         return self._schema.matches(schema) and self._name.matches(name)
+
+
+class TargetTemplate:
+    """A sink's `target`: a name in SQL spelling, with {pipeline}, {schema} and {table} in it."""
+
+    def __init__(self, written: str) -> None:
+        found = _TEMPLATE.fullmatch(written)
+        self._parts = (
+            [_Part.parse(part or "public").text for part in found.groups()] if found else []
+        )
+        if not found or any(re.search("[{}]", _FIELD.sub("", part)) for part in self._parts):
+            raise ValueError(
+                f"{written[:200]!r} is not a target. Write a name such as {{schema}}.{{table}}, "
+                "in which {pipeline}, {schema} and {table} are filled in"
+            )
+        self.written = written.strip()
+
+    def fill(self, pipeline: str, schema: str, table: str) -> tuple[str, str]:
+        fields = {"pipeline": pipeline, "schema": schema, "table": table}
+        target_schema, name = (
+            _FIELD.sub(lambda found: fields[found[1]], part) for part in self._parts
+        )
+        return target_schema, name

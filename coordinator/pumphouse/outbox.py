@@ -58,6 +58,8 @@ class OutboxState:
     #: The end of the last batch, and the last boundary. None after a reset.
     tail: Position | None
     boundary: Position | None
+    #: The furthest that any sink can be, resets included. None until every sink has reported.
+    furthest: Position | None
     held_bytes: int
     limit_bytes: int
     #: The newest `wait` request.
@@ -74,6 +76,9 @@ class OutboxState:
             reset_wanted=reply["reset_wanted"],
             tail=reply.get("tail"),
             boundary=reply.get("boundary"),
+            furthest=max([reply["furthest"], *reply["checkpoints"].values()])
+            if reply["reports"].keys() == reply["checkpoints"].keys()
+            else None,
             held_bytes=reply["held_bytes"],
             limit_bytes=reply["limit_bytes"],
             sync=reply["sync"],

@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+import unicodedata
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
@@ -67,7 +68,18 @@ def _parse(path: Path) -> dict[str, Any]:
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        raise bad(f"it is not valid TOML: {error}", "Correct it and try again.") from None
+        raise bad(f"it is not valid TOML: {error}", _hint(content)) from None
+
+
+def _hint(content: bytes) -> str:
+    """Names what a word processor or a chat leaves behind, since it is hard to see."""
+    found = re.search(
+        "[\u00a0\u200b\u2018\u2019\u201c\u201d]|\r(?!\n)|```", content.decode(errors="ignore")
+    )
+    if found is None:
+        return "Correct it and try again."
+    name = unicodedata.name(found[0][0], "carriage return").lower()
+    return f"It has a stray {name}, which may be the cause."
 
 
 def _explain(detail: ErrorDetails) -> str:

@@ -1,12 +1,19 @@
 """How far a sink has come: what it stores itself, and what it tells capture through Redis."""
 
+import secrets
 from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
 
 from pumphouse.positions import Position
-from pumphouse.tables import Table
+from pumphouse.schema import AppliedChange
+from pumphouse.tables import Lineage, Table
 
 #: A row's key values, as text.
 KeyText = tuple[str, ...]
+
+#: For a target that has rows when a copy begins: remove those that the source lacks at the end,
+#: remove all at the start, or block because nobody has agreed to either.
+ExistingRows: TypeAlias = Literal["sweep", "empty", "refuse"]
 
 
 @dataclass(frozen=True)
@@ -16,7 +23,7 @@ class Copy:
     id: str
     #: Where the next chunk must start. "" is the table's start and None is its end.
     cursor: str | None = ""
-    #: Keys of rows that moved here without their large values, and must be read again.
+    #: Keys to read one by one: rows that moved here without their large values, or need repair.
     strays: tuple[KeyText, ...] = ()
     started: bool = False
     rows: int = 0
@@ -24,9 +31,44 @@ class Copy:
 
 @dataclass(frozen=True)
 class TableState:
+    #: The shape that the target was last made to fit, if `made`.
     table: Table
-    marks: tuple[str, ...]
-    copy: Copy | None
+    #: A distrusted table's changes are dropped until the next catalog starts its copy again.
+    #: A retired one is no longer in the catalog, and is remembered in case it comes back.
+    status: Literal["followed", "distrusted", "retired"]
+    #: None until a catalog has named the table.
+    lineage: Lineage | None = None
+    copy: Copy | None = None
+    made: bool = False
+    version: int = 0
+    #: What the next copy does with the rows that it finds.
+    existing_rows: ExistingRows = "sweep"
+
+
+@dataclass(frozen=True)
+class BackfillOrder:
+    """An order to copy tables again, or only some rows of one."""
+
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
+    #: None is every table.
+    tables: tuple[str, ...] | None = None
+    reset: bool = False
+    keys: tuple[KeyText, ...] = ()
+    #: Where a new era begins. A copy must not start in the one that is over.
+    since: Position = ""
+    kind: Literal["backfill"] = "backfill"
+
+
+@dataclass(frozen=True)
+class Approval:
+    #: That of the schema change.
+    id: str
+    by: str
+    kind: Literal["approval"] = "approval"
+
+
+#: An operator's word to a delivery. The sink keeps it, so that it survives a loss of Redis.
+Order: TypeAlias = BackfillOrder | Approval
 
 
 @dataclass
@@ -35,6 +77,16 @@ class Checkpoint:
 
     position: Position | None = None
     tables: dict[str, TableState] = field(default_factory=dict)
+    orders: list[Order] = field(default_factory=list)
+
+
+@dataclass
+class Bookkeeping:
+    """What changes in a checkpoint with one commit, beside its position."""
+
+    tables: dict[str, TableState] = field(default_factory=dict)
+    finished_orders: list[str] = field(default_factory=list)
+    schema_changes: list[AppliedChange] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

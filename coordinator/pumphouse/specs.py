@@ -1,17 +1,21 @@
 """What a pipeline file says. Secrets stay as written: see `pumphouse.secrets`."""
 
+from functools import cached_property
 from typing import Annotated, Any
 
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     StringConstraints,
     model_validator,
 )
 
-from pumphouse.names import TablePattern
+from pumphouse.names import TablePattern, TargetTemplate
+from pumphouse.schema import Policy
+from pumphouse.tables import Table
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]*$"
 DEFAULT_OUTBOX_MIB = 64
@@ -27,6 +31,10 @@ _TableName = Annotated[
 def type_of_scheme(scheme: str) -> str:
     scheme = scheme.strip().lower()
     return "postgres" if scheme == "postgresql" else scheme
+
+
+def _lower(written: object) -> object:
+    return written.strip().lower() if isinstance(written, str) else written
 
 
 class Spec(BaseModel):
@@ -66,7 +74,25 @@ class SourceSpec(EndpointSpec):
 
 
 class SinkSpec(EndpointSpec):
-    pass
+    target: Annotated[str, AfterValidator(lambda text: TargetTemplate(text).written)] = (
+        "{schema}.{table}"
+    )
+    tables: list[_TableName] | None = Field(default=None, min_length=1)
+    backfill: bool = True
+    schema_changes: Annotated[Policy, BeforeValidator(_lower)] = "safe"
+
+    @cached_property
+    def patterns(self) -> list[TablePattern]:
+        return [TablePattern(written) for written in self.tables or ()]
+
+    def takes(self, table: Table) -> bool:
+        return not self.patterns or any(
+            pattern.matches(table.schema, table.name) for pattern in self.patterns
+        )
+
+    def target_of(self, pipeline: str, table: Table) -> tuple[str, str]:
+        """The schema and name that a table has at this sink."""
+        return TargetTemplate(self.target).fill(pipeline, table.schema, table.name)
 
 
 class PipelineSpec(Spec):

@@ -11,6 +11,7 @@ from pumphouse.keys import Partition
 from pumphouse.outbox import REPORT
 from pumphouse.positions import Position
 from pumphouse.progress import SinkReport
+from pumphouse.schema import SchemaPlan
 from pumphouse.scripts import Reply
 from pumphouse.specs import PipelineSpec
 
@@ -32,9 +33,11 @@ class OwnerStatus:
     checked_sync: int | None = None
     #: This worker cannot reach the source or sink. One that can may take the partition.
     cut_off: bool = False
+    #: Schema changes that wait for approval.
+    plans: tuple[SchemaPlan, ...] = ()
 
     def encode(self) -> str:
-        return _OWNER.dump_json(self, exclude_none=True).decode()
+        return _OWNER.dump_json(self, exclude_defaults=True).decode()
 
 
 @dataclass(frozen=True)

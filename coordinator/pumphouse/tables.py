@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import Literal
 
 from pydantic import TypeAdapter
 
@@ -15,6 +16,10 @@ class Column:
     type: str
     #: Stays the same through a rename. 0 where the source cannot tell.
     id: int = 0
+    not_null: bool = False
+    default: str | None = None
+    #: The value of the rows that were there when the column was added.
+    old_value: str | None = None
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,14 @@ class UserType:
 
     schema: str
     name: str
+    kind: Literal["enum", "composite", "extension", "other"]
     definition: str
+    #: An enum's labels, or a composite's attributes.
+    members: tuple[Column, ...] = ()
+
+    @property
+    def qualified(self) -> str:
+        return qualified(self.schema, self.name)
 
 
 @dataclass(frozen=True)
@@ -43,8 +55,11 @@ class Table:
     columns: tuple[Column, ...]
     #: Indexes into `columns`. Empty for a table whose rows have no key.
     key: tuple[int, ...]
-    generated: tuple[GeneratedColumn, ...] = ()
+    #: None where the source cannot tell.
+    generated: tuple[GeneratedColumn, ...] | None = ()
     types: tuple[UserType, ...] = ()
+    #: Stays the same through a rename, and differs for a table that was made again.
+    id: int = 0
 
     @cached_property
     def qualified(self) -> str:
@@ -55,8 +70,14 @@ class Table:
         return tuple(self.columns[index].name for index in self.key)
 
     @cached_property
+    def column_types(self) -> dict[str, str]:
+        """Of every column, the generated ones last."""
+        stored = {column.name: column.type for column in self.columns}
+        return stored | {column.name: column.type for column in self.generated or ()}
+
+    @cached_property
     def encoded(self) -> bytes:
-        return _TABLE.dump_json(self)
+        return _TABLE.dump_json(self, exclude_defaults=True)
 
 
 _TABLE = TypeAdapter(Table)
@@ -69,11 +90,24 @@ def decode_table(encoded: bytes) -> Table:
 
 
 @dataclass(frozen=True)
+class Lineage:
+    """Shows changes to a table's rows that the log omits, such as a rewrite."""
+
+    #: At least one stays the same for as long as the log has missed nothing.
+    marks: tuple[str, ...]
+    #: One for each partition. None may go, and one may come only if it was born in the table.
+    parts: tuple[str, ...] = ()
+    born_parts: tuple[str, ...] = ()
+
+    def continues(self, former: "Lineage") -> bool:
+        before, now = {*former.parts, *former.born_parts}, {*self.parts, *self.born_parts}
+        return bool(set(self.marks) & set(former.marks)) and set(self.parts) <= before <= now
+
+
+@dataclass(frozen=True)
 class CatalogEntry:
     table: Table
-    #: The log misses some changes, such as a rewrite. A copy stays true for as long as one of
-    #: these marks stays the same from one catalog to the next.
-    marks: tuple[str, ...]
+    lineage: Lineage
     estimated_rows: int = 0
 
 
@@ -89,5 +123,5 @@ class Catalog:
     def digest(self) -> str:
         digest = hashlib.sha256()
         for entry in self.entries:
-            digest.update(entry.table.encoded + " ".join(entry.marks).encode())
+            digest.update(entry.table.encoded + repr(entry.lineage).encode())
         return digest.hexdigest()[:16]

@@ -40,9 +40,8 @@ class _Trivial:
 
 class Source(_Trivial):
     lag_seconds = silent_seconds = 0.0
-    ready_to_copy = False
 
-    def start(self, boundary: Position | None) -> Position:
+    def start(self, boundary: Position | None, _: object) -> Position:
         self._position = boundary or positions.boundary(1, 0)
         self._catalog: Catalog | None = None
         self._due = 0.0
@@ -51,9 +50,12 @@ class Source(_Trivial):
     def examine(self) -> tuple[Catalog, list[Blocked]]:
         return Catalog(()), []
 
-    def announce(self, catalog: Catalog) -> bool:
+    @property
+    def placing(self) -> bool:
+        return self._catalog is not None
+
+    def announce(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        return True
 
     def read(self, timeout_seconds: float) -> list[Batch]:
         if self._catalog is None and time.monotonic() < self._due:

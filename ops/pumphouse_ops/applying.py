@@ -1,12 +1,14 @@
 """Stores a checked pipeline: first its publication and slot, and Redis last."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from pumphouse.admin import Admin, new_pipeline_id
 from pumphouse.errors import Blocked, PumphouseError
+from pumphouse.progress import BackfillOrder
 from pumphouse.secrets import Secrets, redact
-from pumphouse.specs import EndpointSpec, PipelineSpec
+from pumphouse.specs import EndpointSpec, PipelineSpec, SinkSpec
 from pumphouse.status import PipelineStatus
 from pumphouse_ops.checking import Checked
 from pumphouse_workers import connectors
@@ -33,6 +35,11 @@ def _endpoint_difference(
         yield f"- {label}"
     elif old is None or (old.type, old.url) != (new.type, new.url):
         yield f"{'~' if old else '+'} {label} {redact(new.url)}"
+    if isinstance(new, SinkSpec):
+        for key, field in SinkSpec.model_fields.items():
+            value = getattr(new, key)
+            if not field.is_required() and value != getattr(old, key, field.default):
+                yield f"{'~' if old else '+'} {label} {key} = {json.dumps(value)}"
 
 
 def losses(checked: Checked, stored: PipelineStatus | None) -> Iterator[str]:
@@ -41,7 +48,7 @@ def losses(checked: Checked, stored: PipelineStatus | None) -> Iterator[str]:
     for sink in old_sinks.keys() - checked.spec.sinks.keys():
         yield f"Sink {sink} of {checked.name} loses its checkpoint. Its data stays."
     for sink, result in checked.sinks.items():
-        if result.occupied:
+        if result.occupied and checked.spec.sinks[sink].backfill:
             yield (
                 f"Sink {sink} of {checked.name} already has rows in {', '.join(result.occupied)}. "
                 "They will be made equal to the source's, and those that it lacks deleted."
@@ -70,16 +77,19 @@ def apply(
                 "other_source",
                 f"The source of {name} does not have the pipeline's publication, so it is another "
                 "database than before, or the publication was dropped.",
-                f"Correct the URL, or run `pumphouse remove {name}` and apply again.",
+                f"If it was dropped, run `pumphouse backfill {name}`. To change databases, "
+                f"run `pumphouse remove {name}` and apply again.",
             )
         known_id = stored.id if stored else _recover_id(name, installed, checked.sinks, adopt)
         pipeline_id = known_id or new_pipeline_id()
         source_knows_it = known_id is None or known_id in installed_ids
         if source_knows_it:
-            installer.install(name, Installation(pipeline_id, sorted(_fingerprints(checked.sinks))))
-        for sink, result in checked.sinks.items():
-            if result.pipeline_id and result.pipeline_id != pipeline_id:
-                connectors.for_sink(spec.sinks[sink], secrets).forget(result.pipeline_id, sink)
+            installer.install(
+                name, Installation(pipeline_id, sorted(fingerprints_of(checked.sinks)))
+            )
+        reordered = [
+            sink for sink in checked.sinks if _claim_sink(checked, sink, pipeline_id, secrets)
+        ]
         try:
             admin.store(name, pipeline_id, spec, max(r.placement for r in checked.sinks.values()))
         except PumphouseError:
@@ -93,18 +103,30 @@ def apply(
             with suppress(PumphouseError):
                 connectors.for_sink(stored.spec.sinks[sink], secrets).forget(pipeline_id, sink)
         for partition in stored.partitions:
-            if partition.state == "blocked":
+            if partition.state == "blocked" or partition.sink in reordered:
                 admin.revoke(partition.id, partition.epoch, "its file was applied again")
     if source_knows_it:
         return None
     return (
         f"The sinks of {name} have a checkpoint, but its source has no publication for it, "
-        f"so it is blocked. To copy every table again in place, run `pumphouse remove {name}` "
-        "and apply again."
+        f"so it is blocked. To copy every table again in place, run: pumphouse backfill {name}"
     )
 
 
-def _fingerprints(sinks: Mapping[str, SinkCheck]) -> set[str]:
+def _claim_sink(checked: Checked, sink: str, pipeline_id: str, secrets: Secrets) -> bool:
+    """Acts on what the user has confirmed. True if that left an order for the delivery."""
+    spec, result = checked.spec.sinks[sink], checked.sinks[sink]
+    connector = connectors.for_sink(spec, secrets)
+    if result.pipeline_id and result.pipeline_id != pipeline_id:
+        connector.forget(result.pipeline_id, sink)
+    if not (result.occupied and spec.backfill):
+        return False
+    # Without this, a delivery deletes no row that it did not write.
+    connector.place_orders(pipeline_id, sink, [BackfillOrder(tables=tuple(result.occupied))])
+    return True
+
+
+def fingerprints_of(sinks: Mapping[str, SinkCheck]) -> set[str]:
     return {fingerprint for result in sinks.values() for fingerprint in result.fingerprints}
 
 
@@ -112,7 +134,7 @@ def _recover_id(
     name: str, installed: Sequence[Installation], sinks: Mapping[str, SinkCheck], adopt: bool
 ) -> str | None:
     """The id of a pipeline that Redis has lost. Its name proves nothing: staging may share it."""
-    fingerprints = _fingerprints(sinks)
+    fingerprints = fingerprints_of(sinks)
     held = sorted({result.pipeline_id for result in sinks.values() if result.pipeline_id})
     matching = [each.pipeline_id for each in installed if fingerprints & set(each.fingerprints)]
     if matching:

@@ -7,8 +7,10 @@ from pathlib import Path
 
 from pumphouse import pipeline_file
 from pumphouse.errors import BadInput, Blocked, PumphouseError, Transient
+from pumphouse.names import qualified
 from pumphouse.secrets import Secrets
 from pumphouse.specs import PipelineSpec
+from pumphouse.tables import Table
 from pumphouse_workers import connectors
 from pumphouse_workers.protocols import SinkCheck, SourceCheck
 
@@ -35,6 +37,9 @@ class Checked:
     source: SourceCheck = field(default_factory=lambda: SourceCheck([]))
     sinks: dict[str, SinkCheck] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
+
+    def tables_of(self, sink: str) -> list[Table]:
+        return list(filter(self.spec.sinks[sink].takes, self.source.tables))
 
     def add(self, where: str, *errors: PumphouseError) -> None:
         self.problems += [Problem(self.name, where, error) for error in errors]
@@ -67,15 +72,16 @@ def _construct(key: str, make: Callable[[], object]) -> None:
 
 def check(pipelines: Mapping[str, PipelineSpec], secrets: Secrets) -> list[Checked]:
     checked = [_check_one(name, spec, secrets) for name, spec in pipelines.items()]
-    writers: dict[tuple[str, str], str] = {}
+    writers: dict[tuple[str, ...], str] = {}
     for each in checked:
         for sink, result in each.sinks.items():
-            me = f"sink {sink} of pipeline {each.name}"
-            for table in each.source.tables if result.place else ():
-                first = writers.setdefault((result.place, table.qualified), me)
-                if first != me:
-                    cause = f"Table {table.qualified} there is also written by {first}."
-                    each.add(f"sink {sink}", Blocked("target_taken", cause, "Keep one of the two."))
+            for table in each.tables_of(sink) if result.place else ():
+                target = each.spec.sinks[sink].target_of(each.name, table)
+                me = f"sink {sink} of pipeline {each.name}, from {table.qualified}"
+                if (first := writers.setdefault((result.place, *target), me)) != me:
+                    cause = f"Table {qualified(*target)} there is also written by {first}."
+                    remedy = 'Give one of them another `target`, such as "{pipeline}.{table}".'
+                    each.add(f"sink {sink}", Blocked("target_taken", cause, remedy))
                     break
     return checked
 
@@ -91,13 +97,20 @@ def _check_one(name: str, spec: PipelineSpec, secrets: Secrets) -> Checked:
         where = f"sink {sink}"
         try:
             result = connectors.for_sink(sink_spec, secrets).check(
-                name, sink, checked.source.tables
+                name, sink, checked.tables_of(sink)
             )
         except (Blocked, Transient) as error:
             checked.add(where, error)
             continue
         checked.sinks[sink] = result
         checked.add(where, *result.problems)
+        names = [table.qualified for table in checked.source.tables]
+        for pattern in sink_spec.patterns if checked.source.place else ():
+            if pattern.exact and (wanted := qualified(*pattern.exact)) not in names:
+                cause = f"Its table {wanted} is not among the source's `tables`."
+                checked.add(
+                    where, Blocked("table_missing", cause, pipeline_file.suggest(wanted, names))
+                )
         if result.place and result.place == checked.source.place:
             cause = "The sink is the source itself, so its tables would be written over."
             checked.add(where, Blocked("sink_is_source", cause, "Name another database."))

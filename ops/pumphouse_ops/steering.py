@@ -58,13 +58,16 @@ def retry(admin: Admin, partitions: Sequence[PartitionStatus]) -> list[Partition
     troubled = [each for each in partitions if each.state in ("blocked", "retrying")]
     for partition in troubled:
         admin.revoke(partition.id, partition.epoch, "an operator asked for a retry")
+    return until_attempted(admin, troubled)
 
+
+def until_attempted(admin: Admin, partitions: Sequence[PartitionStatus]) -> list[PartitionStatus]:
     def attempted(now: PartitionStatus) -> bool:
         if now.state == "unowned":
             return not admin.workers()
         return now.state != "retrying" or now.error is not None
 
-    return until(admin, troubled, attempted)
+    return until(admin, partitions, attempted)
 
 
 def remove(admin: Admin, pipeline: PipelineStatus, secrets: Secrets, force: bool) -> list[str]:

@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 
 from pumphouse import Blocked, positions
 from pumphouse.changes import PATCH, UNCHANGED, Batch, Chunk
-from pumphouse.tables import Catalog, CatalogEntry
-from tests.support.samples import ITEMS, at, batch
+from tests.support.samples import ITEMS, at, batch, catalog
 
 parts = st.tuples(st.integers(0, 2**32 - 1), st.integers(0, 2**64 - 1), st.integers(0, 2**48 - 1))
 rows = st.tuples(*[st.one_of(st.binary(), st.none(), st.just(UNCHANGED))] * 3)
@@ -29,7 +28,7 @@ def test_a_batch_survives_encoding(values):
         at(2),
         {3: ITEMS},
         ((at(1), 9, 1234, changes),),
-        Catalog((CatalogEntry(ITEMS, ("mark",), 5),), sync=4),
+        catalog(),
         Chunk(ITEMS, "copy", "", None, tuple(values)),
     )
     assert Batch.decode(original.encode()) == original

@@ -1,43 +1,14 @@
 """Tables are copied while they change."""
 
-import random
 import threading
-from contextlib import contextmanager
 
-import psycopg
 import pytest
 
-from pumphouse_ops.local.servers import Postgres
+from pumphouse_ops.local.servers import Postgres, Redis
 from tests.support.rig import SERVER_SETTINGS, eventually
+from tests.support.writers import writing
 
 DELIVERY = "shop/delivery/replica"
-
-
-@contextmanager
-def writing(database, next_statement, writers=2):
-    stop, failures = threading.Event(), []
-
-    def write(seed):
-        choose = random.Random(seed)
-        with database.connect(autocommit=True) as connection:
-            while not stop.wait(0.002):
-                try:
-                    connection.execute(next_statement(choose))
-                except (psycopg.IntegrityError, psycopg.errors.DeadlockDetected):
-                    continue
-                except psycopg.Error as error:
-                    failures.append(error)
-
-    threads = [threading.Thread(target=write, args=[seed]) for seed in range(writers)]
-    for thread in threads:
-        thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        for thread in threads:
-            thread.join()
-    assert failures == []
 
 
 def test_large_values_survive_updates_and_key_changes_that_race_the_copy(rig):
@@ -183,4 +154,66 @@ def test_a_long_copy_gives_way_to_the_application(rig, statement):
     assert rig.source.run("select from pg_locks where relation = 'log'::regclass")
     rig.source.run(f"set lock_timeout = '30s'; {statement}; insert into log values (0, 'later')")
     rig.admin.resume(DELIVERY)
+    rig.assert_copied()
+
+
+def test_a_backfill_of_one_table_mends_it_in_place_and_leaves_the_others(rig):
+    for name in ("a", "b"):
+        rig.source.run(f"create table {name} as select n, 0 v from generate_series(1, 9) n")
+        rig.source.run(f"alter table {name} add primary key (n)")
+    rig.start()
+    rig.sink.run("update a set v = 1; insert into a values (99, 0); delete from a where n = 1")
+    version = rig.sink.value("select max(xmin::text) from b")
+    assert "Did you mean" in rig.cli("backfill", "shop", "public.c", expect=2).stderr
+    rig.cli("backfill", "shop", "a")
+    rig.assert_copied()
+    assert rig.sink.value("select max(xmin::text) from b") == version
+
+
+def test_a_reset_gets_past_a_stale_row_that_is_in_the_way(rig):
+    rig.source.run("create table t (id int primary key, mail text); insert into t values (1, 'a')")
+    rig.start()
+    rig.sink.run("update t set id = 2; create unique index on t (mail)")
+    rig.cli("backfill", "shop")
+    assert "--reset" in rig.cli("wait", "shop", expect=1).stderr
+    rig.cli("backfill", "shop", "--reset", expect=2)
+    rig.cli("backfill", "shop", "--reset", "--yes")
+    rig.assert_copied()
+
+
+def test_a_backfill_that_was_ordered_survives_a_loss_of_redis(make_rig):
+    rig = make_rig(redis=Redis())
+    rig.source.run("create table t (id int primary key); insert into t values (1)")
+    rig.start()
+    rig.stop_workers()
+    rig.sink.run("insert into t values (2)")
+    rig.cli("backfill", "shop")
+    rig.redis.command("FLUSHALL")
+    rig.start()
+    rig.assert_copied()
+
+
+def test_only_a_backfill_of_every_table_carries_a_sink_over_a_gap(rig):
+    rig.source.run("create table a (id int primary key); create table b (id int primary key)")
+    rig.start()
+    with rig.capture_behind():
+        rig.source.run("insert into a values (1); insert into b values (1)")
+        rig.source.run(
+            "select pg_replication_slot_advance(slot_name, pg_current_wal_lsn())"
+            " from pg_replication_slots where database = current_database()"
+        )
+    rig.until_state(DELIVERY, "blocked")
+    rig.cli("backfill", "shop", "a")
+    assert "no longer has" in rig.cli("wait", "shop", expect=1).stderr
+    rig.cli("backfill", "shop")
+    rig.assert_copied()
+
+
+def test_wide_rows_after_narrow_ones_do_not_make_a_huge_chunk(rig):
+    rig.source.run(
+        "create table t (id int primary key, body text);"
+        "insert into t select n, repeat('x', (n > 6000)::int * 100000)"
+        " from generate_series(1, 6400) n"
+    )
+    rig.start()
     rig.assert_copied()

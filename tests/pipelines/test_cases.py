@@ -1,7 +1,8 @@
-"""Each file in tests/cases is a kind of table or change that has tripped other tools.
+"""Each file in tests/cases is a kind of table or change that can make a copy silently wrong.
 
-The text before the first `-- live` line runs before the pipeline exists, and each later part while
-it streams. `-- tables:` names the pipeline's tables, and `-- expect:` allows for a refusal.
+The text before the first `-- live` line runs before the pipeline exists, on the sink where it
+follows `-- sink`. Each `-- live` part runs while the pipeline streams, and the copy must then be
+true. `-- tables:` names the pipeline's tables. `-- expect:` is `refused` or `approval`.
 """
 
 import re
@@ -15,24 +16,42 @@ CASES = sorted((Path(__file__).parents[1] / "cases").glob("*.sql"))
 
 
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
-def test_the_copy_is_true(rig, path):
-    text = path.read_text("utf-8")
+def test_the_copy_is_true(any_rig, path):
+    rig, text = any_rig, path.read_text("utf-8")
     before, *live = re.split(r"(?m)^-- live\n", text)
     notes = dict(re.findall(r"(?m)^-- (tables|expect): (.*)", text))
     tables = [notes.get("tables", "public.*")]
-    rig.source.psql(before)
+    for database, script in zip((rig.source, rig.sink), before.split("-- sink\n"), strict=False):
+        database.psql(script)
 
     if notes.get("expect") == "refused":
         assert "ALTER TABLE" in rig.apply(tables=tables, expect=1).stderr
         rig.source.psql("".join(live))
         return
 
-    rig.start(tables=tables)
+    rig.start_worker()
+    rig.apply("--yes", tables=tables)
     rig.assert_copied()
+    approvals = 0
     for part in live:
         rig.source.psql(part)
         try:
             rig.assert_copied()
         except PumphouseError as error:
-            assert notes.get("expect") == "copy or blocked", error
-            assert "is blocked" in str(error)
+            assert error.code == "schema_change", error
+            approvals += 1
+            rig.cli("schema", "approve", "shop", "--by", "a test")
+            rig.assert_copied()
+    assert bool(approvals) == (notes.get("expect") == "approval")
+
+
+@pytest.mark.parametrize(("encoding", "word"), [("LATIN1", "größe"), ("EUC_JP", "日本語")])
+def test_a_source_in_another_encoding(any_rig, encoding, word):
+    rig = any_rig
+    rig.source = rig.database(rig.source.server, f"encoding '{encoding}' template template0")
+    rig.source.run(f'create table "{word}" ("{word}" text primary key)')
+    rig.source.run(f'insert into "{word}" values (%s)', word)
+    rig.start()
+    rig.source.run(f'insert into "{word}" values (%s)', word * 2)
+    rig.cli("verify", "shop")
+    assert sorted(rig.sink.run(f'select * from "{word}"')) == [(word,), (word * 2,)]

@@ -86,12 +86,11 @@ def test_a_slot_that_has_moved_past_a_sink_blocks_and_the_remedy_works(rig, mish
     rig.source.run("insert into items values (3, 'after the gap')")
     rig.start_worker()
 
-    assert "pumphouse remove shop" in rig.cli("wait", "shop", expect=1).stderr
+    assert "pumphouse backfill shop" in rig.cli("wait", "shop", expect=1).stderr
     assert "gap" in [each["error_code"] for each in rig.json("status")["partitions"]]
     assert rig.sink.run("select id from items") == [(1,)]
 
-    rig.cli("remove", "shop", "--yes")
-    rig.apply("--yes")
+    rig.cli("backfill", "shop")
     rig.assert_copied()
 
 
@@ -104,6 +103,9 @@ def test_a_checkpoint_beyond_the_end_of_the_log_blocks(rig):
     )
     rig.start_worker()
     assert "ahead of the source" in rig.cli("wait", "shop", expect=1).stderr
+    rig.source.run("insert into items values (2, 'b')")
+    assert "new slot" in rig.cli("backfill", "shop").stdout
+    rig.assert_copied()
 
 
 def test_one_partition_in_trouble_does_not_stop_another_and_shows_no_values(rig):
@@ -145,6 +147,12 @@ def test_a_table_that_is_dropped_at_the_sink_is_copied_again(rig):
         rig.sink.run("drop table items")
         rig.source.run(change)
         rig.assert_copied()
+    # Also when the delivery has not looked at the table since it started.
+    rig.admin.revoke(DELIVERY, rig.partition(DELIVERY).epoch, "a test")
+    rig.wait()
+    rig.sink.run("drop table items")
+    rig.source.run("insert into items values (3, 'c')")
+    rig.assert_copied()
 
 
 def test_a_sink_that_lacks_a_row_to_patch_is_copied_again(rig):

@@ -161,7 +161,14 @@ def test_tls_and_a_user_confined_to_the_namespace(make_rig, tmp_path):
     rig.kill(rig.partition().owner)
     rig.source.run("insert into items values (2)")
     rig.assert_copied()
-    for command in ("status", "history", "pause shop", "resume shop", "remove shop --yes"):
+    for command in (
+        "status",
+        "history",
+        "verify shop",
+        "pause shop",
+        "resume shop",
+        "remove shop --yes",
+    ):
         rig.cli(*command.split())
     assert rig.redis.command("ACL", "LOG") == []
     assert "ACL" in rig.cli("status", "--namespace", "other", expect=1).stderr

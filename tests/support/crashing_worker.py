@@ -10,6 +10,7 @@ from pathlib import Path
 from pumphouse.session import Session
 from pumphouse_ops.cli import main
 from pumphouse_workers.sinks.postgres.sink import PostgresSink
+from pumphouse_workers.sources.postgres.copier import Copier
 from pumphouse_workers.sources.postgres.replication import Replication
 from pumphouse_workers.sources.postgres.source import PostgresSource
 
@@ -20,7 +21,7 @@ STEPS = {
     "commit": (PostgresSink, "commit"),
     "checkpoint": (Session, "checkpoint"),
     "acknowledge": (Replication, "confirm"),
-    "read_chunk": (PostgresSource, "copy"),
+    "read_chunk": (Copier, "_read_keyed"),
     "write_chunk": (PostgresSink, "write_chunk"),
     "end_copy": (PostgresSink, "end_copy"),
 }

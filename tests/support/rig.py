@@ -6,13 +6,14 @@ import secrets
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import psycopg
 import tomli_w
 
-from pumphouse import Cluster
-from pumphouse_ops import waiting
+from pumphouse import Cluster, waiting
+from pumphouse_ops import steering
 from pumphouse_workers.postgres.connection import connect
 
 SERVER_SETTINGS = {"fsync": "off", "max_replication_slots": 40, "max_wal_senders": 40}
@@ -225,6 +226,13 @@ class Rig:
 
     def wait(self, name="shop", seconds=90):
         waiting.wait(self.admin, name, seconds)
+
+    @contextmanager
+    def capture_behind(self):
+        """Capture reads what happens in the block only afterwards, with a newer catalog."""
+        steering.pause(self.admin, [self.partition()])
+        yield
+        self.admin.resume("shop/capture")
 
     def assert_copied(self, sink=None, seconds=90):
         self.wait(seconds=seconds)

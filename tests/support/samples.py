@@ -2,7 +2,7 @@
 
 from pumphouse import positions
 from pumphouse.changes import INSERT, Batch
-from pumphouse.tables import Column, Table
+from pumphouse.tables import Catalog, CatalogEntry, Column, Lineage, Table
 
 ITEMS = Table(
     "public",
@@ -10,6 +10,10 @@ ITEMS = Table(
     (Column("id", "integer", 1), Column("n", "text", 2), Column("body", "text", 3)),
     (0,),
 )
+
+
+def catalog(*marks):
+    return Catalog((CatalogEntry(ITEMS, Lineage(marks or ("mark",))),))
 
 
 def at(offset, ordinal=0):

@@ -3,16 +3,15 @@
 import pytest
 
 from pumphouse.changes import Batch, Chunk
+from pumphouse.column_types import holds
 from pumphouse.outbox import Entry, OutboxState
-from pumphouse.progress import Copy, SinkReport
-from pumphouse.tables import Catalog, CatalogEntry
+from pumphouse.progress import Checkpoint, Copy, SinkReport
 from pumphouse_workers.chain import Verdict, judge
 from pumphouse_workers.copy_plan import CopyPlan
 from pumphouse_workers.ledger import Ledger
-from pumphouse_workers.sinks.postgres.column_types import holds
-from tests.support.samples import ITEMS, at, batch
+from tests.support.samples import ITEMS, at, batch, catalog
 
-CATALOG = Catalog((CatalogEntry(ITEMS, ("file", "columns")),))
+CATALOG = catalog("file", "columns")
 NAME = ITEMS.qualified
 
 
@@ -29,7 +28,11 @@ NAME = ITEMS.qualified
     ],
 )
 def test_a_batch_is_judged_by_where_it_starts_and_ends(applied, first, verdict):
-    assert judge(Entry(1, first, batch(5, 8)), applied, holds_tables=True) is verdict
+    assert judge(Entry(1, first, batch(5, 8)), applied, can_miss_changes=True) is verdict
+
+
+def take(ledger, announced, offset):
+    ledger.take_catalog(announced, announced.entries, at(offset))
 
 
 def outbox(**cursors):
@@ -40,7 +43,7 @@ def outbox(**cursors):
     }
     checkpoints = {sink: at(offset) for sink, (offset, _) in cursors.items()}
     return OutboxState(
-        1, False, None, None, 0, 1, 0, checkpoints, min(checkpoints.values()), reports
+        1, False, None, None, None, 0, 1, 0, checkpoints, min(checkpoints.values()), reports
     )
 
 
@@ -68,20 +71,20 @@ def test_each_sink_is_served_from_its_own_cursor():
 
 
 def test_a_sink_takes_only_the_chunk_at_its_cursor():
-    ledger = Ledger({})
-    ledger.take_catalog(CATALOG, at(1))
+    ledger = Ledger(Checkpoint())
+    take(ledger, CATALOG, 1)
     assert not ledger.wants(Chunk(ITEMS, at(1), "a", "b", []))
     assert not ledger.wants(Chunk(ITEMS, "another copy", "", "a", []))
     assert ledger.wants(Chunk(ITEMS, at(1), "", "a", []))
 
 
 def test_a_table_is_copied_again_only_when_all_its_marks_change():
-    ledger = Ledger({})
-    ledger.take_catalog(CATALOG, at(1))
+    ledger = Ledger(Checkpoint())
+    take(ledger, CATALOG, 1)
     assert ledger.take_chunk(Chunk(ITEMS, at(1), "", None, []))
-    ledger.take_catalog(Catalog((CatalogEntry(ITEMS, ("new file", "columns")),)), at(2))
+    take(ledger, catalog("new file", "columns"), 2)
     assert not ledger.copying
-    ledger.take_catalog(Catalog((CatalogEntry(ITEMS, ("newer file", "new columns")),)), at(3))
+    take(ledger, catalog("newer file", "new columns"), 3)
     assert ledger.copying == {NAME: Copy(at(3))}
 
 

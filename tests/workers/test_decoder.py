@@ -1,10 +1,11 @@
 import struct
 from itertools import pairwise
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pumphouse import positions
+from pumphouse import Blocked, changes, positions
 from pumphouse.changes import INSERT, PATCH, UNCHANGED, UPDATE
 from pumphouse_workers.postgres.copy_text import copy_block, parse_line
 from pumphouse_workers.sources.postgres.decoder import MAX_BATCH_BYTES, Decoder
@@ -47,8 +48,15 @@ def insert(*values):
     return b"I" + OID + b"N" + row(values)
 
 
+class OneTable:
+    """In place of the source's catalog."""
+
+    def shape(self, _):
+        return ITEMS
+
+
 def decoder():
-    return Decoder(at(0), "ours", lambda _: ITEMS)
+    return Decoder(at(0), "ours", OneTable())
 
 
 def only_change(*bodies):
@@ -121,10 +129,17 @@ def test_only_our_own_marker_ends_a_batch():
     stream = transaction(10, message(b"theirs")) + transaction(20, message(b"ours"))
     decoded = decoder().feed(stream + transaction(30, insert(b"1", None, None)))
     assert [(each.batch.through, each.marker) for each in decoded] == [
+        (at(20), None),
         (at(30), b"id"),
         (at(40), None),
     ]
-    assert next(decoded[1].batch.changes())[0] == INSERT
+    assert next(decoded[2].batch.changes())[0] == INSERT
+
+
+def test_a_row_past_the_limit_is_refused_by_table_and_key(monkeypatch):
+    monkeypatch.setattr(changes, "MAX_ROW_BYTES", 2 * MAX_BATCH_BYTES)
+    with pytest.raises(Blocked, match=r"public.items \(key columns id\) is 3 MiB"):
+        only_change(insert(b"1", None, b"x" * 3 * MAX_BATCH_BYTES))
 
 
 def test_a_keepalive_between_transactions_is_idle_progress():

@@ -16,11 +16,11 @@ from pumphouse.changes import (
     Chunk,
     patched,
 )
-from pumphouse.tables import Catalog, CatalogEntry
+from pumphouse.progress import Checkpoint
 from pumphouse_workers.ledger import Ledger
 from pumphouse_workers.merge import NetEffect, NetRows
 from pumphouse_workers.racing import absorb
-from tests.support.samples import ITEMS, at
+from tests.support.samples import ITEMS, at, catalog
 
 KEYS = [b"%d" % number for number in range(8)]
 
@@ -78,9 +78,9 @@ def test_the_net_effect_equals_the_changes(random):
 @settings(max_examples=1000)
 @given(st.randoms(use_true_random=True))
 def test_a_copy_in_chunks_ends_equal_whatever_races_it(random):
-    source, sink, ledger = {}, {}, Ledger({})
+    source, sink, ledger = {}, {}, Ledger(Checkpoint())
     play(random, source, 12, truncating=False)
-    ledger.take_catalog(Catalog((CatalogEntry(ITEMS, ("mark",)),)), at(1))
+    ledger.take_catalog(catalog(), catalog().entries, at(1))
     name = ITEMS.qualified
 
     def stream(truncating):
@@ -93,13 +93,17 @@ def test_a_copy_in_chunks_ends_equal_whatever_races_it(random):
         copy = ledger.copying[name]
         if copy.cursor is None:
             keys, end = [key for key in source if (key.decode(),) in copy.strays], None
+            gone = [
+                [key.encode(), None, None] for (key,) in copy.strays if key.encode() not in source
+            ]
         else:
             keys = sorted(key for key in source if key.decode() > copy.cursor)[:2]
-            end = keys[-1].decode() if len(keys) == 2 else None
-        chunk = Chunk(ITEMS, copy.id, copy.cursor, end, [source[key] for key in keys])
+            end, gone = keys[-1].decode() if len(keys) == 2 else None, []
+        chunk = Chunk(ITEMS, copy.id, copy.cursor, end, [source[key] for key in keys], removed=gone)
         chunk = absorb(chunk, stream(truncating=False))
         assert ledger.wants(chunk)
         assert all(source[row[0]] == row for row in chunk.rows)
+        assert not any(row[0] in source for row in chunk.removed)
         sink.update({row[0]: row for row in chunk.rows})
         ledger.take_chunk(chunk)
         stream(truncating=True)

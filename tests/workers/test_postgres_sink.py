@@ -6,6 +6,8 @@ import pytest
 
 from pumphouse import Blocked, Moved, Token, Transient
 from pumphouse.fencing import Outbid
+from pumphouse.progress import Bookkeeping
+from pumphouse.specs import SinkSpec
 from pumphouse_workers.protocols import Ownership
 from pumphouse_workers.sinks.postgres.sink import PostgresSink
 from tests.support.samples import ITEMS, at, batch
@@ -17,15 +19,17 @@ def owner(rig):
 
         def owner(token, confirm=lambda: None):
             ownership = Ownership("shop", "0123", "replica", token, confirm)
-            return stack.enter_context(closing(PostgresSink(rig.sink.url, ownership)))
+            return stack.enter_context(
+                closing(PostgresSink(SinkSpec(url=rig.sink.url), rig.sink.url, ownership))
+            )
 
         yield owner
 
 
 def deliver(sink, number):
-    sink.prepare(ITEMS, ITEMS)
+    sink.prepare(ITEMS, None)
     sink.write([batch(number - 1, number)], ())
-    sink.commit(at(number), {})
+    sink.commit(at(number), Bookkeeping())
 
 
 def ids(rig):
@@ -68,7 +72,7 @@ def test_a_successor_evicts_the_open_transaction_of_a_session_that_has_ended(rig
     assert checkpoint.position == at(1)
 
     with pytest.raises(Transient):
-        stale.commit(at(2), {})
+        stale.commit(at(2), Bookkeeping())
     # It cannot get back in, nor evict its successor by trying.
     with pytest.raises(Moved):
         owner(stale_session.token, stale_session.renew).start()

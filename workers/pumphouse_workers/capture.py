@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 
 from pumphouse.changes import Batch
-from pumphouse.errors import Blocked, OutboxBroken, Transient
+from pumphouse.errors import Blocked, OutboxBroken, PumphouseError, Transient
 from pumphouse.outbox import StagedBatch
 from pumphouse.positions import Position
 from pumphouse.session import Session
@@ -19,6 +19,7 @@ _EXAMINE_SECONDS = 5.0
 _IDLE_READ_SECONDS = 0.1
 _COPYING_READ_SECONDS = 0.005
 _COPY_RETRY_SECONDS = 0.1
+_COPY_STALLED_SECONDS = 3
 _MAX_FULL_WAIT_SECONDS = 0.2
 
 
@@ -32,9 +33,11 @@ class Capture:
         self._tail: Position = ""
         self._reached: Position = ""
         self._catalog: Catalog | None = None
-        self._problems: list[Blocked] = []
+        self._problems: list[PumphouseError] = []
         self._examined_sync = 0
         self._announcing = False
+        #: Why no chunk could be read, and since when.
+        self._copy_waits: tuple[str, float] | None = None
         self._redis_full: Transient | None = None
         self._retained_bytes: int | None = None
         self._poll_at = self._examine_at = self._copy_at = 0.0
@@ -54,11 +57,11 @@ class Capture:
     def _start(self) -> None:
         if self._outbox.reset_wanted:
             self._reset()
-        self._check_reached()
-        start = self._source.start(self._outbox.boundary)
+        start = self._source.start(self._outbox.boundary, self._outbox.furthest)
         if self._outbox.tail is not None and start > self._outbox.tail:
             self._reset()
         self._tail = self._outbox.tail or start
+        self._reached = start
 
     def _reset(self) -> None:
         self._session.reset(self._outbox.reset)
@@ -87,7 +90,7 @@ class Capture:
     def _check_reached(self) -> None:
         known = (self._outbox.tail, *self._outbox.checkpoints.values())
         furthest = max(position or "" for position in known)
-        if furthest > max(self._reached, self._tail):
+        if furthest > self._reached:
             self._source.check_reached(furthest)
             self._reached = furthest
 
@@ -111,28 +114,45 @@ class Capture:
         if error := self._redis_full:
             status = replace(status, state="retrying", error=str(error), error_code=error.code)
         elif self._problems:
+            problem = max(self._problems, key=lambda each: isinstance(each, Blocked))
             status = replace(
                 status,
-                state="blocked",
-                error=f"{self._problems[0]} The other tables are still being copied.",
-                error_code=self._problems[0].code,
+                state="blocked" if isinstance(problem, Blocked) else "retrying",
+                error=f"{problem} The other tables are still being copied.",
+                error_code=problem.code,
                 checked_sync=self._examined_sync,
+            )
+        elif self._copy_waits and time.monotonic() - self._copy_waits[1] > _COPY_STALLED_SECONDS:
+            status = replace(
+                status, state="retrying", error=self._copy_waits[0], error_code="copy_waits"
             )
         self._pulse.report(self._session, status)
 
     def _serve_backfills(self) -> None:
-        if self._catalog is None or self._announcing:
+        if self._source.placing:
+            return
+        if self._announcing:
+            # The source dropped it, since it was no longer true.
+            self._announcing, self._catalog, self._examine_at, self._poll_at = False, None, 0, 0
+        if self._catalog is None:
             return
         if self._plan.needs_catalog(self._catalog, self._outbox):
-            self._announcing = self._source.announce(self._catalog)
-            if not self._announcing:
-                self._catalog, self._examine_at, self._poll_at = None, 0, 0
-        elif self._source.ready_to_copy and time.monotonic() >= self._copy_at:
-            for table, copy in self._plan.requests(self._catalog, self._outbox):
-                if self._source.copy(table, copy):
-                    self._copy_at = 0
-                    break
-                self._copy_at = time.monotonic() + _COPY_RETRY_SECONDS
+            self._source.announce(self._catalog)
+            self._announcing = True
+        elif time.monotonic() >= self._copy_at:
+            self._copy(self._catalog)
+
+    def _copy(self, catalog: Catalog) -> None:
+        waits = None
+        for table, copy in self._plan.requests(catalog, self._outbox):
+            reason = self._source.copy(table, copy)
+            if reason is None:
+                self._copy_waits = None
+                return
+            waits = waits or f"The copy of {table} waits for {reason}."
+            self._copy_at = time.monotonic() + _COPY_RETRY_SECONDS
+        since = self._copy_waits[1] if self._copy_waits else time.monotonic()
+        self._copy_waits = (waits, since) if waits else None
 
     def _stage(self, batch: Batch) -> bool:
         """Waits while the outbox is full. False if the pump must end instead."""
@@ -151,6 +171,7 @@ class Capture:
                 if self._outbox.has_room(staged):
                     break
         self._tail = batch.through
+        self._reached = max(self._reached, batch.through)
         self._plan.staged(batch)
         self._announcing &= batch.catalog is None
         return True

@@ -16,10 +16,10 @@ class Verdict(Enum):
     GAP = auto()
 
 
-def judge(entry: Entry, applied: Position | None, holds_tables: bool) -> Verdict:
-    """`applied` includes the open transaction. A sink that holds no table can miss nothing."""
+def judge(entry: Entry, applied: Position | None, can_miss_changes: bool) -> Verdict:
+    """`applied` includes the open transaction."""
     if applied is not None and entry.batch.through <= applied:
         return Verdict.SKIP
-    if applied is None or not holds_tables or entry.batch.after <= applied:
+    if applied is None or not can_miss_changes or entry.batch.after <= applied:
         return Verdict.TAKE
     return Verdict.GAP if entry.first else Verdict.RESET

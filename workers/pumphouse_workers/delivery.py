@@ -1,20 +1,23 @@
 """The delivery pump: from the outbox into one sink."""
 
+import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 
 from pumphouse import positions
 from pumphouse.changes import Batch, Chunk
 from pumphouse.errors import Blocked
 from pumphouse.outbox import Entry
-from pumphouse.positions import Position
 from pumphouse.progress import SinkReport
 from pumphouse.session import Session
+from pumphouse.specs import SinkSpec
 from pumphouse.status import OwnerStatus
-from pumphouse.tables import Catalog, Table
+from pumphouse.tables import Table
 from pumphouse_workers.chain import Verdict, judge
 from pumphouse_workers.ledger import Ledger
 from pumphouse_workers.protocols import Sink
 from pumphouse_workers.pulse import Pulse
+from pumphouse_workers.shapes import Shapes
 
 _RESET_WAIT_SECONDS = 0.05
 _RUNNING = OwnerStatus("running")
@@ -24,21 +27,25 @@ _AWAITING_RESET = OwnerStatus(
 
 
 class Delivery:
-    def __init__(self, session: Session, sink: Sink, pulse: Pulse) -> None:
+    def __init__(self, session: Session, spec: SinkSpec, sink: Sink, pulse: Pulse) -> None:
         self._session = session
+        self._spec = spec
         self._sink = sink
         self._pulse = pulse
         checkpoint = sink.start()
-        self._ledger = Ledger(checkpoint.tables)
+        self._ledger = Ledger(checkpoint, spec.backfill)
+        pipeline = session.partition.pipeline
+        self._shapes = Shapes(pipeline, spec, sink, self._ledger, checkpoint.orders)
         self._committed = self._applied = checkpoint.position
-        self._prepared: dict[str, Table] = {}
+        #: A new sink must not begin in the middle of a transaction.
+        self._joined = checkpoint.position is not None
         self._unwritten: list[Batch] = []
         self._report: SinkReport | None = None
         self._report_is_stale = False
 
     def run(self) -> None:
         """Returns when told to stop. An open transaction is left for the sink to roll back."""
-        self._distrust_missing()
+        self._shapes.forget_missing()
         self._session.checkpoint(self._committed, report=self._ledger.report())
         while not self._pulse.stopping:
             self._pulse.touch()
@@ -49,7 +56,7 @@ class Delivery:
     def _deliver(self, entries: Sequence[Entry]) -> OwnerStatus:
         """Commits once, at the last boundary that the entries reach."""
         for entry in entries:
-            verdict = judge(entry, self._applied, bool(self._ledger.tables))
+            verdict = judge(entry, self._applied, self._ledger.can_miss_changes)
             if verdict is Verdict.SKIP:
                 continue
             if verdict is not Verdict.TAKE or not positions.is_boundary(entry.batch.through):
@@ -66,76 +73,76 @@ class Delivery:
         return _RUNNING
 
     def _take(self, batch: Batch) -> None:
-        for table in batch.tables.values():
-            self._use(table)
-        self._ledger.follow_strays(batch)
-        if (followed := batch.only(self._ledger.followed)).transactions:
-            self._unwritten.append(followed)
-        for table in followed.tables.values():
-            # The last of its strays may just have been deleted.
-            if table.qualified in self._ledger.copying and self._ledger.finish_copy(
-                table.qualified
-            ):
-                self._write(also_copying=table.qualified)
-                self._sink.end_copy(table)
+        self._joined |= positions.is_boundary(batch.after)
+        if not self._joined:
+            self._applied = batch.through
+            return
+        if batch.catalog and not self._ledger.wants_catalog(batch.through):
+            batch = replace(batch, catalog=None)
+        needed = self._shapes.needed_by(batch)
+        if needed or batch.catalog or batch.chunk or batch.unlogged:
+            self._write()
+        if any(each.changes for each in needed):
+            # All that comes before a schema change is delivered, even if the change must wait.
+            self._commit()
+            self._session.checkpoint(self._committed, self._applied, self._report)
+            self._shapes.require_approval(needed)
+
+        for name in batch.unlogged:
+            self._ledger.distrust(name)
         if batch.catalog:
-            self._take_catalog(batch.catalog, batch.through)
+            self._shapes.follow_catalog(batch.catalog, needed, batch.through)
+            self._report_is_stale = True
+        else:
+            for each in needed:
+                self._shapes.follow_log(each)
+            self._take_changes(batch)
         if batch.chunk and self._ledger.wants(batch.chunk):
             self._take_chunk(batch.chunk)
         self._applied = batch.through
 
-    def _take_catalog(self, catalog: Catalog, position: Position) -> None:
-        self._write()
-        self._distrust_missing()
-        self._ledger.take_catalog(catalog, position)
-        self._report_is_stale = True
-        for entry in catalog.entries:
-            name = entry.table.qualified
-            if name not in self._ledger.copying and entry.table != self._ledger.tables[name].table:
-                self._use(entry.table)
+    def _take_changes(self, batch: Batch) -> None:
+        self._ledger.follow_strays(batch)
+        followed = batch.only(self._ledger.followed)
+        if followed.transactions:
+            self._unwritten.append(followed)
+        for table in followed.tables.values() if self._ledger.copying else ():
+            self._begin_copy(table)
+            # The last of its strays may just have been written or deleted.
+            if self._ledger.is_complete(table.qualified):
+                self._write()
+                self._ledger.finish_copy(table.qualified)
+                self._sink.end_copy(table)
 
     def _take_chunk(self, chunk: Chunk) -> None:
-        self._write()
-        self._use(chunk.table)
-        if self._ledger.wants(chunk):
-            self._sink.write_chunk(chunk)
-            if self._ledger.take_chunk(chunk):
-                self._sink.end_copy(chunk.table)
+        self._begin_copy(chunk.table)
+        self._sink.write_chunk(chunk)
+        if self._ledger.take_chunk(chunk):
+            self._sink.end_copy(chunk.table)
 
-    def _use(self, table: Table) -> None:
-        """Makes the sink ready for rows in this shape, or stops following the table."""
-        name = table.qualified
-        if name not in self._ledger.followed:
+    def _begin_copy(self, table: Table) -> None:
+        """At a table's first chunk or change, so that one transaction does not touch them all."""
+        existing_rows = self._ledger.start_copy(table.qualified)
+        if existing_rows == "refuse" and self._sink.has_rows(table):
+            partition = self._session.partition
+            raise Blocked(
+                "target_occupied",
+                f"The sink already has rows in the target of {table.qualified}, "
+                "and a copy would delete those that the source lacks.",
+                f"Rename that table and `retry`, or agree with: pumphouse backfill "
+                f"{partition.pipeline} {shlex.quote(table.qualified)} --sink {partition.sink}",
+            )
+        if existing_rows:
+            self._sink.begin_copy(table, empty_first=existing_rows == "empty")
+
+    def _write(self) -> None:
+        if not self._unwritten:
             return
-        if self._prepared.get(name) is not table:
-            self._write()
-            state = self._ledger.tables[name]
-            fresh = state.copy is not None and not state.copy.started
-            if table.key_names != state.table.key_names and not fresh:
+        for name in self._sink.write(self._unwritten, self._ledger.copying):
+            # A sink that takes changes only is expected to lack rows that are then deleted.
+            if self._spec.backfill or self._ledger.tables[name].table.key:
                 self._ledger.distrust(name)
-                return
-            self._sink.prepare(table, state.table)
-            self._ledger.reshape(table)
-            self._prepared[name] = table
-        if self._ledger.start_copy(name):
-            self._sink.begin_copy(table)
-
-    def _distrust_missing(self) -> None:
-        """A table that was dropped at the sink is made and copied again."""
-        expected = [
-            state.table
-            for state in self._ledger.tables.values()
-            if state.copy is None or state.copy.started
-        ]
-        for table in self._sink.missing(expected):
-            self._ledger.distrust(table.qualified)
-            self._prepared.pop(table.qualified, None)
-
-    def _write(self, also_copying: str = "") -> None:
-        if self._unwritten:
-            for name in self._sink.write(self._unwritten, {*self._ledger.copying, also_copying}):
-                self._ledger.distrust(name)
-            self._unwritten = []
+        self._unwritten = []
 
     def _commit(self) -> None:
         """Does nothing inside a source transaction."""
@@ -144,10 +151,10 @@ class Delivery:
             return
         self._write()
         self._session.check_open()
-        changed = self._ledger.take_changed()
-        self._sink.commit(position, changed)
+        unsaved = self._ledger.take_unsaved()
+        self._sink.commit(position, unsaved)
         self._committed = position
-        if changed or self._report_is_stale:
+        if unsaved.tables or self._report_is_stale:
             self._report, self._report_is_stale = self._ledger.report(), False
 
     def _gap(self) -> Blocked:
@@ -155,6 +162,6 @@ class Delivery:
         return Blocked(
             "gap",
             f"The source no longer has changes that sink {partition.sink} needs.",
-            f"To copy its tables again in place, run `pumphouse remove {partition.pipeline} "
-            f"--sink {partition.sink}` and apply the pipeline's file.",
+            "To copy its tables again in place, run: "
+            f"pumphouse backfill {partition.pipeline} --sink {partition.sink}",
         )

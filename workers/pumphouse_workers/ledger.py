@@ -1,13 +1,22 @@
-"""A delivery's account of its tables: which it holds, and how far each copy is."""
+"""A delivery's account of its tables: which it follows, and how far each copy is. No I/O."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import islice
 
-from pumphouse.changes import DELETE, PATCH, TRUNCATE, Batch, Chunk, Row
+from pumphouse.changes import DELETE, PATCH, TRUNCATE, Batch, Chunk, Row, key_text
 from pumphouse.positions import Position
-from pumphouse.progress import Copy, KeyText, SinkReport, TableState
-from pumphouse.tables import Catalog, Table
+from pumphouse.progress import (
+    BackfillOrder,
+    Bookkeeping,
+    Checkpoint,
+    Copy,
+    ExistingRows,
+    KeyText,
+    SinkReport,
+    TableState,
+)
+from pumphouse.tables import Catalog, CatalogEntry, Table
 
 #: Past this, reading a table again costs less than keeping the list.
 MAX_STRAYS = 10_000
@@ -16,51 +25,79 @@ _REPORTED_COPIES = 8
 
 
 class Ledger:
-    def __init__(self, tables: dict[str, TableState]) -> None:
+    def __init__(self, checkpoint: Checkpoint, backfill: bool = True) -> None:
         self.tables: dict[str, TableState] = {}
-        #: Tables whose changes are applied. Those of the others wait for a copy.
+        #: Tables whose changes are applied.
         self.followed: set[str] = set()
         self.copying: dict[str, Copy] = {}
-        self._changed: dict[str, TableState | None] = {}
+        #: What the next commit must store.
+        self.unsaved = Bookkeeping()
+        self._backfill = backfill
         self._catalog = ""
         self._sync = 0
         self._estimates: dict[str, int] = {}
-        for name, state in sorted(tables.items()):
+        for name, state in sorted(checkpoint.tables.items()):
             self._set(name, state)
-        self._changed.clear()
+        self.unsaved.tables.clear()
+        self._orders = [each for each in checkpoint.orders if isinstance(each, BackfillOrder)]
+        for order in self._orders:
+            self._obey(order)
 
-    def take_changed(self) -> dict[str, TableState | None]:
-        changed, self._changed = self._changed, {}
-        return changed
+    @property
+    def can_miss_changes(self) -> bool:
+        """False while every table is going to be copied anyway."""
+        return bool(self.followed) or not (self._backfill or self._ordered(None))
 
-    def take_catalog(self, catalog: Catalog, position: Position) -> None:
+    def wants_catalog(self, position: Position) -> bool:
+        return all(position >= order.since for order in self._orders)
+
+    def take_unsaved(self) -> Bookkeeping:
+        unsaved, self.unsaved = self.unsaved, Bookkeeping()
+        return unsaved
+
+    def take_catalog(
+        self, catalog: Catalog, taken: Sequence[CatalogEntry], position: Position
+    ) -> None:
         """Starts a copy of each table that is new, or that changed in a way the log omits."""
-        entries = {entry.table.qualified: entry for entry in catalog.entries}
+        entries = {entry.table.qualified: entry for entry in taken}
         for name in self.tables.keys() - entries.keys():
-            self._set(name, None)
+            self.update(name, status="retired", copy=None)
         for name, entry in entries.items():
-            state = self.tables.get(name) or TableState(entry.table, marks=(), copy=None)
-            # Named by position, so that sinks that start together share their chunks.
-            copy = state.copy if set(state.marks) & set(entry.marks) else Copy(position)
-            self._set(name, TableState(state.table, entry.marks, copy))
+            state = self.tables.get(name) or self._first_state(entry.table)
+            continues = state.lineage is None or entry.lineage.continues(state.lineage)
+            self._set(name, replace(state, lineage=entry.lineage))
+            if state.status != "followed" or not continues:
+                self.copy_again(name, position)
+        self.unsaved.finished_orders += [order.id for order in self._orders]
+        self._orders = []
         self._catalog, self._sync = catalog.digest, catalog.sync
         self._estimates = {name: entry.estimated_rows for name, entry in entries.items()}
 
+    def adopt(self, table: Table) -> None:
+        """A sink that takes changes only follows a table from the first change that it sees."""
+        if not self._backfill and table.qualified not in self.tables:
+            self._set(table.qualified, self._first_state(table))
+
+    def copy_again(self, name: str, position: Position) -> None:
+        # Named by position, so that sinks that start together share their chunks.
+        self.update(name, status="followed", copy=Copy(position))
+
     def distrust(self, name: str) -> None:
         """Stops following a table until the next catalog, which starts its copy again."""
-        self._set(name, replace(self.tables[name], marks=(), copy=None))
-        self._catalog, self._sync = "", 0
+        if name in self.followed:
+            self.update(name, status="distrusted", copy=None)
+            self._catalog, self._sync = "", 0
 
-    def reshape(self, table: Table) -> None:
-        self._set(table.qualified, replace(self.tables[table.qualified], table=table))
+    def update(self, name: str, **changed: object) -> None:
+        self._set(name, replace(self.tables[name], **changed))  # type: ignore[arg-type]
 
-    def start_copy(self, name: str) -> bool:
-        """True the first time that it is called for a copy."""
-        copy = self.copying.get(name)
-        if copy is None or copy.started:
-            return False
-        self._set_copy(name, replace(copy, started=True))
-        return True
+    def start_copy(self, name: str) -> ExistingRows | None:
+        """Answers the first time that it is called for a copy."""
+        state = self.tables[name]
+        if state.copy is None or state.copy.started:
+            return None
+        self.update(name, copy=replace(state.copy, started=True), existing_rows="sweep")
+        return state.existing_rows
 
     def wants(self, chunk: Chunk) -> bool:
         copy = self.copying.get(chunk.table.qualified)
@@ -72,18 +109,21 @@ class Ledger:
         copy = self.copying[name]
         strays = set(copy.strays)
         if strays:
-            strays -= {_key_text(chunk.table, row) for row in chunk.rows}
+            strays -= {key_text(chunk.table, row) for row in (*chunk.rows, *chunk.removed)}
         rows = len(chunk.rows) + (0 if chunk.restart else copy.rows)
-        self._set_copy(name, replace(copy, cursor=chunk.end, strays=_sorted(strays), rows=rows))
+        self.update(name, copy=replace(copy, cursor=chunk.end, strays=_sorted(strays), rows=rows))
         return self.finish_copy(name)
+
+    def is_complete(self, name: str) -> bool:
+        copy = self.copying.get(name)
+        return copy is not None and copy.cursor is None and not copy.strays
 
     def finish_copy(self, name: str) -> bool:
         """Ends a copy that has nothing left to read, and says whether it did."""
-        copy = self.copying[name]
-        if copy.cursor is not None or copy.strays:
-            return False
-        self._set_copy(name, None)
-        return True
+        complete = self.is_complete(name)
+        if complete:
+            self.update(name, copy=None)
+        return complete
 
     def follow_strays(self, batch: Batch) -> None:
         """Notes rows that may have moved out of the uncopied range without their large values."""
@@ -98,10 +138,10 @@ class Ledger:
             if len(strays) > MAX_STRAYS:
                 self.distrust(table.qualified)
             else:
-                self._set_copy(table.qualified, replace(copy, strays=_sorted(strays)))
+                self.update(table.qualified, copy=replace(copy, strays=_sorted(strays)))
 
     def report(self) -> SinkReport:
-        unfinished = len(self.tables) - len(self.followed) + len(self.copying)
+        current = sum(state.status != "retired" for state in self.tables.values())
         estimated = sum(self._estimates.values())
         left = sum(
             max(0, self._estimates.get(name, 0) - copy.rows) for name, copy in self.copying.items()
@@ -113,28 +153,48 @@ class Ledger:
                 name: replace(copy, strays=copy.strays[:_REPORTED_STRAYS])
                 for name, copy in islice(self.copying.items(), _REPORTED_COPIES)
             },
-            tables=len(self.tables),
-            tables_pending=unfinished,
+            tables=current,
+            tables_pending=current - len(self.followed) + len(self.copying),
             rows_copied=estimated - left,
             rows_estimated=estimated,
         )
 
-    def _set_copy(self, name: str, copy: Copy | None) -> None:
-        self._set(name, replace(self.tables[name], copy=copy))
+    def _obey(self, order: BackfillOrder) -> None:
+        """An order stands until the next catalog, so this may happen more than once."""
+        for name in self.tables.keys() & (self.tables if order.tables is None else order.tables):
+            copy = self.copying.get(name) or Copy(order.id, cursor=None, started=True)
+            strays = _sorted({*copy.strays, *order.keys})
+            if not order.keys or len(strays) > MAX_STRAYS:
+                self.distrust(name)
+                reset = order.reset or self.tables[name].existing_rows == "empty"
+                self.update(name, existing_rows="empty" if reset else "sweep")
+            elif name in self.followed:
+                self.update(name, copy=replace(copy, strays=strays))
 
-    def _set(self, name: str, state: TableState | None) -> None:
+    def _ordered(self, name: str | None) -> list[BackfillOrder]:
+        return [
+            order
+            for order in self._orders
+            if not order.keys and (order.tables is None or name in order.tables)
+        ]
+
+    def _first_state(self, table: Table) -> TableState:
+        if orders := self._ordered(table.qualified):
+            reset = any(order.reset for order in orders)
+            return TableState(table, "distrusted", existing_rows="empty" if reset else "sweep")
+        if self._backfill:
+            return TableState(table, "distrusted", existing_rows="refuse")
+        return TableState(table, "followed")
+
+    def _set(self, name: str, state: TableState) -> None:
         if state == self.tables.get(name):
             return
-        self._changed[name] = state
-        if state is None:
-            del self.tables[name]
-        else:
-            self.tables[name] = state
-        if state and state.marks:
+        self.tables[name] = self.unsaved.tables[name] = state
+        if state.status == "followed":
             self.followed.add(name)
         else:
             self.followed.discard(name)
-        if state and state.copy:
+        if state.copy:
             self.copying[name] = state.copy
         else:
             self.copying.pop(name, None)
@@ -146,21 +206,17 @@ def _follow(
     if op == TRUNCATE:
         strays.clear()
         return
-    before = _key_text(table, old or new)
+    before = key_text(table, old or new)
     was_stray = before in strays
     strays.discard(before)
     if op == DELETE:
         return
-    after = _key_text(table, new)
+    after = key_text(table, new)
     # Once the scan is over, the sink has every row but the strays.
     if op == PATCH and (was_stray or (scanning and after != before)):
         strays.add(after)
     elif after != before:
         strays.discard(after)
-
-
-def _key_text(table: Table, row: Row) -> KeyText:
-    return tuple((row[index] or b"").decode() for index in table.key)
 
 
 def _sorted(strays: Iterable[KeyText]) -> tuple[KeyText, ...]:

@@ -4,16 +4,18 @@ A connector raises `Transient` for what will mend itself and `Blocked` for what 
 After either, its `Source` or `Sink` is closed and a new one is opened.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Protocol
+from datetime import datetime
+from typing import Protocol, TypeAlias
 
 from pumphouse.changes import Batch, Chunk
-from pumphouse.errors import Blocked
+from pumphouse.errors import Blocked, PumphouseError
 from pumphouse.fencing import Token
 from pumphouse.positions import Position
-from pumphouse.progress import Checkpoint, Copy, TableState
+from pumphouse.progress import Bookkeeping, Checkpoint, Copy, KeyText, Order
+from pumphouse.schema import SchemaChange
 from pumphouse.tables import Catalog, Table
 
 
@@ -41,8 +43,11 @@ class Source(Protocol):
     def silent_seconds(self) -> float:
         """How long `read` has heard nothing. A healthy source answers about once a second."""
 
-    def start(self, boundary: Position | None) -> Position:
-        """Starts at `boundary`, or as soon after it as the source can, and returns where."""
+    def start(self, boundary: Position | None, furthest: Position | None) -> Position:
+        """Starts at `boundary`, or as soon after it as the source can, and returns where.
+
+        No sink is beyond `furthest`. It is None until every sink has reported.
+        """
 
     def read(self, timeout_seconds: float) -> list[Batch]:
         """The next batches, each starting where the last one ended.
@@ -62,21 +67,21 @@ class Source(Protocol):
 
     def retained_bytes(self) -> int | None: ...
 
-    def examine(self) -> tuple[Catalog, list[Blocked]] | None:
+    def examine(self) -> tuple[Catalog, list[PumphouseError]] | None:
         """Starts to capture tables that now match, and lists all that are captured.
 
         Also names those that should be and cannot. None means: ask again shortly.
         """
 
-    def announce(self, catalog: Catalog) -> bool:
-        """Has `read` deliver the catalog after all that is committed now. False if it is stale."""
+    def announce(self, catalog: Catalog) -> None:
+        """Has `read` deliver the catalog after all that is committed now, if it is still true."""
+
+    def copy(self, table: str, copy: Copy) -> str | None:
+        """Reads the chunk at the copy's cursor, for `read` to deliver, or says what it awaits."""
 
     @property
-    def ready_to_copy(self) -> bool:
-        """False while a chunk is on its way through the log."""
-
-    def copy(self, table: str, copy: Copy) -> bool:
-        """Reads the chunk at the copy's cursor, for `read` to deliver. False if it must wait."""
+    def placing(self) -> bool:
+        """True while a catalog or a chunk is on its way through the log."""
 
     def close(self) -> None: ...
 
@@ -90,8 +95,16 @@ class Sink(Protocol):
     def missing(self, tables: Collection[Table]) -> list[Table]:
         """Those whose targets do not exist."""
 
-    def prepare(self, table: Table, former: Table) -> None:
-        """Creates or adapts the target. Called before a table's first write in each shape."""
+    def prepare(self, table: Table, former: Table | None) -> None:
+        """Creates the target, or takes it from the former shape to this one.
+
+        Called before a table's first write in each shape. Whatever needed approval has it.
+        """
+
+    def dry_run(self, table: Table, former: Table) -> tuple[list[str], str | None]:
+        """The statements that `prepare` would run, and why they would fail, if they would."""
+
+    def has_rows(self, table: Table) -> bool: ...
 
     def write(self, batches: Sequence[Batch], copying: Collection[str]) -> set[str]:
         """Applies changes. A table in `copying` may lack the rows that they name.
@@ -99,15 +112,15 @@ class Sink(Protocol):
         Returns the other tables that did, which are then copied again.
         """
 
-    def begin_copy(self, table: Table) -> None: ...
+    def begin_copy(self, table: Table, empty_first: bool) -> None: ...
 
     def write_chunk(self, chunk: Chunk) -> None: ...
 
     def end_copy(self, table: Table) -> None:
         """Removes the rows that neither a chunk nor a change has touched since `begin_copy`."""
 
-    def commit(self, position: Position, tables: Mapping[str, TableState | None]) -> None:
-        """Durably stores all that was written, the position and the table states that changed.
+    def commit(self, position: Position, bookkeeping: Bookkeeping) -> None:
+        """Durably stores all that was written, the position and the bookkeeping.
 
         Stores nothing if the token or the position in the sink is not the one it last saw.
         """
@@ -132,7 +145,8 @@ class SinkCheck:
     #: From the checkpoint that it holds under this pipeline's and sink's names, if any.
     pipeline_id: str | None = None
     placement: int = 1
-    #: Targets with rows that this pipeline did not put there.
+    position: Position | None = None
+    #: Tables whose targets have rows that this pipeline did not put there.
     occupied: list[str] = field(default_factory=list)
 
 
@@ -152,7 +166,40 @@ class Installer(Protocol):
     def install(self, pipeline: str, installation: Installation) -> None:
         """Safe to repeat. If a first installation fails, it leaves nothing behind."""
 
+    def renew(
+        self, pipeline: str, installation: Installation, held: Sequence[Position], force: bool
+    ) -> Position | None:
+        """Starts a new era if the source cannot go on from the sinks' positions, and says where."""
+
     def uninstall(self, pipeline_id: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class LoggedChange:
+    applied_at: datetime
+    approved_by: str | None
+    change: SchemaChange
+
+
+#: Rows with a key after the first and up to the second. None is the table's start or end.
+KeyRange: TypeAlias = tuple[KeyText | None, KeyText | None]
+
+
+class Digests(Protocol):
+    """Checksums of one table, computed in the database. Equal rows give equal ones on both sides.
+
+    In a table with no key, a row's checksum stands for its key.
+    """
+
+    def ranges(self, rows_each: int) -> Iterator[KeyRange]: ...
+
+    def buckets(self, span: KeyRange, count: int) -> dict[int, tuple[int, int]]:
+        """The rows' count and summed checksum in each bucket. A key's hash picks its bucket."""
+
+    def rows(self, span: KeyRange, count: int, buckets: Sequence[int]) -> dict[KeyText, str]: ...
+
+    def lookup(self, keys: Sequence[KeyText]) -> dict[KeyText, tuple[str, str]]:
+        """Each row's checksum, and a version that changes whenever the row is written."""
 
 
 class SourceConnector(Protocol):
@@ -166,17 +213,29 @@ class SourceConnector(Protocol):
 
     def installer(self) -> AbstractContextManager[Installer]: ...
 
-    def retained_bytes(self, pipeline_id: str) -> int | None:
-        """How much log the source keeps for a pipeline that is not reading."""
+    def tend(self, pipeline_id: str) -> int | None:
+        """For a pipeline that is not reading: keeps it harmless, and returns its retained bytes."""
+
+    def digests(self, table: Table) -> AbstractContextManager[Digests]: ...
 
     def open(self, ownership: Ownership) -> Source: ...
 
 
 class SinkConnector(Protocol):
-    """An entry point in `pumphouse.sinks`, called with a `SinkSpec` and `Secrets`."""
+    """An entry point in `pumphouse.sinks`, called with a `SinkSpec` and `Secrets`.
+
+    It is given the source's tables, and writes each to `spec.target_of` it.
+    """
 
     def check(self, pipeline: str, sink: str, tables: Sequence[Table]) -> SinkCheck:
         """Changes nothing."""
+
+    def place_orders(self, pipeline_id: str, sink: str, orders: Sequence[Order]) -> None:
+        """Stores them durably, for the next `Sink.start` to return."""
+
+    def schema_log(self, pipeline_id: str, sink: str) -> list[LoggedChange]: ...
+
+    def digests(self, pipeline: str, table: Table) -> AbstractContextManager[Digests]: ...
 
     def probe(self) -> None:
         """Raises unless a new connection works."""

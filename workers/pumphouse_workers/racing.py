@@ -20,10 +20,13 @@ def absorb(chunk: Chunk, changes: Iterable[Change]) -> Chunk:
 
     key_of = key_getter(chunk.table)
     rows = {key_of(row): row for row in chunk.rows}
+    gone = {key_of(row): row for row in chunk.removed}
     for op, _, _, old, new in changes:
         before = rows.pop(key_of(old or new), None)
+        if new:
+            gone.pop(key_of(new), None)
         if op == PATCH and before is not None:
             rows[key_of(new)] = patched(before, new)
         elif op not in (PATCH, DELETE):
             rows[key_of(new)] = new
-    return replace(chunk, rows=list(rows.values()))
+    return replace(chunk, rows=list(rows.values()), removed=list(gone.values()))

@@ -14,6 +14,7 @@ from pumphouse.fencing import Outbid
 from pumphouse.group import Group
 from pumphouse.keys import Partition
 from pumphouse.presence import Presence
+from pumphouse.schema import AwaitingApproval
 from pumphouse.session import Claim, Session
 from pumphouse.status import OwnerStatus, State
 from pumphouse_workers import connectors
@@ -29,6 +30,7 @@ _FIRST_RETRY_SECONDS = 0.05
 _MAX_RETRY_SECONDS = 1.0
 _RECHECK_SECONDS = 10
 _STALLED_SECONDS = 10
+_TEND_SECONDS = 4
 _UNKNOWN_ERROR_ATTEMPTS = 3
 
 
@@ -123,11 +125,9 @@ class Tenure:
                 with closing(source):
                     Capture(session, source, self.pulse).run()
             else:
-                sink = connectors.for_sink(claim.spec.sinks[partition.sink], secrets).open(
-                    ownership
-                )
-                with closing(sink):
-                    Delivery(session, sink, self.pulse).run()
+                spec = claim.spec.sinks[partition.sink]
+                with closing(connectors.for_sink(spec, secrets).open(ownership)) as sink:
+                    Delivery(session, spec, sink, self.pulse).run()
         except Outbid as error:
             raise session.outbid(error.stored) from None
         except PumphouseError:
@@ -168,20 +168,18 @@ class Tenure:
         self, session: Session, claim: Claim, state: State, error: Blocked | None
     ) -> None:
         """Keeps the lease, in order to show why nothing moves and how much log that holds."""
-        message, code = (str(error), error.code) if error else (None, None)
-        retained_bytes, measure_at = None, 0.0
+        status = OwnerStatus(state, str(error), error.code) if error else OwnerStatus(state)
+        if isinstance(error, AwaitingApproval):
+            status = replace(status, plans=error.plans)
+        tend_at = 0.0
         until = time.monotonic() + (_RECHECK_SECONDS if error and error.recheck else float("inf"))
         while not self.pulse.stopping and time.monotonic() < until:
             with suppress(Transient):
-                self.pulse.report(session, OwnerStatus(state, message, code, None, retained_bytes))
-            if session.partition.sink is None and time.monotonic() >= measure_at:
-                retained_bytes = self._retained_bytes(session, claim)
-                measure_at = time.monotonic() + _RECHECK_SECONDS
+                self.pulse.report(session, status)
+            if session.partition.sink is None and time.monotonic() >= tend_at:
+                tend_at = time.monotonic() + _TEND_SECONDS
+                with suppress(Blocked, Transient):
+                    source = connectors.for_source(claim.spec.source, self._settings.secrets)
+                    status = replace(status, retained_bytes=source.tend(session.pipeline_id))
+                    self.pulse.status = status
             self.pulse.sleep(1)
-
-    def _retained_bytes(self, session: Session, claim: Claim) -> int | None:
-        try:
-            source = connectors.for_source(claim.spec.source, self._settings.secrets)
-            return source.retained_bytes(session.pipeline_id)
-        except PumphouseError:
-            return None

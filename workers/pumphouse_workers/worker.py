@@ -9,6 +9,7 @@ from pumphouse import relocation
 from pumphouse.cluster import Cluster
 from pumphouse.errors import PumphouseError
 from pumphouse.group import Group
+from pumphouse_workers.job_runner import JobRunner
 from pumphouse_workers.member import Member
 from pumphouse_workers.settings import WorkerSettings
 
@@ -19,9 +20,10 @@ _LEAVE_SECONDS = 10
 
 
 class Worker:
-    def __init__(self, cluster: Cluster, settings: WorkerSettings) -> None:
+    def __init__(self, cluster: Cluster, settings: WorkerSettings, jobs: JobRunner) -> None:
         self._topology = cluster.topology
         self._settings = settings
+        self._jobs = jobs
         self._members: dict[Group, Member] = {}
         self._threads: list[threading.Thread] = []
         self._failure: Exception | None = None
@@ -41,6 +43,7 @@ class Worker:
             member.leave()
         for thread in list(self._threads):
             thread.join(max(0, deadline - time.monotonic()))
+        self._jobs.stop()
         if self._failure:
             raise self._failure
         log.info("Worker %s has left the cluster", self._settings.id)
@@ -74,4 +77,5 @@ class Worker:
                 for group in self._members.keys() - groups:
                     self._members.pop(group).leave()
                 relocation.settle(self._topology)
+                self._jobs.start_if_needed()
             time.sleep(_TOPOLOGY_SECONDS)

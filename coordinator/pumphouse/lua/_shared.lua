@@ -13,7 +13,7 @@ local function keys_of(base)
     history = base .. 'history',      -- stream of ownership changes
     outbox = base .. 'outbox',        -- stream of batches, with ids "reset-sequence"
     index = base .. 'outbox-index',   -- sorted set of "through id bytes born_ms", in text order
-    tail = base .. 'outbox-tail',     -- hash: reset, sequence, position, boundary, bytes
+    tail = base .. 'outbox-tail',     -- hash: reset, sequence, position, boundary, bytes, furthest
     committed = base .. 'committed',  -- hash: sink -> checkpoint, or '' if it has reported none
     applied = base .. 'applied',      -- hash: sink -> position, its open transaction included
     reports = base .. 'reports',      -- hash: sink -> opaque report
@@ -163,6 +163,13 @@ end
 -- Up to `count` index members whose batches end after `position`.
 local function members_after(k, position, count)
   return redis.call('ZRANGE', k.index, '(' .. position .. '!', '+', 'BYLEX', 'LIMIT', 0, count)
+end
+
+-- A sink may hold anything that was ever staged, whether or not it has said so.
+local function furthest_staged()
+  local tail = hash(keys.tail)
+  local earlier, now = tail.furthest or '', tail.position or ''
+  return before(earlier, now) and now or earlier
 end
 
 -- Drops the batches that every sink has applied.

@@ -22,5 +22,6 @@ return cjson.encode({
   leases = leases,
   committed = hash(keys.committed),
   reports = hash(keys.reports),
+  furthest = furthest_staged(),
   history = cjson.encode(redis.call('XRANGE', keys.history, '-', '+')),
 })

@@ -20,7 +20,7 @@ for sink, position in pairs(args.frozen.committed) do
   redis.call('HSET', keys.applied, sink, position)
 end
 for sink, report in pairs(args.frozen.reports) do redis.call('HSET', keys.reports, sink, report) end
-redis.call('HSET', keys.tail, 'reset', 1, 'sequence', 0, 'bytes', 0)
+redis.call('HSET', keys.tail, 'reset', 1, 'sequence', 0, 'bytes', 0, 'furthest', args.frozen.furthest)
 redis.call('HSET', keys.pipeline, 'id', from.id, 'placement', placement, 'spec', from.spec,
   'limit', from.limit, 'sync', from.sync)
 redis.call('ZADD', prefix .. 'pipelines', 0, args.pipeline)

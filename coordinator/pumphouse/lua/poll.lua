@@ -10,6 +10,7 @@ return cjson.encode({
   reset_wanted = tail.wanted ~= nil,
   tail = tail.position,
   boundary = tail.boundary,
+  furthest = furthest_staged(),
   held_bytes = tonumber(tail.bytes),
   limit_bytes = tonumber(limit),
   sync = tonumber(sync),

@@ -19,7 +19,7 @@ create trigger fence after update of nonce on pumphouse.checkpoints
 create trigger commit after update of position on pumphouse.checkpoints
   for each row execute function chaos.record('commit');
 create trigger copy after insert or update on pumphouse.tables
-  for each row when (new.state::jsonb ->> 'copy' is not null) execute function chaos.record('copy');
+  for each row when (new.state::jsonb ->> 'status' <> 'followed' or new.state::jsonb ? 'copy') execute function chaos.record('copy');
 
 alter table pumphouse.checkpoints enable always trigger fence, enable always trigger commit;
 alter table pumphouse.tables enable always trigger copy;

@@ -16,6 +16,7 @@ from pumphouse_ops.cli.files import Adopt, Files, apply_files
 from pumphouse_ops.demo import run_demo
 from pumphouse_ops.local.servers import Redis
 from pumphouse_ops.signals import cleaning_up, on_ending
+from pumphouse_workers.job_runner import JobRunner
 from pumphouse_workers.settings import WorkerSettings, default_worker_id
 from pumphouse_workers.worker import Worker
 
@@ -96,7 +97,9 @@ def worker(
     # Batches are many small objects with no cycles, which the collector would scan for nothing.
     gc.freeze()
     gc.set_threshold(200_000)
-    member = Worker(cluster, settings)
+    member = Worker(
+        cluster, settings, JobRunner(cluster.topology.home, settings.id, shared.environment())
+    )
     on_ending(member.leave)
     if pipelines:
         arguments = (cluster.admin, pipelines, shared.secrets)

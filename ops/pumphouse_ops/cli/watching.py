@@ -7,8 +7,9 @@ import typer
 from rich.live import Live
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
 
+from pumphouse import waiting
 from pumphouse.status import PartitionStatus, PipelineStatus, WorkerStatus
-from pumphouse_ops import steering, waiting
+from pumphouse_ops import steering
 from pumphouse_ops.cli import views
 from pumphouse_ops.cli.app import Json, Shared, command, err, out, print_json, say
 
@@ -19,8 +20,12 @@ Pattern = Annotated[
 ]
 
 
-def _pipelines(shared: Shared, pattern: str | None) -> list[PipelineStatus]:
-    return steering.matching(shared.admin, pattern) if pattern else list(shared.admin.pipelines())
+def chosen_pipelines(
+    shared: Shared, pattern: str | None, sink: str | None = None
+) -> list[PipelineStatus]:
+    if pattern or sink:
+        return steering.matching(shared.admin, pattern or "*", sink)
+    return list(shared.admin.pipelines())
 
 
 @command(_PANEL)
@@ -36,7 +41,9 @@ def status(
     """
 
     def look() -> tuple[list[WorkerStatus], list[PartitionStatus]]:
-        return shared.admin.workers(), steering.partitions_of(_pipelines(shared, pattern), None)
+        return shared.admin.workers(), steering.partitions_of(
+            chosen_pipelines(shared, pattern), None
+        )
 
     if watch and out.is_terminal and not as_json:
         with Live(console=out, auto_refresh=False) as live:
@@ -64,7 +71,7 @@ def history(
     """Show every change of ownership, with its cause."""
     found = (
         shared.admin.history(each.name, limit)
-        for each in _pipelines(shared, pattern)
+        for each in chosen_pipelines(shared, pattern)
         if not each.unreachable
     )
     events = sorted((event for each in found for event in each), key=lambda event: event.at)[

@@ -7,12 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TypeVar
 
+from pumphouse import waiting
 from pumphouse.cluster import Cluster
 from pumphouse.errors import PumphouseError
 from pumphouse.keys import DEFAULT_NAMESPACE
 from pumphouse.secrets import Secrets
 from pumphouse.specs import PipelineSpec
-from pumphouse_ops import applying, checking, supervisor, waiting
+from pumphouse_ops import applying, checking, supervisor
 from pumphouse_ops.local.servers import Postgres, Redis
 
 PATIENCE_SECONDS = 120

@@ -10,10 +10,9 @@ def no_fence():
     from pumphouse.session import Session
     from pumphouse_workers.sinks.postgres import checkpoints, sink
 
-    def advance(self, position, tables):
+    def advance(self, position, bookkeeping):
         self._connection.execute("update pumphouse.checkpoints set position = $1", [position])
-        for target, state in tables.items():
-            self._store(target, state)
+        self._record(bookkeeping)
 
     def read_then_forget_any_refusal(self, *arguments):
         entries = read(self, *arguments)

@@ -1,5 +1,6 @@
 """Connections whose settings cannot change the text of a value."""
 
+from collections.abc import Iterable
 from functools import cache
 from importlib.resources import files
 from typing import Any, TypeAlias
@@ -82,6 +83,8 @@ def connect(
     """In autocommit mode, with $1 placeholders, so that a % in a name needs no care."""
     parameters: dict[str, Any] = _LINK_DEFAULTS | parse_url(url)
     parameters |= {"application_name": application_name, "client_encoding": "UTF8"}
+    if "," in str(parameters.get("host")):
+        parameters.setdefault("target_session_attrs", "primary")
     if replication:
         parameters["replication"] = "database"
     pairs = sql.SQL(", ").join(
@@ -122,3 +125,8 @@ def place_of(connection: Connection) -> str:
             " current_database())",
         )
     )
+
+
+def literal_row(values: Iterable[str]) -> str:
+    """Untyped, so that each takes the type of the column that it is compared with."""
+    return f"({', '.join(map(sql.quote, values))})"

@@ -25,7 +25,11 @@ _POLICY: dict[str, tuple[str, str | None]] = {
     "57": ("unreachable", None),
     "42501": ("denied", f"Grant the privilege: `pumphouse check --sql` shows how. {_RETRY}"),
     "22": ("refused_row", f"Make the column's type at the sink take the source's values. {_RETRY}"),
-    "23": ("refused_row", f"Drop or loosen that constraint at the sink. {_RETRY}"),
+    "23": (
+        "refused_row",
+        f"Drop or loosen that constraint at the sink. {_RETRY} If a stale row is "
+        "in the way, run `pumphouse backfill --reset` for the table instead.",
+    ),
 }
 _OTHERWISE = ("error", f"The server's own log has the details. {_RETRY}")
 
@@ -79,6 +83,11 @@ def explain(error: psycopg.Error, side: Side, table: str = "") -> PumphouseError
     )
     cause = f"The {side} said{table and f' of {table}'}: {reason} (SQLSTATE {state})."
     code, remedy = _POLICY.get(state) or _POLICY.get(state[:2]) or _OTHERWISE
+    if state.startswith("22") and side == "source":
+        code, remedy = (
+            "bad_text",
+            "Correct the value that is not valid text, then run `pumphouse backfill`.",
+        )
     if remedy is None:
         return Transient(f"{side}_{code}", cause)
     return Blocked(f"{side}_{code}", cause, remedy, recheck=code == "denied" and side == "source")

@@ -2,8 +2,10 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from pumphouse.errors import Blocked
+from pumphouse.progress import Order
 from pumphouse.secrets import Secrets
 from pumphouse.specs import SinkSpec
 from pumphouse.tables import Table
@@ -15,52 +17,73 @@ from pumphouse_workers.postgres.connection import (
     place_of,
     quoted,
 )
+from pumphouse_workers.postgres.digests import PostgresDigests
 from pumphouse_workers.postgres.errors import explained
 from pumphouse_workers.postgres.eviction import application_name, evict
-from pumphouse_workers.protocols import Ownership, Sink, SinkCheck
-from pumphouse_workers.sinks.postgres import checkpoints, targets
-from pumphouse_workers.sinks.postgres.sink import PostgresSink
+from pumphouse_workers.protocols import Digests, LoggedChange, Ownership, Sink, SinkCheck
+from pumphouse_workers.sinks.postgres import checkpoints, ddl, targets
+from pumphouse_workers.sinks.postgres.sink import PostgresSink, open_connection, retarget
 
 
 class PostgresSinkConnector:
     def __init__(self, spec: SinkSpec, secrets: Secrets) -> None:
+        self._spec = spec
         self._url = secrets.resolve(spec.url)
         parse_url(self._url)
 
     @explained("sink")
     def check(self, pipeline: str, sink: str, tables: Sequence[Table]) -> SinkCheck:
-        with connect(self._url, "sink") as connection:
+        with open_connection(self._url) as connection:
             held, owners = None, {}
             if checkpoints.installed(connection):
                 owners = checkpoints.owners(connection)
                 held = connection.execute(
-                    "select pipeline_id, placement from pumphouse.checkpoints"
+                    "select pipeline_id, placement, position from pumphouse.checkpoints"
                     " where pipeline = $1 and sink = $2 order by position desc nulls last",
                     [pipeline, sink],
                 ).fetchone()
 
             problems, occupied, schemas = [], [], {"pumphouse"}
             for table in tables:
-                owner = owners.get(table.qualified)
                 try:
-                    if owner and owner != (pipeline, sink):
-                        raise checkpoints.target_taken(table.qualified, *owner)
-                    target = targets.describe(connection, table)
+                    here = retarget(self._spec, pipeline, table)
+                    owner = owners.get(here.qualified)
+                    ours = owner is not None and owner[:3] == (pipeline, sink, table.qualified)
+                    if owner and not ours and not owner[3]:
+                        raise checkpoints.target_taken(here.qualified, *owner[:3])
+                    target = targets.describe(connection, here)
                     if target is None:
-                        schemas.add(table.schema)
-                    elif not owner and _check_target(connection, table, target):
+                        schemas.add(here.schema)
+                    elif not ours and _check_target(connection, here, target):
                         occupied.append(table.qualified)
                 except Blocked as problem:
                     problems.append(problem)
             problems += _server_problems(connection, schemas)
-            pipeline_id, placement = held or (None, 1)
-            fingerprints = _fingerprints(connection)
+            pipeline_id, placement, position = held or (None, 1, None)
+            place, fingerprints = place_of(connection), _fingerprints(connection)
             return SinkCheck(
-                problems, place_of(connection), fingerprints, pipeline_id, placement, occupied
+                problems, place, fingerprints, pipeline_id, placement, position, occupied
             )
 
     def probe(self) -> None:
         connect(self._url, "sink").close()
+
+    @explained("sink")
+    def place_orders(self, pipeline_id: str, sink: str, orders: Sequence[Order]) -> None:
+        with open_connection(self._url) as connection:
+            checkpoints.place_orders(connection, pipeline_id, sink, orders)
+
+    @explained("sink")
+    def schema_log(self, pipeline_id: str, sink: str) -> list[LoggedChange]:
+        with connect(self._url, "sink") as connection:
+            installed = checkpoints.installed(connection)
+            return checkpoints.schema_log(connection, pipeline_id, sink) if installed else []
+
+    @contextmanager
+    def digests(self, pipeline: str, table: Table) -> Iterator[Digests]:
+        name = targets.name_of(retarget(self._spec, pipeline, table))
+        with connect(self._url, "sink") as connection:
+            yield PostgresDigests(connection, "sink", name, table)
 
     @explained("sink")
     def forget(self, pipeline_id: str, sink: str) -> None:
@@ -70,7 +93,7 @@ class PostgresSinkConnector:
                 checkpoints.forget(connection, pipeline_id, sink)
 
     def open(self, ownership: Ownership) -> Sink:
-        return PostgresSink(self._url, ownership)
+        return PostgresSink(self._spec, self._url, ownership)
 
 
 def _check_target(connection: Connection, table: Table, target: targets.Target) -> bool:
@@ -83,7 +106,8 @@ def _check_target(connection: Connection, table: Table, target: targets.Target) 
             "Grant it:",
             sql=f"GRANT SELECT, INSERT, UPDATE, DELETE ON {name} TO {user};",
         )
-    targets.adapt(table, table, target)
+    targets.check_no_cascade(connection, table, target)
+    ddl.adapt(table, None, target)
     return bool(one(connection, f"select exists (select from {name})"))
 
 

@@ -1,20 +1,24 @@
 """The fence and the checkpoint, in the sink's own schema `pumphouse`."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 
 from pydantic import TypeAdapter
 
 from pumphouse.errors import Blocked, Transient, UnknownFormat
 from pumphouse.fencing import Outbid, Token
 from pumphouse.positions import Position
-from pumphouse.progress import Checkpoint, TableState
-from pumphouse_workers.postgres.connection import Connection, one, query, quoted
-from pumphouse_workers.protocols import Ownership
+from pumphouse.progress import Bookkeeping, Checkpoint, Order, TableState
+from pumphouse.schema import SchemaChange
+from pumphouse.tables import Table
+from pumphouse_workers.postgres.connection import Connection, one, query
+from pumphouse_workers.protocols import LoggedChange, Ownership
+from pumphouse_workers.sinks.postgres.type_ddl import schema_statements
 
 CHECKPOINT_FORMAT = 1
 
-_STATE = TypeAdapter(TableState)
+_STATE, _CHANGE = TypeAdapter(TableState), TypeAdapter(SchemaChange)
+_ORDER = TypeAdapter[Order](Order)
 _DDL_LOCK = int.from_bytes(b"pumpsink")
 _MINE = "pipeline_id = $1 and sink = $2"
 
@@ -33,34 +37,71 @@ def notes_table(target: str) -> str:
     return f"pumphouse.copy_{hashlib.sha256(target.encode()).hexdigest()[:24]}"
 
 
-def owners(connection: Connection) -> dict[str, tuple[str, str]]:
-    """The pipeline's and the sink's name for each target."""
+def owners(connection: Connection) -> dict[str, tuple[str, str, str, bool]]:
+    """For each target: the pipeline's, the sink's and the source table's name, and if retired."""
     rows = connection.execute(
-        "select target, pipeline, sink from pumphouse.tables"
+        "select target, pipeline, sink, source, retired from pumphouse.tables"
         " join pumphouse.checkpoints using (pipeline_id, sink)"
     )
-    return {target: (pipeline, sink) for target, pipeline, sink in rows}
+    return {row[0]: row[1:] for row in rows}
 
 
-def target_taken(target: str, pipeline: str, sink: str) -> Blocked:
+def target_taken(target: str, pipeline: str, sink: str, source: str) -> Blocked:
     return Blocked(
         "target_taken",
-        f"Table {target} at the sink is already written by sink {sink} of pipeline {pipeline}.",
-        "Remove that one, or use another database.",
+        f"Table {target} at the sink is already written by sink {sink} of pipeline {pipeline}, "
+        f"from {source}.",
+        'Give one of them another `target`, such as "{pipeline}.{table}".',
     )
+
+
+def install(connection: Connection) -> None:
+    if installed(connection):
+        return
+    with connection.transaction():
+        lock_for_ddl(connection)
+        for statement in schema_statements(connection, "pumphouse"):
+            connection.execute(statement)
+        connection.execute(query(__package__, "create_bookkeeping"))
+
+
+def place_orders(
+    connection: Connection, pipeline_id: str, sink: str, orders: Sequence[Order]
+) -> None:
+    install(connection)
+    with connection.transaction():
+        for order in orders:
+            connection.execute(
+                "insert into pumphouse.orders values ($1, $2, $3, $4) on conflict do nothing",
+                [pipeline_id, sink, order.id, _ORDER.dump_json(order).decode()],
+            )
+
+
+def schema_log(connection: Connection, pipeline_id: str, sink: str) -> list[LoggedChange]:
+    rows = connection.execute(
+        f"select applied_at, approved_by, change from pumphouse.schema_changes where {_MINE}"
+        " order by number",
+        [pipeline_id, sink],
+    )
+    return [LoggedChange(at, by, _CHANGE.validate_python(change)) for at, by, change in rows]
 
 
 def forget(connection: Connection, pipeline_id: str, sink: str) -> None:
+    """The record of schema changes stays."""
     with connection.transaction():
+        for table in ("checkpoints", "orders"):
+            connection.execute(f"delete from pumphouse.{table} where {_MINE}", [pipeline_id, sink])
         for (target,) in connection.execute(
-            f"select target from pumphouse.tables where {_MINE}", [pipeline_id, sink]
+            f"delete from pumphouse.tables where {_MINE} returning target", [pipeline_id, sink]
         ).fetchall():
             connection.execute(f"drop table if exists {notes_table(target)}")
-        connection.execute(f"delete from pumphouse.checkpoints where {_MINE}", [pipeline_id, sink])
 
 
 class CheckpointRow:
-    def __init__(self, connection: Connection, ownership: Ownership) -> None:
+    def __init__(
+        self, connection: Connection, ownership: Ownership, target_of: Callable[[Table], str]
+    ) -> None:
+        self._target_of = target_of
         self._connection = connection
         self._ownership = ownership
         self._key = [ownership.pipeline_id, ownership.sink]
@@ -70,7 +111,7 @@ class CheckpointRow:
 
     def fence(self) -> Checkpoint:
         """Writes our token, after which no earlier owner can commit, and reads the checkpoint."""
-        self._install()
+        install(self._connection)
         execute = self._connection.execute
         with self._connection.transaction():
             execute(
@@ -95,11 +136,26 @@ class CheckpointRow:
                 f" where {_MINE}",
                 [*self._key, *self._token],
             )
-            states = execute(f"select target, state from pumphouse.tables where {_MINE}", self._key)
-            tables = {target: _STATE.validate_json(state) for target, state in states}
-        return Checkpoint(self._position, tables)
+            orders = execute(f"select body from pumphouse.orders where {_MINE}", self._key)
+            return Checkpoint(
+                self._position, self._tables(), [_ORDER.validate_json(body) for (body,) in orders]
+            )
 
-    def advance(self, position: Position, tables: Mapping[str, TableState | None]) -> None:
+    def _tables(self) -> dict[str, TableState]:
+        """A table whose `target` has changed is new again."""
+        tables, execute = {}, self._connection.execute
+        for target, text in execute(
+            f"select target, state from pumphouse.tables where {_MINE}", self._key
+        ).fetchall():
+            state = _STATE.validate_json(text)
+            if target == self._target_of(state.table):
+                tables[state.table.qualified] = state
+            else:
+                execute("delete from pumphouse.tables where target = $1", [target])
+                execute(f"drop table if exists {notes_table(target)}")
+        return tables
+
+    def advance(self, position: Position, bookkeeping: Bookkeeping) -> None:
         """Compare-and-set, inside the transaction that holds the data."""
         moved = self._connection.execute(
             f"update pumphouse.checkpoints set position = $7 where {_MINE}"
@@ -109,35 +165,35 @@ class CheckpointRow:
         if moved.rowcount != 1:
             raise Transient("fenced", "The sink has another owner, or another checkpoint.")
         self._position = position
-        for target, state in tables.items():
-            self._store(target, state)
+        self._record(bookkeeping)
 
-    def _store(self, target: str, state: TableState | None) -> None:
+    def _record(self, bookkeeping: Bookkeeping) -> None:
         execute = self._connection.execute
-        if state is None:
+        # Retired ones first, since another table may be taking their target.
+        for state in sorted(bookkeeping.tables.values(), key=lambda each: each.status != "retired"):
+            self._store(state)
+        for order_id in bookkeeping.finished_orders:
             execute(
-                f"delete from pumphouse.tables where {_MINE} and target = $3", [*self._key, target]
+                f"delete from pumphouse.orders where {_MINE} and id = $3", [*self._key, order_id]
             )
-            execute(f"drop table if exists {notes_table(target)}")
-        elif not execute(
-            "insert into pumphouse.tables as t (pipeline_id, sink, target, state)"
-            " values ($1, $2, $3, $4) on conflict (target) do update set state = $4"
-            " where (t.pipeline_id, t.sink) = ($1, $2)",
-            [*self._key, target, _STATE.dump_json(state).decode()],
-        ).rowcount:
-            raise target_taken(target, *owners(self._connection)[target])
+        for applied in bookkeeping.schema_changes:
+            execute(
+                "insert into pumphouse.schema_changes (pipeline_id, sink, approved_by, change)"
+                " values ($1, $2, $3, $4)",
+                [*self._key, applied.approved_by, _CHANGE.dump_json(applied.change).decode()],
+            )
 
-    def _install(self) -> None:
-        if installed(self._connection):
-            return
-        with self._connection.transaction():
-            lock_for_ddl(self._connection)
-            ensure_schema(self._connection, "pumphouse")
-            self._connection.execute(query(__package__, "create_bookkeeping"))
-
-
-def ensure_schema(connection: Connection, name: str) -> None:
-    """Looks first, since even CREATE SCHEMA IF NOT EXISTS needs the privilege to create."""
-    if not one(connection, "select exists (select from pg_namespace where nspname = $1)", name):
-        lock_for_ddl(connection)
-        connection.execute(f"create schema if not exists {quoted(name)}")
+    def _store(self, state: TableState) -> None:
+        target, retired = self._target_of(state.table), state.status == "retired"
+        text = _STATE.dump_json(state, exclude_defaults=True).decode()
+        stored = self._connection.execute(
+            "insert into pumphouse.tables as t (pipeline_id, sink, source, target, retired, state)"
+            " values ($1, $2, $3, $4, $5, $6) on conflict (target) do update"
+            " set pipeline_id = $1, sink = $2, source = $3, retired = $5, state = $6"
+            " where (t.pipeline_id, t.sink, t.source) = ($1, $2, $3) or t.retired",
+            [*self._key, state.table.qualified, target, retired, text],
+        )
+        if not stored.rowcount and not retired:
+            raise target_taken(target, *owners(self._connection)[target][:3])
+        if stored.rowcount and retired:
+            self._connection.execute(f"drop table if exists {notes_table(target)}")

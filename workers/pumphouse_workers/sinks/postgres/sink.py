@@ -1,26 +1,34 @@
 """The PostgreSQL `Sink`: data, fence and checkpoint commit in one transaction."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 import psycopg
 from psycopg.pq import TransactionStatus
 
 from pumphouse.changes import Batch, Change, Chunk
-from pumphouse.errors import Transient
+from pumphouse.errors import Blocked, Transient
 from pumphouse.positions import Position
-from pumphouse.progress import Checkpoint, TableState
+from pumphouse.progress import Bookkeeping, Checkpoint
+from pumphouse.specs import SinkSpec
 from pumphouse.tables import Table
-from pumphouse_workers.postgres.connection import connect
+from pumphouse_workers.postgres.connection import Connection, connect, quoted
 from pumphouse_workers.postgres.errors import explain, explained
 from pumphouse_workers.postgres.eviction import application_name, evict
 from pumphouse_workers.protocols import Ownership
 from pumphouse_workers.sinks.postgres import targets
 from pumphouse_workers.sinks.postgres.checkpoints import CheckpointRow
+from pumphouse_workers.sinks.postgres.reshaper import Reshaper
 from pumphouse_workers.sinks.postgres.statements import HELD_TO_THE_INDEX
 from pumphouse_workers.sinks.postgres.table_writer import TableWriter
 
+T = TypeVar("T")
+
+_MAX_NAME_BYTES = 63
 # Stronger settings, such as remote_apply, are kept.
 _DURABLE = """
 select set_config('synchronous_commit', 'on', false)
@@ -28,37 +36,69 @@ where current_setting('synchronous_commit') in ('off', 'local', 'remote_write')
 """
 
 
+def open_connection(url: str, name: str = "pumphouse") -> Connection:
+    connection = connect(url, "sink", name, HELD_TO_THE_INDEX)
+    with explained("sink"):
+        connection.execute(_DURABLE)
+        # As in PostgreSQL's own replication, triggers and foreign keys have run at the source.
+        with suppress(psycopg.errors.InsufficientPrivilege):
+            connection.execute("set session_replication_role = replica")
+    return connection
+
+
+def retarget(spec: SinkSpec, pipeline: str, table: Table) -> Table:
+    """The table under the name that it has at the sink."""
+    schema, name = spec.target_of(pipeline, table)
+    if max(len(schema.encode()), len(name.encode())) > _MAX_NAME_BYTES or schema == "pumphouse":
+        raise Blocked(
+            "bad_target",
+            f"The target of {table.qualified} would be {schema}.{name}, which is reserved "
+            f"or has a part longer than {_MAX_NAME_BYTES} bytes.",
+            "Change the sink's `target`.",
+        )
+    return replace(table, schema=schema, name=name)
+
+
 class PostgresSink:
-    def __init__(self, url: str, ownership: Ownership) -> None:
+    def __init__(self, spec: SinkSpec, url: str, ownership: Ownership) -> None:
         self._ownership = ownership
         self._name = application_name(ownership.pipeline_id, ownership.sink)
-        self._connection = connect(url, "sink", self._name, HELD_TO_THE_INDEX)
-        self._row = CheckpointRow(self._connection, ownership)
+        self._connection = open_connection(url, self._name)
+        self._target = partial(retarget, spec, ownership.pipeline)
+        self._row = CheckpointRow(
+            self._connection, ownership, lambda table: self._target(table).qualified
+        )
+        self._reshaper = Reshaper(self._connection, partial(open_connection, url, self._name))
         self._writers: dict[str, TableWriter] = {}
         self._writing = ""
 
     @explained("sink")
     def start(self) -> Checkpoint:
-        self._connection.execute(_DURABLE)
-        # As in PostgreSQL's own replication, triggers and foreign keys have run at the source.
-        with suppress(psycopg.errors.InsufficientPrivilege):
-            self._connection.execute("set session_replication_role = replica")
         evict(self._connection, self._name, self._ownership.confirm)
         return self._row.fence()
 
     @explained("sink")
     def missing(self, tables: Collection[Table]) -> list[Table]:
-        by_name = {targets.name_of(table): table for table in tables}
+        by_name = {targets.name_of(self._target(table)): table for table in tables}
         rows = self._connection.execute(
             "select name from unnest($1::text[]) as name where to_regclass(name) is null",
             [list(by_name)],
         )
         return [by_name[name] for (name,) in rows]
 
-    def prepare(self, table: Table, former: Table) -> None:
+    def prepare(self, table: Table, former: Table | None) -> None:
         with self._in_transaction(table.qualified):
-            target = targets.prepare(self._connection, table, former)
-            self._writers[table.qualified] = TableWriter(self._connection, table, target)
+            here = self._target(table)
+            target = self._reshaper.prepare(here, former)
+            self._writers[table.qualified] = TableWriter(self._connection, here, target)
+
+    @explained("sink")
+    def dry_run(self, table: Table, former: Table) -> tuple[list[str], str | None]:
+        return self._reshaper.dry_run(self._target(table), former)
+
+    def has_rows(self, table: Table) -> bool:
+        with self._in_transaction(table.qualified):
+            return self._writers[table.qualified].has_rows()
 
     def write(self, batches: Sequence[Batch], copying: Collection[str]) -> set[str]:
         with self._in_transaction():
@@ -99,29 +139,46 @@ class PostgresSink:
     def _apply(
         self, by_table: Mapping[str, list[Change]], copying: Collection[str], careful: bool
     ) -> set[str]:
-        diverged = set()
-        with self._connection.transaction():
+        def apply_all() -> set[str]:
+            diverged = set()
             for name, changes in by_table.items():
                 self._writing = name
                 if not self._writers[name].apply(changes, name in copying, careful):
                     diverged.add(name)
-        return diverged
+            return diverged
 
-    def begin_copy(self, table: Table) -> None:
+        return self._under_savepoint(apply_all)
+
+    def _under_savepoint(self, write: Callable[[], T]) -> T:
+        """The log does not say when a NOT NULL was dropped for a while. A NULL from it does."""
+        while True:
+            try:
+                with self._connection.transaction():
+                    return write()
+            except psycopg.errors.NotNullViolation as error:
+                table, name = self._writers[self._writing].table, error.diag.column_name
+                mirrored = any(each.name == name and each.not_null for each in table.columns)
+                if not name or not mirrored or name in table.key_names:
+                    raise
+                self._connection.execute(
+                    f"alter table {targets.name_of(table)} alter {quoted(name)} drop not null"
+                )
+
+    def begin_copy(self, table: Table, empty_first: bool) -> None:
         with self._in_transaction(table.qualified):
-            self._writers[table.qualified].begin_copy()
+            self._writers[table.qualified].begin_copy(empty_first)
 
     def write_chunk(self, chunk: Chunk) -> None:
         with self._in_transaction(chunk.table.qualified):
-            self._writers[chunk.table.qualified].write_chunk(chunk)
+            self._under_savepoint(lambda: self._writers[chunk.table.qualified].write_chunk(chunk))
 
     def end_copy(self, table: Table) -> None:
         with self._in_transaction(table.qualified):
             self._writers[table.qualified].end_copy()
 
-    def commit(self, position: Position, tables: Mapping[str, TableState | None]) -> None:
+    def commit(self, position: Position, bookkeeping: Bookkeeping) -> None:
         with self._in_transaction():
-            self._row.advance(position, tables)
+            self._row.advance(position, bookkeeping)
             self._connection.commit()
 
     def close(self) -> None:

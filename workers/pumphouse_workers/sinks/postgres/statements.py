@@ -29,12 +29,9 @@ class Statements:
         found = [target.columns[column.name] for column in table.columns]
         self._casts = [column.cast for column in found]
         self._types = [column.type for column in found]
-        self._all = [index for index, column in enumerate(found) if not column.computed]
-        self._updatable = [
-            index
-            for index in self._all
-            if index not in table.key and not found[index].always_identity
-        ]
+        self._all = range(len(found))
+        self._settable = [index for index in self._all if not found[index].always_identity]
+        self._updatable = [index for index in self._settable if index not in table.key]
         operators = target.key_operators(table) or {}
         self._equals = {index: operators[table.columns[index].name] for index in table.key}
 
@@ -48,15 +45,15 @@ class Statements:
     def insert(self, rows: Collection[Row]) -> None:
         if not rows:
             return
-        if len(self._all) < len(self._names):
-            rows = [[row[index] for index in self._all] for row in rows]
         statement = f"copy {self._name} ({self._list(self._all)}) from stdin"
         with self._connection.cursor().copy(statement) as copy:
             copy.write(copy_block(rows))
 
-    def upsert(self, rows: Collection[Row]) -> None:
+    def upsert(self, rows: Collection[Row], copying: bool) -> None:
+        """A copy may find a key that is equal and spelt otherwise, as 1.0 is to 1."""
         values = ", ".join(map(self._value, self._all))
-        self._run(self._upsert(f"select {values} from {_arrays(self._all)}"), rows, self._all)
+        statement = self._upsert(f"select {values} from {_arrays(self._all)}", copying)
+        self._run(statement, rows, self._all)
 
     def delete(self, rows: Collection[Row]) -> None:
         statement = f"delete from {self._only} t using {_arrays(self._key)} where {self._matches()}"
@@ -95,7 +92,7 @@ class Statements:
         )
 
     def put_back(self) -> None:
-        self._connection.execute(self._upsert(f"select * from pg_temp.{self._aside}"))
+        self._connection.execute(self._upsert(f"select * from pg_temp.{self._aside}", True))
         self._connection.execute(f"drop table pg_temp.{self._aside}")
 
     def note(self, rows: Collection[Row]) -> None:
@@ -140,8 +137,9 @@ class Statements:
     def _aside(self) -> str:
         return self.notes.partition(".")[2]
 
-    def _upsert(self, select: str) -> str:
-        sets = ", ".join(f"{self._names[i]} = excluded.{self._names[i]}" for i in self._updatable)
+    def _upsert(self, select: str, with_key: bool) -> str:
+        updated = self._settable if with_key else self._updatable
+        sets = ", ".join(f"{self._names[i]} = excluded.{self._names[i]}" for i in updated)
         action = f"update set {sets}" if sets else "nothing"
         return (
             f"insert into {self._name} as t ({self._list(self._all)}) overriding system value"

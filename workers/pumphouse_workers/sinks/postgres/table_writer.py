@@ -16,7 +16,7 @@ _Patches = dict[tuple[int, ...], list[tuple[Row, Row]]]
 class TableWriter:
     def __init__(self, connection: Connection, table: Table, target: Target) -> None:
         self._connection = connection
-        self._table = table
+        self.table = table
         self._sql = Statements(connection, table, target)
         self._noting: bool = one(connection, "select to_regclass($1) is not null", self._sql.notes)
 
@@ -25,20 +25,26 @@ class TableWriter:
 
         `careful` allows for rows that are at the sink although the source had none.
         """
-        if self._table.key:
-            return self._apply_keyed(NetEffect(self._table, changes), copying, careful)
+        if self.table.key:
+            return self._apply_keyed(NetEffect(self.table, changes), copying, careful)
         return self._apply_keyless(NetRows(changes), copying)
 
-    def begin_copy(self) -> None:
+    def has_rows(self) -> bool:
+        return self._sql.has_rows()
+
+    def begin_copy(self, empty_first: bool) -> None:
         self._drop_notes()
+        if empty_first:
+            self._sql.clear()
         # A keyed target that starts empty can hold no row that the source lacks.
-        self._noting = not self._table.key or self._sql.has_rows()
+        self._noting = not self.table.key or self._sql.has_rows()
         if self._noting:
             self._connection.execute(f"create table {self._sql.notes} (noted text not null)")
 
     def write_chunk(self, chunk: Chunk) -> None:
-        if self._table.key:
-            self._sql.upsert(chunk.rows)
+        if self.table.key:
+            self._sql.delete(chunk.removed)
+            self._sql.upsert(chunk.rows, copying=True)
             if self._noting:
                 self._sql.note(chunk.rows)
             return
@@ -50,7 +56,7 @@ class TableWriter:
     def end_copy(self) -> None:
         if not self._noting:
             return
-        if self._table.key:
+        if self.table.key:
             self._sql.remove_unnoted()
         else:
             self._sql.remove_noted()
@@ -71,8 +77,11 @@ class TableWriter:
             found += self._sql.update([row for _, row in patches], unchanged)
         if moved:
             self._sql.put_back()
-        self._sql.upsert(net.upserts.values())
-        (self._sql.upsert if copying or careful else self._sql.insert)(net.inserts.values())
+        self._sql.upsert(net.upserts.values(), copying)
+        if copying or careful:
+            self._sql.upsert(net.inserts.values(), copying)
+        else:
+            self._sql.insert(net.inserts.values())
 
         if copying and self._noting:
             patched = [row for _, row in net.patches.values()]

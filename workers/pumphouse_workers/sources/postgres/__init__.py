@@ -6,15 +6,17 @@ from contextlib import contextmanager
 from pumphouse.errors import Blocked
 from pumphouse.secrets import Secrets
 from pumphouse.specs import SourceSpec
-from pumphouse_workers.postgres.connection import connect, parse_url, place_of
+from pumphouse.tables import Table
+from pumphouse_workers.postgres.connection import connect, parse_url, place_of, quoted
+from pumphouse_workers.postgres.digests import PostgresDigests
 from pumphouse_workers.postgres.errors import explained
-from pumphouse_workers.protocols import Installer, Ownership, Source, SourceCheck
+from pumphouse_workers.protocols import Digests, Installer, Ownership, Source, SourceCheck
 from pumphouse_workers.sources.postgres import preflight
 from pumphouse_workers.sources.postgres.catalog import CatalogReader
 from pumphouse_workers.sources.postgres.installer import PostgresInstaller
 from pumphouse_workers.sources.postgres.publication import Publication, records
 from pumphouse_workers.sources.postgres.replication import Replication
-from pumphouse_workers.sources.postgres.source import PostgresSource
+from pumphouse_workers.sources.postgres.source import SETTINGS, PostgresSource
 
 _INSTALL_LOCK = int.from_bytes(b"pumphous")
 
@@ -58,10 +60,18 @@ class PostgresSourceConnector:
             yield PostgresInstaller(connection, self._url, self._spec.patterns)
 
     @explained("source")
-    def retained_bytes(self, pipeline_id: str) -> int | None:
-        with connect(self._url, "source") as connection:
-            slot = Publication(connection, pipeline_id).slot()
+    def tend(self, pipeline_id: str) -> int | None:
+        with connect(self._url, "source", settings=SETTINGS) as connection:
+            publication = Publication(connection, pipeline_id)
+            # A published table that has lost its key makes the application's writes fail.
+            publication.reconcile(CatalogReader(connection), self._spec.patterns, adding=False)
+            slot = publication.slot()
             return slot.retained_bytes if slot else None
+
+    @contextmanager
+    def digests(self, table: Table) -> Iterator[Digests]:
+        with connect(self._url, "source") as connection:
+            yield PostgresDigests(connection, "source", quoted(table.schema, table.name), table)
 
     def open(self, ownership: Ownership) -> Source:
         return PostgresSource(self._spec, self._url, ownership)

@@ -2,17 +2,23 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from pydantic import TypeAdapter
 
 from pumphouse.names import TablePattern, qualified
-from pumphouse.tables import CatalogEntry, Column, GeneratedColumn, Table, UserType
+from pumphouse.tables import CatalogEntry, Column, GeneratedColumn, Lineage, Table
 from pumphouse_workers.postgres.connection import Connection, query, quoted
-from pumphouse_workers.sources.postgres.pgoutput import Relation
+from pumphouse_workers.postgres.user_types import UserTypes
 
-_FIRST_USER_OID = 16384
+_FAMILY = """
+with recursive family (oid, parent) as (
+  select $1::oid, null::oid
+  union all
+  select inhrelid, inhparent from pg_inherits join family on inhparent = family.oid)
+select * from family
+"""
 
 
 @dataclass(frozen=True)
@@ -23,7 +29,12 @@ class Attribute:
     type_oid: int
     type_modifier: int
     version: str
-    generated: str | None
+    collation: int
+    not_null: bool
+    generated: bool
+    #: Its default, or what it is generated as.
+    expression: str | None
+    old_value: str | None
 
 
 @dataclass(frozen=True)
@@ -42,10 +53,15 @@ class SourceTable:
     owned: bool
     readable: bool
     row_security: bool
+    #: Dropped ones included.
+    attributes_ever: int
     attributes: list[Attribute]
     key: list[int] | None
     operator_schemas: list[str]
     leaves: list["SourceTable"] = field(default_factory=list)
+    #: For a partition: how it hangs in its root, and whether it has hung there since it was made.
+    links: tuple[str, ...] = ()
+    born_attached: bool = False
 
     @property
     def qualified(self) -> str:
@@ -62,7 +78,7 @@ class SourceTable:
 
     @property
     def stored(self) -> list[Attribute]:
-        return [attribute for attribute in self.attributes if attribute.generated is None]
+        return [attribute for attribute in self.attributes if not attribute.generated]
 
     @property
     def key_names(self) -> list[str]:
@@ -78,7 +94,7 @@ class CatalogReader:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._types: dict[int, tuple[UserType, ...]] = {}
+        self.types = UserTypes(connection)
 
     def matching(self, patterns: Sequence[TablePattern]) -> tuple[list[SourceTable], list[str]]:
         """The tables that match, a partitioned one as one table, and every table's name."""
@@ -101,7 +117,7 @@ class CatalogReader:
                 members[top].append(oid)
         described = self.describe([oid for family in members.values() for oid in family])
         tables = [
-            replace(described[top], leaves=_leaves(described, top, family))
+            self._with_leaves(described, parents, top, family)
             for top, family in members.items()
             if top in described
         ]
@@ -112,84 +128,89 @@ class CatalogReader:
         rows = self._connection.execute(query(__package__, "describe_tables"), [list(oids)])
         return {table.oid: table for (row,) in rows if (table := _SOURCE_TABLE.validate_json(row))}
 
+    def with_partitions(self, oid: int) -> SourceTable | None:
+        table = self.describe([oid]).get(oid)
+        if table is None or table.kind != "p":
+            return table
+        parents: dict[int, int | None] = dict(self._connection.execute(_FAMILY, [oid]).fetchall())
+        return self._with_leaves(self.describe(parents) | {oid: table}, parents, oid, list(parents))
+
     def shape(self, source: SourceTable) -> Table:
         names = [attribute.name for attribute in source.stored]
+        # A partitioned table has no rows of its own, so only its partitions know these.
+        old_values = {
+            each.name: each.old_value
+            for part in (source, *source.leaves)
+            for each in part.attributes
+            if each.old_value is not None
+        }
         return Table(
             schema=source.namespace,
             name=source.name,
-            columns=tuple(Column(each.name, each.type, each.number) for each in source.stored),
+            columns=tuple(
+                Column(
+                    each.name,
+                    self.types.name(each.type_oid, each.type),
+                    each.number,
+                    each.not_null,
+                    each.expression,
+                    old_values.get(each.name),
+                )
+                for each in source.stored
+            ),
             key=tuple(names.index(name) for name in source.key_names if name in names),
             generated=tuple(
-                GeneratedColumn(each.name, each.type, each.generated, each.number)
+                GeneratedColumn(each.name, each.type, each.expression, each.number)
                 for each in source.attributes
-                if each.generated is not None
+                if each.generated and each.expression
             ),
-            types=self._user_types(each.type_oid for each in source.attributes),
+            types=self.types.needed_by(each.type_oid for each in source.attributes),
+            id=source.oid,
         )
 
     def entry(self, source: SourceTable, membership_oid: int) -> CatalogEntry:
         """`membership_oid` is new each time that the table is added to the publication."""
-        names = [(each.number, each.name) for each in source.attributes]
-        base = (membership_oid, names, source.key)
-        if source.kind == "p":
-            # Attaching, detaching or truncating a partition logs no rows.
-            variants: list[object] = [[(leaf.oid, leaf.file) for leaf in source.leaves]]
-        else:
-            # TRUNCATE and VACUUM FULL change the file alone. A rewrite changes a column too.
-            variants = [source.file, [each.version for each in source.attributes]]
-        marks = [hashlib.sha256(repr((base, each)).encode()).hexdigest()[:16] for each in variants]
+        # A copy's cursor means nothing once the key's order has changed.
+        order = [each.collation for each in source.attributes if each.number in (source.key or ())]
+        base = (membership_oid, source.key, order)
+        # TRUNCATE and VACUUM FULL change the file alone. A rewrite changes a column too.
+        marks = (
+            _mark(base, source.file),
+            _mark(base, [each.version for each in source.attributes]),
+        )
+        parts = {
+            _mark(leaf.oid, leaf.file, leaf.links): leaf.born_attached for leaf in source.leaves
+        }
+        lineage = Lineage(
+            marks,
+            parts=tuple(part for part, born in parts.items() if not born),
+            born_parts=tuple(part for part, born in parts.items() if born),
+        )
         rows = sum(each.estimated_rows for each in source.leaves or [source])
-        return CatalogEntry(self.shape(source), tuple(marks), rows)
+        return CatalogEntry(self.shape(source), lineage, rows)
 
-    def shape_in_log(self, relation: Relation) -> Table:
-        """The log's word on names, types and key, with what only the catalog knows.
-
-        The catalog may be newer than the log, or have lost the table.
-        """
-        source = self.describe([relation.oid]).get(relation.oid)
-        known = {each.name: each for each in source.stored} if source else {}
-        type_names = self._connection.execute(
-            "select coalesce(nullif(format_type(type, modifier), '???'), 'text')"
-            " from unnest($1::oid[], $2::int[]) as t (type, modifier)",
-            [list(relation.type_oids), list(relation.type_modifiers)],
-        )
-        columns = tuple(
-            Column(name, type_name, known[name].number if name in known else 0)
-            for name, (type_name,) in zip(relation.columns, type_names, strict=True)
-        )
-        key = source.key_names if source else []
-        # With FULL identity the log flags every column, so only the catalog knows the key.
-        if relation.identity != "f" and set(key) != set(relation.key):
-            key = list(relation.key)
-        if not set(key) <= set(relation.columns):
-            key = []
-        current = self.shape(source) if source else None
-        same = current is not None and current.columns == columns
-        return Table(
-            schema=relation.namespace,
-            name=relation.name,
-            columns=columns,
-            key=tuple(relation.columns.index(name) for name in key),
-            generated=current.generated if same and current else (),
-            types=current.types if same and current else self._user_types(relation.type_oids),
-        )
-
-    def _user_types(self, oids: Iterable[int | None]) -> tuple[UserType, ...]:
-        """Each after those that it is built from."""
-        found = [self._user_type(oid) for oid in oids if oid and oid >= _FIRST_USER_OID]
-        return tuple(dict.fromkeys(each for types in found for each in types))
-
-    def _user_type(self, oid: int) -> tuple[UserType, ...]:
-        if oid not in self._types:
-            self._types[oid] = ()
-            row = self._connection.execute(query(__package__, "describe_type"), [oid]).fetchone()
-            if row:
-                schema, name, definition, parts = row
-                own = (UserType(schema, name, definition),) if definition else ()
-                self._types[oid] = self._user_types(parts) + own
-        return self._types[oid]
+    def _with_leaves(
+        self,
+        described: Mapping[int, SourceTable],
+        parents: Mapping[int, int | None],
+        top: int,
+        family: list[int],
+    ) -> SourceTable:
+        if described[top].kind != "p":
+            return described[top]
+        rows = self._connection.execute(query(__package__, "partition_links"), [family])
+        links = {oid: (version, born) for oid, version, born in rows}
+        leaves = []
+        for oid in sorted(family):
+            if oid in described and described[oid].kind != "p":
+                chain, part = [], oid
+                while part != top:
+                    chain.append(links.get(part, ("", False)))
+                    part = parents[part] or top
+                versions, born = zip(*chain, strict=True)
+                leaves.append(replace(described[oid], links=versions, born_attached=all(born)))
+        return replace(described[top], leaves=leaves)
 
 
-def _leaves(described: dict[int, SourceTable], top: int, family: list[int]) -> list[SourceTable]:
-    tables = (described.get(oid) for oid in sorted(family) if oid != top)
-    return [table for table in tables if table and table.kind != "p"]
+def _mark(*facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]

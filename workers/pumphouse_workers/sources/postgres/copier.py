@@ -6,16 +6,17 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from psycopg import errors, sql
+from psycopg import errors
 
-from pumphouse.changes import Batch, Change, Chunk, Row
+from pumphouse.changes import Batch, Change, Chunk, Row, key_row, key_text
 from pumphouse.progress import Copy
 from pumphouse.tables import Table
-from pumphouse_workers.postgres.connection import Connection, one, query, quoted
+from pumphouse_workers.postgres.connection import Connection, literal_row, one, query, quoted
 from pumphouse_workers.racing import absorb
 from pumphouse_workers.sources.postgres.catalog import CatalogReader, SourceTable
 from pumphouse_workers.sources.postgres.copy_out import CopyOut
 from pumphouse_workers.sources.postgres.markers import Markers
+from pumphouse_workers.sources.postgres.publication import lock_holders
 from pumphouse_workers.sources.postgres.snapshot import Snapshot
 
 CHUNK_BYTES = 1024 * 1024
@@ -24,6 +25,11 @@ _MAX_CHUNK_ROWS = 50_000
 #: A chunk that this much has raced is read again, which keeps memory bounded.
 _MAX_RACING_BYTES = 16 * CHUNK_BYTES
 _SCAN_IDLE_SECONDS = 60
+_CATALOG = "a new look at the catalog"
+
+
+class _NotNow(Exception):
+    """Its text says what the copy waits for."""
 
 
 @dataclass
@@ -65,20 +71,26 @@ class Copier:
     def ready(self) -> bool:
         return self._placing is None
 
-    def copy(self, source: SourceTable, membership: int, copy: Copy, streamed: list[int]) -> bool:
+    def copy(
+        self, source: SourceTable, membership: int, copy: Copy, streamed: list[int]
+    ) -> str | None:
         """`streamed` has the xids that the stream has passed, which a chunk must see."""
-        if not self._writers_gone(source, membership):
-            return False
+        oids = [part.oid for part in (source, *source.leaves)]
         try:
+            self._wait_out_writers(source.oid, membership, oids)
             if source.key:
                 self._placing = self._read_keyed(source, copy, streamed)
             elif copy.cursor in self._scans:
                 self._placing = self._continue_scan(copy)
             else:
                 self._placing = self._start_scan(source, copy, streamed)
-        except (errors.LockNotAvailable, errors.UndefinedTable, errors.InvalidSchemaName):
-            return False
-        return self._placing is not None
+        except errors.LockNotAvailable:
+            return lock_holders(self._connection, oids)
+        except (errors.UndefinedTable, errors.InvalidSchemaName):
+            return _CATALOG
+        except _NotNow as reason:
+            return str(reason)
+        return None
 
     def place(self, batch: Batch, marker: bytes | None) -> Batch:
         """Called with every batch. Gives the chunk to the one that ends with its marker."""
@@ -111,93 +123,89 @@ class Copier:
         for cursor in list(self._scans):
             self._end_scan(cursor)
 
-    def _writers_gone(self, source: SourceTable, membership: int) -> bool:
+    def _wait_out_writers(self, oid: int, membership: int, oids: list[int]) -> None:
         """Waits out, once, the writers whose changes this claim's stream may not carry.
 
         They wrote before the table was published, or their commit was logged before this claim
         began to read and is not visible yet.
         """
-        key = (source.oid, membership)
+        key = (oid, membership)
         if self._writers.get(key) != set():
-            oids = [part.oid for part in (source, *source.leaves)]
             now = {
                 row[0] for row in self._connection.execute(query(__package__, "writers"), [oids])
             }
             self._writers[key] = self._writers.get(key, now) & now
-        return not self._writers[key]
+        if self._writers[key]:
+            raise _NotNow(lock_holders(self._connection, oids))
 
     @staticmethod
     def _take_snapshot(
         connection: Connection, source: SourceTable, streamed: list[int]
-    ) -> tuple[Snapshot, Table] | None:
+    ) -> tuple[Snapshot, Table]:
         """The lock comes first, and keeps DDL and TRUNCATE out until the marker is written."""
         connection.execute("set transaction isolation level repeatable read")
         connection.execute(f"lock table {source.only} in access share mode")
         snapshot = Snapshot.parse(one(connection, "select pg_current_snapshot()::text"))
         # A commit is in the log before it is visible.
         streamed[:] = [xid for xid in streamed if not snapshot.sees(xid)]
+        if streamed:
+            raise _NotNow("a commit that is logged and not yet visible")
         reader = CatalogReader(connection)
         current = reader.describe([source.oid]).get(source.oid)
-        if streamed or current is None or _layout(current) != _layout(source):
-            return None
-        return snapshot, reader.shape(current)
+        if current is None or _layout(current) != _layout(source):
+            raise _NotNow(_CATALOG)
+        return snapshot, reader.shape(replace(current, leaves=source.leaves))
 
-    def _read_keyed(self, source: SourceTable, copy: Copy, streamed: list[int]) -> _Placing | None:
+    def _read_keyed(self, source: SourceTable, copy: Copy, streamed: list[int]) -> _Placing:
         with self._connection.transaction():
-            taken = self._take_snapshot(self._connection, source, streamed)
-            if taken is None:
-                return None
-            snapshot, table = taken
+            snapshot, table = self._take_snapshot(self._connection, source, streamed)
             path = ", ".join(["pg_catalog", *source.operator_schemas])
             self._connection.execute("select set_config('search_path', $1, true)", [path])
-            if copy.cursor is None:
-                rows, end = self._read_strays(source, table, copy), None
-            else:
-                rows, end = self._read_range(source, table, copy.cursor)
-            chunk = Chunk(table, copy.id, copy.cursor, end, rows)
+            read = self._read_strays if copy.cursor is None else self._read_range
+            chunk = read(source, table, copy, self._chunk_rows.get(source.oid, _FIRST_CHUNK_ROWS))
             return _Placing(self._markers.write(self._connection), chunk, snapshot, [])
 
-    def _read_range(
-        self, source: SourceTable, table: Table, cursor: str
-    ) -> tuple[list[Row], str | None]:
+    def _read_range(self, source: SourceTable, table: Table, copy: Copy, limit: int) -> Chunk:
         key = ", ".join(map(quoted, table.key_names))
-        after = f"where ({key}) > {self._literal(json.loads(cursor))}" if cursor else ""
-        limit = self._chunk_rows.get(source.oid, _FIRST_CHUNK_ROWS)
-        out = CopyOut(self._connection, f"{_select(source)} {after} order by {key} limit {limit}")
+        after = f"where ({key}) > {literal_row(json.loads(copy.cursor))}" if copy.cursor else ""
+        rows, whole = self._read(source, table, f"{after} order by {key} limit {limit}", limit)
+        finished = whole and len(rows) < limit
+        end = None if finished else json.dumps(key_text(table, rows[-1]))
+        return Chunk(table, copy.id, copy.cursor, end, rows)
+
+    def _read_strays(self, source: SourceTable, table: Table, copy: Copy, limit: int) -> Chunk:
+        key, strays = ", ".join(map(quoted, table.key_names)), copy.strays[:limit]
+        wanted = ", ".join(map(literal_row, strays))
+        rows, whole = self._read(source, table, f"where ({key}) in ({wanted})", limit)
+        gone = set(strays) - {key_text(table, row) for row in rows} if whole else ()
+        return Chunk(
+            table, copy.id, None, None, rows, removed=[key_row(table, each) for each in gone]
+        )
+
+    def _read(
+        self, source: SourceTable, table: Table, clauses: str, limit: int
+    ) -> tuple[list[Row], bool]:
+        """Returns as many rows as fit, and whether those are all. Sizes the table's next chunk."""
+        out = CopyOut(self._connection, table, f"{_select(source)} {clauses}")
         rows = out.read(2 * CHUNK_BYTES)
-        finished = out.finished and len(rows) < limit
-        fitting = len(rows) * CHUNK_BYTES // max(out.bytes_read, 1)
+        whole = out.finished
+        fitting = len(rows) * CHUNK_BYTES // out.bytes_read if rows else limit
         self._chunk_rows[source.oid] = max(1, min(fitting, limit * 8, _MAX_CHUNK_ROWS))
-        out.discard_rest()
-        if finished:
-            return rows, None
-        return rows, json.dumps([(rows[-1][index] or b"").decode() for index in table.key])
+        if not out.discard_rest(8 * CHUNK_BYTES):
+            raise _NotNow("a smaller chunk")
+        return rows, whole
 
-    def _read_strays(self, source: SourceTable, table: Table, copy: Copy) -> list[Row]:
-        key = ", ".join(map(quoted, table.key_names))
-        wanted = ", ".join(self._literal(list(stray)) for stray in copy.strays)
-        out = CopyOut(self._connection, f"{_select(source)} where ({key}) in ({wanted})")
-        rows = out.read(8 * CHUNK_BYTES)
-        out.discard_rest()
-        return rows
-
-    def _literal(self, values: list[str]) -> str:
-        return f"({', '.join(sql.Literal(value).as_string(self._connection) for value in values)})"
-
-    def _start_scan(self, source: SourceTable, copy: Copy, streamed: list[int]) -> _Placing | None:
+    def _start_scan(self, source: SourceTable, copy: Copy, streamed: list[int]) -> _Placing:
         """The first chunk empties the target, and carries only what raced the snapshot."""
         connection, cursor = self._connect(), secrets.token_hex(8)
         try:
             connection.execute("begin")
-            taken = self._take_snapshot(connection, source, streamed)
-            if taken is None:
-                return None
-            snapshot, table = taken
-            rows = CopyOut(connection, _select(source))
-            self._scans[cursor] = _Scan(connection, table, rows, time.monotonic())
-        finally:
-            if cursor not in self._scans:
-                connection.close()
+            snapshot, table = self._take_snapshot(connection, source, streamed)
+            rows = CopyOut(connection, table, _select(source))
+        except BaseException:
+            connection.close()
+            raise
+        self._scans[cursor] = _Scan(connection, table, rows, time.monotonic())
         chunk = Chunk(table, copy.id, copy.cursor, cursor, [], restart=True)
         return _Placing(self._markers.write(self._connection), chunk, snapshot, [])
 
@@ -236,4 +244,4 @@ def _select(source: SourceTable) -> str:
 
 
 def _layout(source: SourceTable) -> object:
-    return source.qualified, source.key, [(each.name, each.type) for each in source.attributes]
+    return source.qualified, source.key, [each.version for each in source.attributes]

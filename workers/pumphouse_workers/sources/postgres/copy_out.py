@@ -1,12 +1,14 @@
 """Reads a query's rows through COPY, which gives the same text as the log does."""
 
 import selectors
+from contextlib import suppress
 
-from psycopg.errors import error_from_result
+from psycopg.errors import QueryCanceled, error_from_result
 from psycopg.pq import ExecStatus
 from psycopg.pq.abc import PGconn
 
-from pumphouse.changes import Row
+from pumphouse.changes import Row, check_row_size
+from pumphouse.tables import Table
 from pumphouse_workers.postgres.connection import Connection
 from pumphouse_workers.postgres.copy_text import parse_line
 
@@ -17,21 +19,34 @@ _ROW_OVERHEAD_BYTES = 16
 class CopyOut:
     """The connection can do nothing else until this has finished."""
 
-    def __init__(self, connection: Connection, select: str) -> None:
+    def __init__(self, connection: Connection, table: Table, select: str) -> None:
         self.finished = False
         self.bytes_read = 0
         self._connection = connection
+        self._table = table
         result = connection.pgconn.exec_(f"copy ({select}) to stdout".encode())
         if result.status != ExecStatus.COPY_OUT:
             raise error_from_result(result)
 
     def read(self, max_bytes: int) -> list[Row]:
         """Stops with the row that reaches `max_bytes`."""
-        return list(map(parse_line, self._lines(max_bytes)))
+        lines = self._lines(max_bytes)
+        if lines:
+            check_row_size(self._table, len(lines[-1]))
+        return list(map(parse_line, lines))
 
-    def discard_rest(self) -> None:
-        while not self.finished:
-            self._lines(1)
+    def discard_rest(self, max_bytes: int) -> bool:
+        """If there is more than that, cancels the query, and with it the transaction."""
+        self._lines(max_bytes)
+        # The last row may have been what reached the limit.
+        self._lines(1)
+        if self.finished:
+            return True
+        self._connection.cancel_safe()
+        with suppress(QueryCanceled):
+            while not self.finished:
+                self._lines(1)
+        return False
 
     def _lines(self, max_bytes: int) -> list[bytes]:
         pgconn = self._connection.pgconn

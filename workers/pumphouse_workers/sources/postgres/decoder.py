@@ -1,8 +1,9 @@
 """Turns the replication stream into chained batches. No I/O."""
 
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from pumphouse import positions
 from pumphouse.changes import (
@@ -16,7 +17,9 @@ from pumphouse.changes import (
     Change,
     Row,
     Transaction,
+    check_row_size,
 )
+from pumphouse.names import qualified
 from pumphouse.positions import Position
 from pumphouse.tables import Table
 from pumphouse_workers.sources.postgres.pgoutput import (
@@ -46,18 +49,31 @@ class Decoded:
     marker: bytes | None = None
 
 
+class Shapes(Protocol):
+    """What the decoder must ask the catalog."""
+
+    def shape(self, relation: Relation) -> Table: ...
+
+    def left_its_table(self, root: Relation, partition: Relation) -> bool: ...
+
+    def types_changed(self, tables: Collection[Table]) -> bool: ...
+
+
 class Decoder:
-    def __init__(
-        self, start: Position, marker_prefix: str, shape_of: Callable[[Relation], Table]
-    ) -> None:
+    def __init__(self, start: Position, marker_prefix: str, shapes: Shapes) -> None:
         self.lag_seconds = 0.0
         #: The xid of every transaction begun. The caller removes those it knows to be visible.
         self.xids: list[int] = []
         self._era = positions.era_of(start)
         self._marker_prefix = marker_prefix
-        self._shape_of = shape_of
+        self._shapes = shapes
+        self._described: dict[int, Relation] = {}
+        #: A partition's Relation message comes straight after its root's.
+        self._just_described: tuple[Relation, tuple[object, int]] | None = None
+        self._unlogged: set[str] = set()
         self._numbers: dict[str, int] = {}
         self._tables: dict[int, Table] = {}
+        self._typed: dict[int, Table] = {}
         #: From an oid's four bytes to the table's number, width and key.
         self._relations: dict[bytes, tuple[int, int, tuple[int, ...]]] = {}
         self._out: list[Decoded] = []
@@ -70,8 +86,11 @@ class Decoder:
         self._ordinal = 0
         self._marker: bytes | None = None
 
-    def feed(self, messages: Iterable[bytes]) -> list[Decoded]:
+    def feed(self, messages: Sequence[bytes]) -> list[Decoded]:
         """Returns every transaction that is complete, and pieces of one that outgrows a batch."""
+        if messages and self._typed and self._shapes.types_changed(self._typed.values()):
+            for number in list(self._typed):
+                self._describe(self._described[number])
         relations = self._relations
         op: int
         old: Row
@@ -101,6 +120,7 @@ class Decoder:
             self._changes.append((op, number, self._ordinal, old, new))
             self._open_bytes += len(message)
             if self._open_bytes >= MAX_BATCH_BYTES:
+                check_row_size(self._tables[number], len(message))
                 self._emit_piece()
         if self._whole:
             self._emit_whole()
@@ -144,6 +164,9 @@ class Decoder:
             raise ValueError(f"unknown pgoutput message {chr(kind)!r}")
 
     def _commit(self, end_lsn: int) -> None:
+        if self._marker is not None:
+            # A marker has a batch to itself.
+            self._emit_whole()
         if self._open and self._changes:
             self._whole.append((*self._open, self._changes))
             self._changes = []
@@ -152,11 +175,26 @@ class Decoder:
             self._emit_whole()
 
     def _relation(self, relation: Relation) -> None:
-        table = self._shape_of(relation)
+        place = (self._open, self._ordinal)
+        if self._just_described and self._just_described[1] == place:
+            root = self._just_described[0]
+            if self._shapes.left_its_table(root, relation):
+                self._emit_piece()
+                self._unlogged.add(qualified(root.namespace, root.name))
+        self._just_described = (relation, place)
+        self._describe(relation)
+
+    def _describe(self, relation: Relation) -> None:
+        table = self._shapes.shape(relation)
         number = self._numbers.setdefault(table.qualified, len(self._numbers))
-        if self._tables.get(number, table) != table:
-            self._emit_piece()
-        self._tables[number] = table
+        if self._tables.get(number) != table:
+            # What came before can then be delivered, even if this shape has to wait for approval.
+            self._emit_whole()
+            if number in self._tables:
+                self._emit_piece()
+        self._tables[number], self._described[number] = table, relation
+        if table.types:
+            self._typed[number] = table
         self._relations[relation.oid.to_bytes(4)] = (number, len(table.columns), table.key)
 
     def _emit_whole(self) -> None:
@@ -176,9 +214,13 @@ class Decoder:
     def _emit(self, through: Position, taken: list[Transaction], marker: bytes | None) -> None:
         if through <= self._emitted:
             return
+        unlogged = tuple(self._unlogged) if taken else ()
+        self._unlogged.difference_update(unlogged)
         used = {change[1] for transaction in taken for change in transaction[3]}
         tables = {number: self._tables[number] for number in used}
-        self._out.append(Decoded(Batch(self._emitted, through, tables, taken), marker))
+        self._out.append(
+            Decoded(Batch(self._emitted, through, tables, taken, unlogged=unlogged), marker)
+        )
         self._emitted = through
 
 

@@ -1,17 +1,20 @@
 """Creates and drops a pipeline's publication and slot, for `apply` and `remove`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 
 import psycopg
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_fixed
 
+from pumphouse import positions
 from pumphouse.errors import Blocked
 from pumphouse.names import TablePattern
+from pumphouse.positions import Position
 from pumphouse_workers.postgres.connection import Connection
 from pumphouse_workers.postgres.errors import explained
 from pumphouse_workers.postgres.eviction import application_name, evict
 from pumphouse_workers.protocols import Installation
+from pumphouse_workers.sources.postgres import continuity
 from pumphouse_workers.sources.postgres.catalog import CatalogReader
 from pumphouse_workers.sources.postgres.publication import Publication, Record, records
 from pumphouse_workers.sources.postgres.replication import Replication
@@ -52,12 +55,57 @@ class PostgresInstaller:
                 publication.drop()
             raise
 
+    @explained("source")
+    def renew(
+        self, pipeline: str, installation: Installation, held: Sequence[Position], force: bool
+    ) -> Position | None:
+        publication = Publication(self._connection, installation.pipeline_id)
+        record = records(self._connection).get(installation.pipeline_id)
+        furthest = max(held, default="")
+        if record and not force and not self._fault(publication, record, furthest):
+            return None
+        era = 1 + max([record.era if record else 0, *map(positions.era_of, held)])
+        renewed = self._ready(Record(pipeline=pipeline, sinks=installation.fingerprints, era=era))
+        # The era rises first, so that no new slot is ever taken for the old one.
+        if record:
+            publication.write_record(renewed)
+        else:
+            self._release(installation.pipeline_id, publication.drop)
+            publication.create(renewed)
+        publication.reconcile(CatalogReader(self._connection), self._patterns)
+        self._release(installation.pipeline_id, publication.drop_slot)
+        self._create_slot(publication)
+        return positions.boundary(era, 0)
+
+    @explained("source")
+    def uninstall(self, pipeline_id: str) -> None:
+        self._release(pipeline_id, Publication(self._connection, pipeline_id).drop)
+
+    def _fault(self, publication: Publication, record: Record, furthest: Position) -> str | None:
+        with closing(Replication(self._url, "pumphouse")) as replication:
+            return (
+                continuity.slot_fault(publication)
+                or continuity.history_fault(replication, record, furthest)
+                or continuity.position_fault(self._connection, record, furthest)
+            )
+
     def _create(self, publication: Publication, record: Record) -> None:
         # The publication is looked up as of each log position, so it must precede the slot.
         publication.create(record)
         _, problems = publication.reconcile(CatalogReader(self._connection), self._patterns)
         if problems:
             raise problems[0]
+        self._create_slot(publication)
+        publication.write_record(self._ready(record))
+
+    def _ready(self, record: Record) -> Record:
+        with closing(Replication(self._url, "pumphouse")) as replication:
+            system_id, timeline = replication.identify()
+        return record.model_copy(
+            update={"ready": True, "system_id": system_id, "timeline": timeline}
+        )
+
+    def _create_slot(self, publication: Publication) -> None:
         try:
             publication.create_slot()
         except psycopg.errors.LockNotAvailable:
@@ -66,16 +114,11 @@ class PostgresInstaller:
             raise Blocked(
                 "open_transaction",
                 f"A new slot must wait for every open write transaction, and {writer} has one.",
-                "Let it finish or end it, then apply again.",
+                "Let it finish or end it, then run this again.",
             ) from None
-        with closing(Replication(self._url, "pumphouse")) as replication:
-            system_id, timeline = replication.identify()
-        publication.write_record(
-            record.model_copy(update={"ready": True, "system_id": system_id, "timeline": timeline})
-        )
 
-    @explained("source")
-    def uninstall(self, pipeline_id: str) -> None:
+    def _release(self, pipeline_id: str, drop: Callable[[], None]) -> None:
+        """A slot cannot be dropped while a capture reads it."""
         for attempt in Retrying(
             retry=retry_if_exception_type(psycopg.errors.ObjectInUse),
             stop=stop_after_attempt(20),
@@ -84,4 +127,4 @@ class PostgresInstaller:
         ):
             with attempt:
                 evict(self._connection, application_name(pipeline_id, None), lambda: None)
-                Publication(self._connection, pipeline_id).drop()
+                drop()

@@ -106,7 +106,7 @@ def identity_problems(table: SourceTable, server: Server) -> Iterator[Blocked]:
                 "Give it a primary key that is not deferrable, or run:",
                 sql=f"ALTER TABLE {part.quoted} REPLICA IDENTITY FULL;",
             )
-    generated = {each.name for each in table.attributes if each.generated is not None}
+    generated = {each.name for each in table.attributes if each.generated}
     full = any(part.identity == "f" for part in (table, *table.leaves))
     if generated & set(table.key_names) or (generated and full and server.version >= 180000):
         yield Blocked(
@@ -120,9 +120,8 @@ def identity_problems(table: SourceTable, server: Server) -> Iterator[Blocked]:
 
 
 def _identifies(part: SourceTable, table: SourceTable) -> bool:
-    """A partition must log old rows the way that its root says they are logged."""
-    same_key = set(part.key_names) == set(table.key_names)
-    return bool(part.key) and table.identity != "f" and same_key
+    """A partition must log the key that its root is known by."""
+    return bool(part.key) and set(part.key_names) == set(table.key_names)
 
 
 def access_problems(table: SourceTable, server: Server, published: bool) -> Iterator[Blocked]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from psycopg import errors, sql
 from pydantic import BaseModel, ValidationError
 
-from pumphouse.errors import Blocked, UnknownFormat
+from pumphouse.errors import Blocked, PumphouseError, Transient, UnknownFormat
 from pumphouse.names import TablePattern
 from pumphouse_workers.postgres.connection import Connection, one, quoted
 from pumphouse_workers.sources.postgres import preflight
@@ -108,53 +108,70 @@ class Publication:
         return tables, fit, problems
 
     def reconcile(
-        self, reader: CatalogReader, patterns: Sequence[TablePattern]
-    ) -> tuple[list[SourceTable], list[Blocked]]:
+        self, reader: CatalogReader, patterns: Sequence[TablePattern], adding: bool = True
+    ) -> tuple[list[SourceTable], list[PumphouseError]]:
         """Publishes exactly the safe ones, by name: FOR ALL TABLES would include the rest."""
-        _, fit, problems = self.sort_out(reader, patterns)
+        _, fit, unfit = self.sort_out(reader, patterns)
+        problems: list[PumphouseError] = [*unfit]
         members = self.members()
-        for table in reader.describe(members.keys() - {each.oid for each in fit}).values():
-            self._alter("drop", table)
-        for table in fit:
-            if table.oid not in members:
-                self._alter("add", table)
+        unwanted = reader.describe(members.keys() - {each.oid for each in fit}).values()
+        wanted = [table for table in fit if adding and table.oid not in members]
+        for verb, table in [
+            *(("drop", each) for each in unwanted),
+            *(("add", each) for each in wanted),
+        ]:
+            if not self._alter(verb, table):
+                holders = lock_holders(self._connection, [table.oid])
+                cause = f"Table {table.qualified} is locked by {holders}, which we wait for."
+                problems.append(Transient("table_locked", cause))
         return fit, problems
 
-    def _alter(self, verb: str, table: SourceTable) -> None:
+    def _alter(self, verb: str, table: SourceTable) -> bool:
         try:
             self._connection.execute(
                 f"alter publication {quoted(self.name)} {verb} table only {table.quoted}"
             )
+        except errors.LockNotAvailable:
+            return False
         except (errors.DuplicateObject, errors.UniqueViolation, errors.UndefinedTable):
             # `apply` and capture may both be at it, or the table has just been dropped.
-            return
+            pass
+        return True
 
     def slot(self) -> Slot | None:
         row = self._connection.execute(
             "select (confirmed_flush_lsn - '0/0')::int8,"
             " (pg_current_wal_lsn() - restart_lsn)::int8,"
-            " wal_status is not distinct from 'lost' from pg_replication_slots"
+            " wal_status is not distinct from 'lost'"
+            " or to_jsonb(s) ->> 'invalidation_reason' is not null from pg_replication_slots s"
             " where slot_name = $1 and database = current_database()",
             [self.name],
         ).fetchone()
         return Slot(*row) if row else None
 
     def create_slot(self) -> None:
-        one(
-            self._connection, "select pg_create_logical_replication_slot($1, 'pgoutput')", self.name
-        )
+        """From 17 on it is a failover slot, which standbys can keep a copy of."""
+        failover = ", failover => true" if self._connection.info.server_version >= 170000 else ""
+        create = f"select pg_create_logical_replication_slot($1, 'pgoutput'{failover})"
+        one(self._connection, create, self.name)
+
+    def drop_slot(self) -> None:
+        if self.slot():
+            one(self._connection, "select pg_drop_replication_slot($1)", self.name)
 
     def drop(self) -> None:
         """The slot goes first, since it is what holds the log."""
-        if self.slot():
-            one(self._connection, "select pg_drop_replication_slot($1)", self.name)
+        self.drop_slot()
         self._connection.execute(f"drop publication if exists {quoted(self.name)}")
 
 
-def history_lost(pipeline: str, cause: str) -> Blocked:
-    return Blocked(
-        "gap",
-        f"{cause} Changes that the sinks need may be lost.",
-        f"To copy every table again in place, run `pumphouse remove {pipeline}` "
-        "and apply its file.",
-    )
+def lock_holders(connection: Connection, oids: list[int]) -> str:
+    """For a message: the oldest session that holds more than a read lock on one of the tables."""
+    row = connection.execute(
+        "select pid, usename, application_name from pg_locks left join pg_stat_activity using (pid)"
+        " where relation = any($1::oid[]) and granted and mode <> 'AccessShareLock'"
+        " and database = (select oid from pg_database where datname = current_database())"
+        " order by xact_start limit 1",
+        [oids],
+    ).fetchone()
+    return "process {} (user {}, application {!r})".format(*row) if row else "another transaction"

@@ -1,5 +1,6 @@
 """The replication connection. We send every status message ourselves, so none is sent for us."""
 
+import re
 import selectors
 import struct
 import time
@@ -35,6 +36,16 @@ class Replication:
         """The system id and the timeline."""
         system_id, timeline, *_ = self._connection.execute("IDENTIFY_SYSTEM").fetchall()[0]
         return system_id, int(timeline)
+
+    def fork(self, timeline: int, ancestor: int) -> int | None:
+        """The LSN at which a timeline's history left `ancestor`. None if it was never on it."""
+        if timeline <= ancestor:
+            return None
+        result = self._pgconn.exec_(b"TIMELINE_HISTORY %d" % timeline)
+        if result.status != ExecStatus.TUPLES_OK:
+            raise error_from_result(result)
+        found = re.search(rb"(?m)^%d\t(\w+)/(\w+)" % ancestor, result.get_value(0, 1) or b"")
+        return int(found[1], 16) << 32 | int(found[2], 16) if found else None
 
     def start(self, name: str, lsn: int) -> None:
         """`name` is that of both the slot and the publication."""

@@ -8,21 +8,22 @@ from psycopg import errors
 
 from pumphouse import positions
 from pumphouse.changes import Batch
-from pumphouse.errors import Blocked
+from pumphouse.errors import Blocked, PumphouseError, Transient
 from pumphouse.positions import Position
 from pumphouse.progress import Copy
 from pumphouse.specs import SourceSpec
-from pumphouse.tables import Catalog, Table
+from pumphouse.tables import Catalog
 from pumphouse_workers.postgres.connection import Connection, connect, one
 from pumphouse_workers.postgres.errors import explained
 from pumphouse_workers.postgres.eviction import application_name, evict
 from pumphouse_workers.protocols import Ownership
+from pumphouse_workers.sources.postgres import continuity
 from pumphouse_workers.sources.postgres.catalog import CatalogReader, SourceTable
 from pumphouse_workers.sources.postgres.copier import Copier
 from pumphouse_workers.sources.postgres.decoder import MAX_BATCH_BYTES, Decoded, Decoder
+from pumphouse_workers.sources.postgres.log_shapes import LogShapes
 from pumphouse_workers.sources.postgres.markers import Markers
-from pumphouse_workers.sources.postgres.pgoutput import Relation
-from pumphouse_workers.sources.postgres.publication import Publication, Slot, history_lost, records
+from pumphouse_workers.sources.postgres.publication import Publication, Record, Slot, records
 from pumphouse_workers.sources.postgres.replication import Replication
 from pumphouse_workers.sources.postgres.snapshot import Snapshot
 
@@ -32,12 +33,13 @@ _BEHIND_SECONDS = 0.5
 _BEHIND_WAIT_SECONDS = 0.005
 _PUBLICATION_SKIPPED = "55000"
 
-# A marker needs no standby's word, and we give way to the application's locks.
-_SETTINGS = {"synchronous_commit": "local", "lock_timeout": "500ms"}
+# A marker needs no standby's word. We give way to locks, but only after autovacuum has.
+SETTINGS = {"synchronous_commit": "local", "lock_timeout": "1200ms"}
 
 
 class PostgresSource:
     _replication: Replication
+    _record: Record
     _decoder: Decoder
 
     def __init__(self, spec: SourceSpec, url: str, ownership: Ownership) -> None:
@@ -53,7 +55,7 @@ class PostgresSource:
         self._copier = Copier(self._connection, self._connect, self._markers)
         self._resources.callback(self._copier.close)
         self._tables: dict[str, tuple[SourceTable, int]] = {}
-        self._announced: dict[bytes | None, Catalog] = {}
+        self._announced: tuple[bytes, Catalog] | None = None
         self._acknowledged: Position = ""
         self._idle_at = 0.0
 
@@ -66,29 +68,49 @@ class PostgresSource:
         return self._replication.silent_seconds
 
     @property
-    def ready_to_copy(self) -> bool:
-        return self._copier.ready
+    def placing(self) -> bool:
+        return self._announced is not None or not self._copier.ready
 
     @explained("source")
-    def start(self, boundary: Position | None) -> Position:
+    def start(self, boundary: Position | None, furthest: Position | None) -> Position:
+        if one(self._connection, "select pg_is_in_recovery()"):
+            raise Transient("source_standby", "The source is a standby, until it is promoted.")
         evict(self._connection, self._name, self._ownership.confirm)
-        record = records(self._connection).get(self._ownership.pipeline_id)
-        if record is None:
-            raise self._lost(f"Publication {self._publication.name} is gone from the source.")
-        self._usable_slot()
         self._replication = Replication(self._url, self._name)
         self._resources.callback(self._replication.close)
-        if self._replication.identify() != (record.system_id, record.timeline):
-            raise self._lost("The source has another history: it was restored or promoted.")
+        self._record = self._follow_history(furthest)
 
-        asked_lsn = positions.offset_of(boundary) if boundary else 0
+        era = self._record.era
+        asked_lsn = (
+            positions.offset_of(boundary) if boundary and positions.era_of(boundary) == era else 0
+        )
         self._replication.start(self._publication.name, asked_lsn)
         # Asking for too early a start is no error. Now that the slot is ours, it cannot move.
         confirmed_lsn = self._usable_slot().confirmed_lsn or 0
-        self._acknowledged = positions.boundary(record.era, confirmed_lsn)
-        start = positions.boundary(record.era, max(asked_lsn, confirmed_lsn))
-        self._decoder = Decoder(start, self._markers.prefix, self._shape_in_log)
+        self._acknowledged = positions.boundary(era, confirmed_lsn)
+        start = positions.boundary(era, max(asked_lsn, confirmed_lsn))
+        shapes = LogShapes(self._connection, self._publication.name)
+        self._decoder = Decoder(start, self._markers.prefix, shapes)
         return start
+
+    def _follow_history(self, furthest: Position | None) -> Record:
+        record = records(self._connection).get(self._ownership.pipeline_id)
+        if record is None:
+            raise self._lost(f"Publication {self._publication.name} is gone from the source.")
+        if fault := (
+            continuity.slot_fault(self._publication)
+            or continuity.history_fault(self._replication, record, furthest or "")
+            or continuity.position_fault(self._connection, record, furthest or "")
+        ):
+            raise self._lost(fault)
+        _, timeline = self._replication.identify()
+        if timeline != record.timeline:
+            if furthest is None:
+                cause = "The source was promoted, and not every sink has said yet how far it is."
+                raise Transient("awaiting_sinks", cause)
+            record = record.model_copy(update={"timeline": timeline})
+            self._publication.write_record(record)
+        return record
 
     @explained("source")
     def read(self, timeout_seconds: float) -> list[Batch]:
@@ -112,8 +134,13 @@ class PostgresSource:
 
     def _with_what_it_marks(self, decoded: Decoded) -> Batch:
         batch = self._copier.place(decoded.batch, decoded.marker)
-        catalog = self._announced.pop(decoded.marker, None)
-        return replace(batch, catalog=catalog) if catalog else batch
+        if self._announced is None or self._announced[0] != decoded.marker:
+            return batch
+        (_, catalog), self._announced = self._announced, None
+        # It is true at its marker if it is true both before that and now. It is then also no
+        # older than the catalog that any earlier shape in the stream was completed from.
+        now = self._read_catalog()
+        return replace(batch, catalog=catalog) if now and now[0].digest == catalog.digest else batch
 
     @explained("source")
     def keep_alive(self) -> None:
@@ -127,22 +154,21 @@ class PostgresSource:
 
     @explained("source")
     def check_reached(self, position: Position) -> None:
-        end_lsn = one(self._connection, "select (pg_current_wal_insert_lsn() - '0/0')::int8")
-        if positions.offset_of(position) > end_lsn:
-            raise self._lost("A sink is ahead of the source's log, so the source was restored.")
+        if fault := continuity.position_fault(self._connection, self._record, position):
+            raise self._lost(fault)
 
     @explained("source")
     def retained_bytes(self) -> int | None:
         return self._usable_slot().retained_bytes
 
     @explained("source")
-    def examine(self) -> tuple[Catalog, list[Blocked]] | None:
+    def examine(self) -> tuple[Catalog, list[PumphouseError]] | None:
         self._copier.release_scans()
         visible = Snapshot.parse(one(self._connection, "select pg_current_snapshot()::text"))
         self._decoder.xids[:] = [xid for xid in self._decoder.xids if not visible.sees(xid)]
         return self._read_catalog()
 
-    def _read_catalog(self) -> tuple[Catalog, list[Blocked]] | None:
+    def _read_catalog(self) -> tuple[Catalog, list[PumphouseError]] | None:
         reader = CatalogReader(self._connection)
         try:
             tables, problems = self._publication.reconcile(reader, self._patterns)
@@ -151,41 +177,32 @@ class PostgresSource:
         except errors.UndefinedObject:
             raise self._lost(f"Publication {self._publication.name} was dropped.") from None
         members = self._publication.members()
-        if any(table.oid not in members for table in tables):
-            return None
-        self._tables = {table.qualified: (table, members[table.oid]) for table in tables}
+        self._tables = {
+            table.qualified: (table, members[table.oid]) for table in tables if table.oid in members
+        }
         return Catalog(tuple(reader.entry(*each) for each in self._tables.values())), problems
 
     @explained("source")
-    def announce(self, catalog: Catalog) -> bool:
-        marker = self._markers.write(self._connection)
-        # It is true at the marker only if it is true both before and after.
-        after = self._read_catalog()
-        if after is None or after[0].digest != catalog.digest:
-            return False
-        self._announced[marker] = catalog
-        return True
+    def announce(self, catalog: Catalog) -> None:
+        self._announced = (self._markers.write(self._connection), catalog)
 
     @explained("source")
-    def copy(self, table: str, copy: Copy) -> bool:
-        source, membership = self._tables[table]
-        return self._copier.copy(source, membership, copy, self._decoder.xids)
+    def copy(self, table: str, copy: Copy) -> str | None:
+        if table not in self._tables:
+            return "a new look at the catalog"
+        return self._copier.copy(*self._tables[table], copy, self._decoder.xids)
 
     def close(self) -> None:
         self._resources.close()
 
     def _connect(self) -> Connection:
-        return connect(self._url, "source", self._name, _SETTINGS)
-
-    def _shape_in_log(self, relation: Relation) -> Table:
-        return CatalogReader(self._connection).shape_in_log(relation)
+        return connect(self._url, "source", self._name, SETTINGS)
 
     def _usable_slot(self) -> Slot:
         slot = self._publication.slot()
         if slot is None or slot.lost:
-            fate = "has been invalidated" if slot else "is gone from the source"
-            raise self._lost(f"Replication slot {self._publication.name} {fate}.")
+            raise self._lost(continuity.slot_fault(self._publication) or "The slot was replaced.")
         return slot
 
     def _lost(self, cause: str) -> Blocked:
-        return history_lost(self._ownership.pipeline, cause)
+        return continuity.history_lost(self._ownership.pipeline, cause)

@@ -10,11 +10,29 @@ create table if not exists pumphouse.checkpoints (
   primary key (pipeline_id, sink)
 );
 
--- The key is the target alone, so that no two pipelines can write to one table.
+create table if not exists pumphouse.orders (
+  pipeline_id text not null,
+  sink text not null,
+  id text not null,
+  body text not null,
+  primary key (pipeline_id, sink, id)
+);
+
+create table if not exists pumphouse.schema_changes (
+  number bigint generated always as identity primary key,
+  pipeline_id text not null,
+  sink text not null,
+  applied_at timestamptz not null default clock_timestamp(),
+  approved_by text,
+  change jsonb not null
+);
+
+-- The key is the target alone, so that no two source tables can write to one.
 create table if not exists pumphouse.tables (
   target text primary key,
   pipeline_id text not null,
   sink text not null,
-  state text not null,
-  foreign key (pipeline_id, sink) references pumphouse.checkpoints on delete cascade
+  source text not null,
+  retired boolean not null,
+  state text not null
 );

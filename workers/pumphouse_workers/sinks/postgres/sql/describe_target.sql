@@ -7,12 +7,23 @@ select json_build_object(
   'columns', (
     select coalesce(json_object_agg(a.attname, json_build_object(
       'type', format_type(a.atttypid, a.atttypmod),
-      -- A cast to a type with a length would cut a value short in silence.
-      'cast', format_type(a.atttypid, -1),
-      'computed', a.attgenerated <> '',
-      'always_identity', a.attidentity = 'a'
+      -- A cast to a type with a length, or to a domain over one, would cut a value in silence.
+      'cast', (
+        with recursive under (type, depth) as (
+          select a.atttypid, 0
+          union all
+          select t.typbasetype, depth + 1 from under join pg_type t on t.oid = type
+          where t.typtype = 'd')
+        select format_type(type, -1) from under order by depth desc limit 1),
+      'not_null', a.attnotnull,
+      'expression', case when a.attgenerated <> '' then (
+        select pg_get_expr(d.adbin, d.adrelid) from pg_attrdef d
+        where d.adrelid = a.attrelid and d.adnum = a.attnum) end,
+      'always_identity', a.attidentity = 'a',
+      'comment', col_description(c.oid, a.attnum)
     )), '{}')
     from pg_attribute a where a.attrelid = c.oid and a.attnum > 0 and not a.attisdropped),
+  'primary_key', (select conname from pg_constraint where conrelid = c.oid and contype = 'p'),
   -- For each unique index, its columns and the schema of each one's = operator.
   'unique_keys', (
     select coalesce(json_agg((
@@ -22,6 +33,11 @@ select json_build_object(
       join pg_opclass o on o.oid = i.indclass[n])), '[]')
     from pg_index i
     where i.indrelid = c.oid and i.indisunique and i.indimmediate and i.indisvalid
-      and i.indpred is null and i.indexprs is null)
+      and i.indpred is null and i.indexprs is null),
+  -- A foreign key that would act on other rows when we delete one of this table's.
+  'cascade', (
+    select min(conname) from pg_constraint
+    where confrelid = c.oid and contype = 'f' and confdeltype in ('c', 'n', 'd')
+      and current_setting('session_replication_role') <> 'replica')
 )::text
 from pg_class c where c.oid = to_regclass($1)

@@ -12,6 +12,7 @@ select json_build_object(
   'owned', pg_has_role(c.relowner, 'usage'),
   'readable', has_table_privilege(c.oid, 'select') and has_schema_privilege(n.oid, 'usage'),
   'row_security', row_security_active(c.oid),
+  'attributes_ever', c.relnatts,
   'attributes', (
     select coalesce(json_agg(json_build_object(
       'number', a.attnum,
@@ -20,9 +21,13 @@ select json_build_object(
       'type_oid', a.atttypid::int8,
       'type_modifier', a.atttypmod,
       'version', a.xmin::text,
-      'generated', case when a.attgenerated <> '' then (
+      'collation', a.attcollation::int8,
+      'not_null', a.attnotnull,
+      'generated', a.attgenerated <> '',
+      'expression', (
         select pg_get_expr(d.adbin, d.adrelid) from pg_attrdef d
-        where d.adrelid = a.attrelid and d.adnum = a.attnum) end
+        where d.adrelid = a.attrelid and d.adnum = a.attnum),
+      'old_value', case when a.atthasmissing then array_to_string(a.attmissingval, '') end
     ) order by a.attnum), '[]')
     from pg_attribute a where a.attrelid = c.oid and a.attnum > 0 and not a.attisdropped),
   -- A deferrable key is no identity: rows may share it for a while.

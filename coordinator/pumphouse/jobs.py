@@ -1,0 +1,161 @@
+"""Work that ends, on rq. Jobs are JSON, name a registered function, and must be idempotent."""
+
+import importlib
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from pumphouse import connection
+from pumphouse.errors import PumphouseError, Transient
+from pumphouse.group import Group
+
+_QUEUE = "jobs"
+_JOBS_PER_WORKER = 3
+_ATTEMPTS = 8
+_KEPT_SECONDS = 600
+#: How long a job may be neither on the queue nor with a runner, while it passes between them.
+_LIMBO_SECONDS = 2
+#: After this, a job whose runner still seems alive is given to another one as well.
+_OVERDUE_SECONDS = 300
+
+Function = Callable[[Any], Any]
+
+
+def _rq(home: Group) -> Any:
+    """rq reads its key prefix when it is imported, so a process has one namespace for jobs."""
+    prefix = os.environ["RQ_KEY_PREFIX"] = home.scripts.keys.jobs
+    rq = importlib.import_module("rq")
+    if prefix != rq.defaults.RQ_KEY_PREFIX:
+        raise RuntimeError("rq was already imported for another namespace")
+    return rq
+
+
+def any_waiting(home: Group) -> bool:
+    key = f"{home.scripts.keys.jobs}:queue:{_QUEUE}"
+    return bool(home.command("LLEN", key, deadline_seconds=0))
+
+
+def work(home: Group, worker: str, functions: Mapping[str, Function], idle_seconds: int) -> None:
+    """Runs jobs in this process, without forking, until there has been none for a while."""
+    rq = _rq(home)
+
+    def reporting(function: Function) -> Function:
+        def run(argument: Any) -> dict[str, Any]:
+            try:
+                return {"result": function(argument)}
+            except PumphouseError as error:
+                return {"error": [error.code, str(error)], "again": isinstance(error, Transient)}
+            except Exception as error:
+                # Its text may quote a row, and rq would store and log it.
+                return {"error": ["job_failed", f"A job failed with {type(error).__name__}."]}
+
+        return run
+
+    class RegisteredJob(rq.job.Job):  # type: ignore[name-defined,misc]
+        """Imports nothing that a job names."""
+
+        success_callback = failure_callback = stopped_callback = None
+
+        @property
+        def func(self) -> Function:
+            return reporting(lambda argument: functions[self.func_name](argument))
+
+    rq.SimpleWorker(
+        [_QUEUE],
+        name=f"{worker}@{os.urandom(4).hex()}",
+        connection=home.scripts.client,
+        serializer="json",
+        job_class=RegisteredJob,
+        log_job_description=False,
+    ).work(max_idle_time=idle_seconds, logging_level="CRITICAL")
+
+
+@dataclass
+class _Intent:
+    argument: Any
+    attempts: int = 0
+    job_id: str = ""
+    enqueued_at: float = 0
+    seen_at: float = 0
+
+
+class Submitter:
+    """Keeps each job's intent until it has its result, and enqueues a lost job again."""
+
+    def __init__(self, home: Group, function: str) -> None:
+        self._home = home
+        self._function = function
+        self._rq = _rq(home)
+        self._queue = self._rq.Queue(_QUEUE, connection=home.scripts.client, serializer="json")
+
+    def run(self, arguments: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+        """Yields each argument with its result. Only a few jobs are in Redis at a time."""
+        waiting, pending = iter(arguments), list[_Intent]()
+        alone_since = time.monotonic()
+        while True:
+            workers = set(connection.call(self._home.workers))
+            alone_since = time.monotonic() if workers else alone_since
+            if time.monotonic() - alone_since > 30:
+                raise PumphouseError(
+                    "no_worker", "No worker is running.", "Start one and try again."
+                )
+            room = max(1, len(workers)) * _JOBS_PER_WORKER - len(pending)
+            pending += [_Intent(argument) for argument in islice(waiting, max(0, room))]
+            if not pending:
+                return
+            for intent in list(pending):
+                reply = connection.call(partial(self._follow, intent, workers))
+                if reply is not None:
+                    pending.remove(intent)
+                    yield intent.argument, reply["result"]
+            time.sleep(0.02)
+
+    def _follow(self, intent: _Intent, workers: set[str]) -> dict[str, Any] | None:
+        job = self._queue.fetch_job(intent.job_id) if intent.job_id else None
+        now = time.monotonic()
+        reply: dict[str, Any] | None = job.return_value() if job and job.is_finished else None
+        if job and reply:
+            job.delete()
+            if "result" in reply:
+                return reply
+            if not reply.get("again") or intent.attempts >= _ATTEMPTS:
+                raise PumphouseError(*reply["error"])
+            time.sleep(0.5)
+        elif (
+            job
+            and self._is_alive(job, workers)
+            and now - intent.enqueued_at < _OVERDUE_SECONDS * 2**intent.attempts
+        ):
+            intent.seen_at = now
+            return None
+        elif job and now - intent.seen_at < _LIMBO_SECONDS:
+            return None
+        elif intent.attempts >= _ATTEMPTS:
+            raise PumphouseError("job_lost", "A job keeps getting lost.", "See the workers' logs.")
+        self._enqueue(intent)
+        return None
+
+    def _is_alive(self, job: Any, workers: set[str]) -> bool:
+        """rq itself can take ten minutes to notice that a runner has died."""
+        if not job.worker_name:
+            return job.id in self._queue.job_ids
+        channel = self._rq.command.PUBSUB_CHANNEL_TEMPLATE % job.worker_name
+        subscribed = self._home.scripts.client.pubsub_numsub(channel)[0][1] > 0
+        return bool(subscribed and job.is_started and job.worker_name.rpartition("@")[0] in workers)
+
+    def _enqueue(self, intent: _Intent) -> None:
+        intent.job_id = self._queue.enqueue_call(
+            self._function,
+            args=[intent.argument],
+            description=self._function,
+            timeout=-1,
+            ttl=24 * 3600,
+            result_ttl=_KEPT_SECONDS,
+            failure_ttl=_KEPT_SECONDS,
+        ).id
+        intent.attempts += 1
+        intent.enqueued_at = intent.seen_at = time.monotonic()

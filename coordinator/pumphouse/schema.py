@@ -1,0 +1,260 @@
+"""Finds the changes between two shapes of a table, and classifies them. No I/O."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
+
+from pumphouse.column_types import holds
+from pumphouse.errors import Blocked
+from pumphouse.positions import Position
+from pumphouse.tables import Column, Table, UserType
+
+Kind: TypeAlias = Literal[
+    "add_column",
+    "drop_column",
+    "rename_column",
+    "alter_type",
+    "nullable_changed",
+    "default_changed",
+    "key_changed",
+]
+Variant: TypeAlias = Literal[
+    "", "name_reused", "label_added", "label_renamed", "attributes_added", "redefined"
+]
+Policy: TypeAlias = Literal["safe", "approve", "all"]
+
+NULLABLE, NOT_NULL = "null", "not null"
+
+
+@dataclass(frozen=True)
+class SchemaChange:
+    kind: Kind
+    table: str
+    #: A column's name, or that of a type whose definition changed.
+    column: str
+    old: str
+    new: str
+    variant: Variant = ""
+    #: The same on every read of the log.
+    id: str = ""
+    #: Where it first shows in the stream.
+    position: Position = ""
+
+    def __str__(self) -> str:
+        change = " to ".join(filter(None, (self.old, self.new)))
+        return f"{self.kind} {self.table}.{self.column}".rstrip(".") + f" ({change})" * bool(change)
+
+
+@dataclass(frozen=True)
+class Assessment:
+    #: Following it loses nothing.
+    safe: bool
+    #: The rows at the sink are wrong until the table is copied again.
+    backfill: bool
+    impact: str
+
+
+def classify(change: SchemaChange) -> Assessment:
+    match change.kind, change.variant:
+        case "add_column", "name_reused":
+            return Assessment(True, True, "The dropped column of this name is set aside.")
+        case "add_column", _:
+            return Assessment(True, False, "Old rows get the value that they have at the source.")
+        case "drop_column", _:
+            return Assessment(True, False, "The column stays at the sink, nullable.")
+        case "rename_column", _:
+            return Assessment(True, False, "The column keeps its values.")
+        case "default_changed", _:
+            return Assessment(True, False, "No row that the source sends is affected.")
+        case "nullable_changed", _ if change.new == NULLABLE:
+            return Assessment(True, False, "The column takes NULL from now on.")
+        case "nullable_changed", _:
+            return Assessment(False, False, "The column refuses NULL from now on.")
+        case "alter_type", "label_added":
+            return Assessment(True, False, "The enum takes more labels.")
+        case "alter_type", "label_renamed" | "attributes_added":
+            return Assessment(True, True, "Values read differently, and none is lost.")
+        case "alter_type", "" if holds(change.new, change.old):
+            return Assessment(True, False, "The new type holds every value of the old one.")
+        case "alter_type", _:
+            return Assessment(False, True, "Values at the sink are converted, and may be lost.")
+    return Assessment(False, True, "The table is emptied and gets another key.")
+
+
+def needs_approval(change: SchemaChange, policy: Policy) -> bool:
+    return policy == "approve" or (policy == "safe" and not classify(change).safe)
+
+
+def settle(former: Table, seen: Table) -> Table | None:
+    """A shape from the log, without what the log cannot be trusted for. None if it is a riddle.
+
+    Its details come from a catalog that may be newer than its rows. So it may loosen a column,
+    and only a catalog at its own place in the stream may tighten one or change its default.
+    """
+    by_name = {column.name: column for column in former.columns}
+    by_id = {column.id: column for column in former.columns if column.id}
+    columns = []
+    for column in seen.columns:
+        was = by_id.get(column.id) if column.id and by_id else by_name.get(column.name)
+        if was is None and not column.id:
+            return None
+        if was and column.id:
+            column = replace(column, not_null=was.not_null and column.not_null, default=was.default)
+        elif was:
+            column = replace(was, type=column.type)
+        columns.append(column)
+    generated = former.generated if seen.generated is None else seen.generated
+    key = seen.key
+    if not key and not any(column.id for column in seen.columns):
+        # The table may be gone from the catalog, which is where a key is sometimes known from.
+        names = [column.name for column in columns]
+        key = tuple(names.index(name) for name in former.key_names if name in names)
+    return replace(seen, columns=tuple(columns), key=key, generated=generated)
+
+
+def align(former: Table, table: Table) -> Table:
+    """`former`, with ids that can be compared with `table`'s: by name, if it was made again."""
+    if former.id == table.id and all(column.id for column in former.columns):
+        return former
+    ids = {column.name: column.id for column in table.columns}
+    columns = (
+        replace(column, id=ids.get(column.name, -number))
+        for number, column in enumerate(former.columns, 1)
+    )
+    return replace(former, columns=tuple(columns), id=table.id)
+
+
+def changes_between(
+    former: Table, table: Table, version: int, position: Position
+) -> list[SchemaChange]:
+    """`version` counts the table's earlier changes, so that a repeated one gets another id."""
+    finders = (_column_changes, _generated_changes, _type_changes)
+    found = [change for finder in finders for change in finder(former, table)]
+    return [replace(change, id=_digest(version, change), position=position) for change in found]
+
+
+def _digest(version: int, change: SchemaChange) -> str:
+    return hashlib.sha256(repr((version, *vars(change).values())).encode()).hexdigest()[:12]
+
+
+def _column_changes(former: Table, table: Table) -> Iterator[SchemaChange]:
+    name = table.qualified
+    before = {column.id: column for column in former.columns}
+    now = {column.id: column for column in table.columns}
+    dropped = [column for column in former.columns if column.id not in now]
+    was_generated = {column.id for column in former.generated or ()}
+    for column in dropped:
+        yield SchemaChange("drop_column", name, column.name, column.type, "")
+    for column in table.columns:
+        if was := before.get(column.id):
+            yield from _alterations(name, was, column)
+        elif column.id not in was_generated:
+            reused = any(column.name == each.name for each in dropped)
+            variant: Variant = "name_reused" if reused else ""
+            yield SchemaChange("add_column", name, column.name, "", column.type, variant)
+    if key_changed(former, table):
+        old, new = (", ".join(each.key_names) or "no key" for each in (former, table))
+        yield SchemaChange("key_changed", name, "", old, new)
+
+
+def key_changed(former: Table, table: Table) -> bool:
+    before, now = ({each.columns[index].id for index in each.key} for each in (former, table))
+    return before != now
+
+
+def _alterations(table: str, was: Column, column: Column) -> Iterator[SchemaChange]:
+    nullability = (NULLABLE, NOT_NULL)
+    pairs: dict[Kind, tuple[str, str]] = {
+        "rename_column": (was.name, column.name),
+        "alter_type": (was.type, column.type),
+        "nullable_changed": (nullability[was.not_null], nullability[column.not_null]),
+        "default_changed": (was.default or "", column.default or ""),
+    }
+    for kind, (old, new) in pairs.items():
+        if old != new:
+            yield SchemaChange(kind, table, column.name, old, new)
+
+
+def _generated_changes(former: Table, table: Table) -> Iterator[SchemaChange]:
+    name, stored = table.qualified, {column.name for column in table.columns}
+    before = {column.name: column for column in former.generated or ()}
+    for column in table.generated or ():
+        was = before.pop(column.name, None)
+        if was is None:
+            yield SchemaChange("add_column", name, column.name, "", column.type)
+        elif (was.expression, was.type) != (column.expression, column.type):
+            yield SchemaChange(
+                "default_changed", name, column.name, was.expression, column.expression
+            )
+    for was in before.values():
+        if was.name in stored:
+            yield SchemaChange("default_changed", name, was.name, was.expression, "")
+        else:
+            yield SchemaChange("drop_column", name, was.name, was.type, "")
+
+
+def _type_changes(former: Table, table: Table) -> Iterator[SchemaChange]:
+    before = {each.qualified: each for each in former.types}
+    for now in table.types:
+        was = before.get(now.qualified)
+        if was and was.definition != now.definition:
+            old, new = (_members(each) or each.definition for each in (was, now))
+            yield SchemaChange(
+                "alter_type", table.qualified, now.qualified, old, new, _how(was, now)
+            )
+
+
+def _members(each: UserType) -> str:
+    return ", ".join(f"{member.name} {member.type}".strip() for member in each.members)
+
+
+def _how(was: UserType, now: UserType) -> Variant:
+    if was.kind == now.kind == "enum":
+        return "label_renamed" if renamed_members(was, now) else "label_added"
+    if was.kind == now.kind == "composite" and now.members[: len(was.members)] == was.members:
+        return "attributes_added"
+    return "redefined"
+
+
+def renamed_members(was: UserType, now: UserType) -> list[tuple[str, str]]:
+    names = {member.id: member.name for member in was.members}
+    return [
+        (names[member.id], member.name)
+        for member in now.members
+        if names.get(member.id, member.name) != member.name
+    ]
+
+
+@dataclass(frozen=True)
+class SchemaPlan:
+    """What a sink would do for one table, whose changes are followed all together or not at all."""
+
+    table: str
+    target: str
+    changes: list[SchemaChange]
+    #: The ids of those that wait for approval.
+    waiting: list[str]
+    ddl: list[str]
+    #: Why the dry run failed, or None if it passed.
+    dry_run_error: str | None
+    backfill: bool
+
+
+class AwaitingApproval(Blocked):
+    def __init__(self, pipeline: str, plans: Sequence[SchemaPlan]) -> None:
+        waiting = [each for plan in plans for each in plan.changes if each.id in plan.waiting]
+        more = f", and {len(waiting) - 1} more" * (len(waiting) > 1)
+        super().__init__(
+            "schema_change",
+            f"A schema change waits for approval: {waiting[0]}{more}.",
+            f"See `pumphouse schema plan {pipeline}`, "
+            f"then run: pumphouse schema approve {pipeline} --by NAME",
+        )
+        self.plans = tuple(plans)
+
+
+@dataclass(frozen=True)
+class AppliedChange:
+    change: SchemaChange
+    approved_by: str | None

@@ -1,0 +1,134 @@
+"""Commands on what the sinks hold: backfill and verify."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from pumphouse_ops import ordering, steering
+from pumphouse_ops.cli.app import Json, Shared, Yes, command, confirm, err, print_json, say
+from pumphouse_ops.cli.steering import Pattern, Sink
+from pumphouse_ops.verifying import Result, Verifier
+
+_PANEL = "Copies"
+_KEYS_SHOWN = 20
+
+Tables = Annotated[
+    list[str] | None, typer.Argument(metavar="[TABLE]...", help="The default is every table.")
+]
+
+
+@command(_PANEL)
+def backfill(
+    shared: Shared,
+    pattern: Pattern,
+    tables: Tables = None,
+    sink: Sink = None,
+    reset: Annotated[bool, typer.Option("--reset", help="Empty each target first.")] = False,
+    yes: Yes = False,
+) -> None:
+    """Copy tables again while changes flow, then remove the rows that the source no longer has.
+
+    With no table named it is the way out of a gap, and makes a new slot if one is needed.
+    It returns once the sinks have the order. `wait` returns once the copy is done.
+    """
+    pipelines = steering.matching(shared.admin, pattern, sink)
+    what = ", ".join(tables or ["every table"])
+    confirm(
+        [f"This empties the targets of {what} of {each.name}." for each in pipelines] * reset, yes
+    )
+    for pipeline in pipelines:
+        if ordering.backfill(shared.admin, pipeline, tables or [], sink, reset, shared.secrets):
+            others = (
+                " Each other sink needs a backfill too."
+                if sink and len(pipeline.partitions) > 2
+                else ""
+            )
+            say(f"The source of {pipeline.name} has a new slot.{others}")
+        say(f"{pipeline.name} copies {what} again. Follow it with: pumphouse wait {pipeline.name}")
+
+
+@command(_PANEL)
+def verify(
+    shared: Shared,
+    pattern: Pattern,
+    tables: Tables = None,
+    sink: Sink = None,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Make the rows that differ equal, and compare again.")
+    ] = False,
+    as_json: Json = False,
+    yes: Yes = False,
+) -> None:
+    """Compare source and sinks while both keep changing, and name the keys that differ.
+
+    The databases compute the checksums, as jobs on the workers. It exits 1 if a row differs.
+    """
+    reports = []
+    for pipeline in steering.matching(shared.admin, pattern, sink):
+        verifier = Verifier(shared.cluster, pipeline, shared.secrets)
+        verifier.catch_up()
+        results = verifier.targets(tables or [], sink)
+        _compare(verifier, results, f"Comparing {pipeline.name}")
+        wrong = [each for each in results if each.findings.differing]
+        after = [Result(each.sink, each.table) for each in wrong] if repair else []
+        if after:
+            verifier.repair(wrong)
+            _compare(verifier, after, "Comparing the repaired tables")
+        repaired = {
+            (each.sink, each.table.qualified) for each in after if not each.findings.differing
+        }
+        for each in results:
+            is_repaired = (each.sink, each.table.qualified) in repaired
+            reports.append(_report(pipeline.name, each, is_repaired))
+            if not as_json:
+                _show(pipeline.name, each, is_repaired)
+    equal = all(each["differing"] == 0 or each["repaired"] for each in reports)
+    if as_json:
+        print_json({"equal": equal, "tables": reports})
+    elif not equal and not repair:
+        say(f"To make them equal, run: pumphouse verify {pattern} --repair")
+    if not equal:
+        raise typer.Exit(1)
+
+
+def _compare(verifier: Verifier, results: Sequence[Result], label: str) -> None:
+    columns = TextColumn(label, markup=False), BarColumn(), MofNCompleteColumn()
+    with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as bar:
+        task = bar.add_task("", total=None)
+        verifier.compare(results, lambda done, total: bar.update(task, completed=done, total=total))
+
+
+def _report(pipeline: str, result: Result, repaired: bool) -> dict[str, object]:
+    findings, names = result.findings, result.table.key_names or ("row_checksum",)
+    return {
+        "pipeline": pipeline,
+        "sink": result.sink,
+        "table": result.table.qualified,
+        "rows": findings.rows,
+        "differing": findings.differing,
+        "changing": findings.changing,
+        "repaired": repaired,
+        "keys": [
+            {"problem": how, "key": dict(zip(names, key, strict=True))}
+            for how, key in findings.keys
+        ],
+    }
+
+
+def _show(pipeline: str, result: Result, repaired: bool) -> None:
+    findings, names = result.findings, result.table.key_names or ("row checksum",)
+    verdict = f"{findings.differing:,} differ" if findings.differing else "equal"
+    verdict += ", now repaired" * repaired
+    verdict += f" ({findings.changing:,} changed too often to compare)" * bool(findings.changing)
+    label = f"{pipeline}, sink {result.sink}, {result.table.qualified}"
+    say(
+        f"{label}: {findings.rows:,} rows, {verdict}",
+        "red" if findings.differing and not repaired else None,
+    )
+    for how, key in findings.keys[:_KEYS_SHOWN]:
+        pairs = (f"{name} = {value}" for name, value in zip(names, key, strict=True))
+        say(f"  {how:<10}{', '.join(pairs)}")
+    if findings.differing > _KEYS_SHOWN:
+        say(f"  and {findings.differing - _KEYS_SHOWN:,} more, which --json lists")

@@ -1,0 +1,141 @@
+"""Commands on schema changes: plan, approve and history."""
+
+from collections import defaultdict
+from typing import Annotated
+
+import typer
+
+from pumphouse.errors import BadInput, PumphouseError
+from pumphouse.schema import SchemaChange, SchemaPlan, classify
+from pumphouse.status import PipelineStatus
+from pumphouse_ops import ordering, steering
+from pumphouse_ops.cli import views
+from pumphouse_ops.cli.app import Json, Shared, Yes, app, command, print_json, printable, say
+from pumphouse_ops.cli.steering import Sink
+from pumphouse_ops.cli.watching import Pattern, chosen_pipelines
+from pumphouse_workers import connectors
+
+schema_app = typer.Typer(no_args_is_help=True, help="Review and approve schema changes.")
+app.add_typer(schema_app, name="schema", rich_help_panel="Copies")
+
+
+def _waiting(
+    shared: Shared, pattern: str | None, sink: str | None
+) -> list[tuple[PipelineStatus, str, SchemaPlan]]:
+    pipelines = chosen_pipelines(shared, pattern, sink)
+    return [(each, *found) for each in pipelines for found in ordering.plans(each, sink)]
+
+
+def _nothing_waits(shared: Shared) -> str:
+    running = shared.admin.workers()
+    return (
+        "No schema change waits."
+        if running
+        else "No worker is running, and plans come from workers."
+    )
+
+
+@command("Commands", schema_app)
+def plan(shared: Shared, pattern: Pattern = None, sink: Sink = None, as_json: Json = False) -> None:
+    """Show each change that a delivery is blocked on, with its DDL and how a dry run of it went."""
+    waiting = _waiting(shared, pattern, sink)
+    if as_json:
+        print_json(
+            {
+                "plans": [
+                    {"pipeline": pipeline.name, "sink": name}
+                    | vars(each)
+                    | {"changes": list(map(_described, each.changes))}
+                    for pipeline, name, each in waiting
+                ]
+            }
+        )
+        return
+    for pipeline, name, each in waiting:
+        say(f"{pipeline.name}, sink {name}, table {each.target}", "bold")
+        for change in each.changes:
+            waits = change.id in each.waiting
+            say(f"  {change.id}  {change}", "yellow" if waits else None)
+            say(f"    {classify(change).impact}{' It needs approval.' * waits}")
+        say("  DDL:" + ("".join(f"\n    {statement};" for statement in each.ddl) or " none"))
+        say(f"  Dry run: {f'failed. {each.dry_run_error}' if each.dry_run_error else 'passed'}")
+        say(f"  Backfill: {'the table is copied again' if each.backfill else 'none needed'}")
+        say(f"  To go on: pumphouse schema approve {pipeline.name} --by NAME")
+    if not waiting:
+        say(_nothing_waits(shared))
+
+
+def _described(change: SchemaChange) -> dict[str, object]:
+    return vars(change) | vars(classify(change))
+
+
+@command("Commands", schema_app)
+def approve(
+    shared: Shared,
+    pattern: Pattern = None,
+    ids: Annotated[
+        list[str] | None, typer.Argument(metavar="[ID]...", help="The default is all that wait.")
+    ] = None,
+    *,
+    by: Annotated[str, typer.Option(metavar="NAME", help="Who approves. The sink records it.")],
+    sink: Sink = None,
+    yes: Yes = False,
+) -> None:
+    """Approve the changes that `schema plan` shows, and go on."""
+    if not by.strip() or len(by) > 200 or not by.isprintable():
+        raise BadInput("bad_name", "--by needs a name of up to 200 printable characters.")
+    chosen: dict[tuple[str, str], list[SchemaChange]] = defaultdict(list)
+    pipelines = {}
+    for pipeline, name, each in _waiting(shared, pattern, sink):
+        pipelines[pipeline.name] = pipeline
+        for change in each.changes:
+            if change.id in each.waiting and change.id in (ids or each.waiting):
+                chosen[pipeline.name, name].append(change)
+    if unknown := set(ids or ()) - {change.id for each in chosen.values() for change in each}:
+        cause = f"No change with id {min(unknown)[:80]} waits."
+        raise BadInput("unknown_change", cause, "See which do with: pumphouse schema plan")
+    if not chosen:
+        raise PumphouseError("nothing_waits", _nothing_waits(shared))
+
+    restarted = []
+    for (pipeline_name, name), changes in chosen.items():
+        pipeline = pipelines[pipeline_name]
+        ordering.approve(
+            shared.admin, pipeline, name, [each.id for each in changes], by, shared.secrets
+        )
+        restarted += steering.partitions_of([pipeline], name)
+        for change in changes:
+            say(f"{by} approved {change} for sink {name} of {pipeline_name}")
+    for partition in steering.until_attempted(shared.admin, restarted):
+        if partition.error:
+            say(f"{partition.id} is {partition.state}. {partition.error}")
+
+
+@command("Commands", schema_app)
+def history(
+    shared: Shared, pattern: Pattern = None, sink: Sink = None, as_json: Json = False
+) -> None:
+    """Show every schema change that the sinks have followed, and who approved it."""
+    logged = [
+        (pipeline.name, name, each)
+        for pipeline in chosen_pipelines(shared, pattern, sink)
+        for name, spec in (pipeline.spec.sinks if pipeline.spec else {}).items()
+        if sink in (None, name)
+        for each in connectors.for_sink(spec, shared.secrets).schema_log(pipeline.id, name)
+    ]
+    if as_json:
+        changes = [
+            {"pipeline": pipeline, "sink": name, "applied_at": each.applied_at}
+            | {"approved_by": each.approved_by}
+            | _described(each.change)
+            for pipeline, name, each in logged
+        ]
+        print_json({"changes": changes})
+        return
+    table = views.new_table("TIME (UTC)", "PIPELINE", "SINK", "ID", "APPROVED BY", "CHANGE")
+    for pipeline, name, each in logged:
+        texts = (each.change.id, each.approved_by or "-", str(each.change))
+        table.add_row(
+            f"{each.applied_at:%Y-%m-%d %H:%M:%S}", pipeline, name, *map(printable, texts)
+        )
+    views.show(table if logged else "No schema change has been followed yet.")

@@ -1,0 +1,110 @@
+"""Orders to a delivery: backfills, repairs and approvals. The sink keeps each until it is done."""
+
+from collections.abc import Sequence
+
+from pumphouse.admin import Admin
+from pumphouse.errors import BadInput
+from pumphouse.names import TablePattern
+from pumphouse.pipeline_file import suggest
+from pumphouse.progress import Approval, BackfillOrder, Order
+from pumphouse.schema import SchemaPlan
+from pumphouse.secrets import Secrets
+from pumphouse.specs import PipelineSpec
+from pumphouse.status import PipelineStatus
+from pumphouse.tables import Table
+from pumphouse_ops import applying, checking, steering
+from pumphouse_workers import connectors
+from pumphouse_workers.protocols import Installation
+
+#: Faults that lie in the log itself, so that only a new slot gets past them.
+_STUCK_IN_THE_LOG = ("gap", "row_too_large", "source_bad_text")
+
+
+def spec_of(pipeline: PipelineStatus) -> PipelineSpec:
+    if pipeline.spec is None:
+        raise BadInput("own_pipeline", f"{pipeline.name} is run by a program of its own.")
+    return pipeline.spec
+
+
+def chosen_tables(tables: Sequence[Table], written: Sequence[str]) -> list[Table]:
+    """All of them, if none is named."""
+    chosen = {} if written else {table.qualified: table for table in tables}
+    for text in written:
+        try:
+            pattern = TablePattern(text)
+        except ValueError as error:
+            raise BadInput("bad_name", f"{error}.") from None
+        found = {each.qualified: each for each in tables if pattern.matches(each.schema, each.name)}
+        if not found:
+            names = [table.qualified for table in tables]
+            raise BadInput(
+                "unknown_table", f"No captured table matches {text}.", suggest(text, names)
+            )
+        chosen |= found
+    return list(chosen.values())
+
+
+def place(
+    admin: Admin, pipeline: PipelineStatus, sink: str, orders: Sequence[Order], secrets: Secrets
+) -> None:
+    """A delivery reads its orders when it starts, so this ends its epoch."""
+    spec = spec_of(pipeline).sinks[sink]
+    connectors.for_sink(spec, secrets).place_orders(pipeline.id, sink, orders)
+    _restart(admin, pipeline.name, sink, "an operator gave it an order")
+
+
+def backfill(
+    admin: Admin,
+    pipeline: PipelineStatus,
+    written: Sequence[str],
+    only_sink: str | None,
+    reset: bool,
+    secrets: Secrets,
+) -> bool:
+    """Returns whether the source needed a new slot."""
+    spec = spec_of(pipeline)
+    (checked,) = checking.check({pipeline.name: spec}, secrets)
+    sinks = [sink for sink in spec.sinks if only_sink in (None, sink)]
+    for problem in checked.problems:
+        unreachable = problem.where == "source" and not checked.source.place
+        if unreachable or problem.where.removeprefix("sink ") in set(sinks) - checked.sinks.keys():
+            raise problem.error
+    names = tuple(table.qualified for table in chosen_tables(checked.source.tables, written))
+
+    era_start = None
+    if not written:
+        held = [each.position for each in checked.sinks.values() if each.position]
+        held += [each.checkpoint for each in pipeline.partitions if each.checkpoint]
+        installation = Installation(pipeline.id, sorted(applying.fingerprints_of(checked.sinks)))
+        stuck = pipeline.partitions[0].error_code in _STUCK_IN_THE_LOG
+        with connectors.for_source(spec.source, secrets).installer() as installer:
+            era_start = installer.renew(pipeline.name, installation, held, force=stuck)
+    for sink in sinks:
+        order = BackfillOrder(tables=names if written else None, reset=reset, since=era_start or "")
+        place(admin, pipeline, sink, [order], secrets)
+    if era_start:
+        _restart(admin, pipeline.name, None, "the source got a new slot")
+    return era_start is not None
+
+
+def plans(pipeline: PipelineStatus, only_sink: str | None) -> list[tuple[str, SchemaPlan]]:
+    """What each blocked delivery would do, by sink."""
+    return [
+        (partition.sink, plan)
+        for partition in steering.partitions_of([pipeline], only_sink)
+        if partition.sink and partition.state == "blocked"
+        for plan in pipeline.said[partition.id].plans
+    ]
+
+
+def approve(
+    admin: Admin, pipeline: PipelineStatus, sink: str, ids: Sequence[str], by: str, secrets: Secrets
+) -> None:
+    place(admin, pipeline, sink, [Approval(change_id, by) for change_id in ids], secrets)
+
+
+def _restart(admin: Admin, name: str, sink: str | None, cause: str) -> None:
+    """Reads the epoch now: an owner that starts later than this has seen the order."""
+    for partition in steering.partitions_of(steering.matching(admin, name), None):
+        if partition.sink == sink:
+            admin.revoke(partition.id, partition.epoch, cause)

@@ -1,0 +1,91 @@
+"""Drives a verification: cuts tables into ranges, has the workers compare them, and repairs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pumphouse import jobs, waiting
+from pumphouse.cluster import Cluster
+from pumphouse.errors import PumphouseError
+from pumphouse.progress import BackfillOrder
+from pumphouse.secrets import Secrets
+from pumphouse.status import PipelineStatus
+from pumphouse.tables import Table
+from pumphouse_ops import ordering
+from pumphouse_workers import comparison, connectors
+from pumphouse_workers.comparison import FINDINGS, TASK, Findings, Task
+
+
+@dataclass
+class Result:
+    sink: str
+    table: Table
+    findings: Findings = field(default_factory=Findings)
+
+
+class Verifier:
+    def __init__(self, cluster: Cluster, pipeline: PipelineStatus, secrets: Secrets) -> None:
+        self._cluster = cluster
+        self._pipeline = pipeline
+        self._secrets = secrets
+        self._spec = ordering.spec_of(pipeline)
+        self._source = connectors.for_source(self._spec.source, secrets)
+
+    def catch_up(self) -> None:
+        """Only a sink that follows the source can be compared with it while both change."""
+        if not self._cluster.admin.workers():
+            raise PumphouseError(
+                "no_worker", "No worker is running.", "Start one: pumphouse worker"
+            )
+        for partition in self._pipeline.partitions:
+            if partition.state in ("paused", "frozen"):
+                cause = f"{partition.id} is {partition.state}, so its sink cannot be compared."
+                raise PumphouseError("not_running", cause, "Let it run first.")
+        waiting.wait(self._cluster.admin, self._pipeline.name, None)
+
+    def targets(self, written: Sequence[str], only_sink: str | None) -> list[Result]:
+        tables = ordering.chosen_tables(self._source.check(self._pipeline.name).tables, written)
+        return [
+            Result(sink, table)
+            for table in tables
+            for sink, spec in self._spec.sinks.items()
+            if only_sink in (None, sink) and spec.takes(table)
+        ]
+
+    def compare(self, results: Sequence[Result], on_progress: Callable[[int, int], None]) -> None:
+        """Fills in `results`. Progress is in ranges: those done, and all."""
+        by_name = {(each.sink, each.table.qualified): each for each in results}
+        tasks = list(self._tasks(results))
+        arguments = (TASK.dump_python(task, mode="json") for task in tasks)
+        submitter = jobs.Submitter(self._cluster.topology.home, comparison.JOB)
+        on_progress(0, len(tasks))
+        for done, (argument, findings) in enumerate(submitter.run(arguments), 1):
+            task = TASK.validate_python(argument)
+            by_name[task.sink, task.table.qualified].findings.add(
+                FINDINGS.validate_python(findings)
+            )
+            on_progress(done, len(tasks))
+
+    def repair(self, results: Sequence[Result]) -> None:
+        """The rows are read again and placed in the stream, so they cannot undo a newer change."""
+        for sink in {each.sink for each in results}:
+            orders = [_repair_order(each) for each in results if each.sink == sink]
+            ordering.place(self._cluster.admin, self._pipeline, sink, orders, self._secrets)
+        self.catch_up()
+
+    def _tasks(self, results: Sequence[Result]) -> Iterator[Task]:
+        spans: dict[str, list[Any]] = {}
+        for each in results:
+            if each.table.qualified not in spans:
+                with self._source.digests(each.table) as digests:
+                    spans[each.table.qualified] = list(digests.ranges(comparison.ROWS_PER_RANGE))
+            for span in spans[each.table.qualified]:
+                yield Task(self._pipeline.name, each.sink, each.table, span)
+
+
+def _repair_order(result: Result) -> BackfillOrder:
+    """Key by key, unless the table has none or too many differ to have named them all."""
+    findings = result.findings
+    by_key = result.table.key and len(findings.keys) == findings.differing
+    keys = tuple(key for _, key in findings.keys) if by_key else ()
+    return BackfillOrder(tables=(result.table.qualified,), keys=keys)

@@ -1,0 +1,111 @@
+"""A promoted standby is followed if it has our slot and all that the sinks have."""
+
+import shutil
+import subprocess
+from contextlib import ExitStack
+
+import psycopg
+import pytest
+
+from pumphouse_ops.local.servers import Postgres
+from tests.support.rig import SERVER_SETTINGS, eventually
+
+ITEMS = "create table items (id int primary key); insert into items values (1)"
+VERSION = "select xmin::text from items where id = 1"
+
+
+class Standby(Postgres):
+    def __init__(self, primary):
+        settings = {"hot_standby_feedback": "on", "primary_slot_name": "standby"}
+        super().__init__(SERVER_SETTINGS | settings, primary.programs)
+        self.password, self.primary = primary.password, primary
+
+    def _create(self):
+        owner = self.primary.folder.stat()
+        shutil.chown(self.folder, owner.st_uid, owner.st_gid)
+        self._as_user = self.primary._as_user
+        # It runs the primary's programs, which may have been copied into that one's folder.
+        backup = [self.programs / "pg_basebackup", "-d", self.primary.url(), "-D", "data"]
+        options = ["-R", "-C", "-S", "standby", "-c", "fast", "--no-sync"]
+        subprocess.run([*backup, *options], cwd=self.folder, check=True, **self._as_user)
+
+    def value(self, statement):
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            return connection.execute(statement).fetchone()[0]
+
+
+@pytest.fixture
+def pair(make_rig, postgres_18):
+    rig = make_rig(source=Postgres(SERVER_SETTINGS, postgres_18))
+    primary = rig.source.server
+    with ExitStack() as stack:
+        standby = stack.enter_context(Standby(primary))
+        rig.source.run(ITEMS)
+        both = rig.source.url.replace(
+            f":{primary.port}", f":{primary.port},127.0.0.1:{standby.port}"
+        )
+        rig.start(source=both)
+        yield rig, standby
+
+
+def catch_up(rig, standby, with_slot):
+    def slot_is_kept():
+        rig.source.run("checkpoint")
+        rig.wait()
+        syncing.execute("select pg_sync_replication_slots()")
+        return syncing.execute("select from pg_replication_slots where not temporary").rowcount
+
+    # In one session, since a slot that is not yet caught up goes with it.
+    with psycopg.connect(standby.url(), autocommit=True) as syncing:
+        eventually(lambda: not with_slot or slot_is_kept())
+    end = rig.source.value("select pg_current_wal_lsn()")
+    eventually(lambda: standby.value(f"select pg_last_wal_replay_lsn() >= '{end}'"))
+
+
+def promote(rig, standby):
+    standby.value("select pg_promote()")
+    rig.source.url = standby.url(rig.source.name)
+
+
+def test_a_promoted_standby_with_our_slot_is_followed(pair):
+    rig, standby = pair
+    version = rig.sink.value(VERSION)
+    catch_up(rig, standby, with_slot=True)
+    rig.source.run("insert into items values (2)")
+    rig.source.server.stop()
+    promote(rig, standby)
+    rig.source.run("insert into items values (3)")
+    rig.assert_copied()
+    assert rig.sink.value(VERSION) == version
+
+
+@pytest.mark.parametrize("lacks", ["the slot", "a change that the sink has"])
+def test_a_promoted_standby_that_lacks_something_blocks_until_a_backfill(pair, lacks):
+    rig, standby = pair
+    catch_up(rig, standby, with_slot=lacks != "the slot")
+    standby.stop()
+    rig.source.run("insert into items values (2)")
+    rig.wait()
+    rig.source.server.stop(crash=True)
+    standby.start()
+    promote(rig, standby)
+    # Its log soon passes the sink's checkpoint, so only the timeline shows what happened.
+    with rig.capture_behind():
+        rig.source.run("insert into items select generate_series(3, 20000)")
+    assert "pumphouse backfill shop" in rig.cli("wait", "shop", expect=1).stderr
+    assert rig.sink.value("select count(*) from items") == 2
+    rig.cli("backfill", "shop")
+    rig.assert_copied()
+
+
+def test_a_slot_that_was_invalidated_blocks_until_a_backfill(make_rig):
+    rig = make_rig(source=Postgres(SERVER_SETTINGS | {"max_slot_wal_keep_size": "1MB"}))
+    rig.source.run(ITEMS)
+    rig.start()
+    with rig.capture_behind():
+        for number in range(2, 6):
+            rig.source.run(f"insert into items values ({number}); select pg_switch_wal()")
+        rig.source.run("checkpoint")
+    assert "invalidated" in rig.cli("wait", "shop", expect=1).stderr
+    rig.cli("backfill", "shop")
+    rig.assert_copied()

@@ -1,0 +1,34 @@
+"""Application writes in the background."""
+
+import random
+import threading
+from contextlib import contextmanager
+
+import psycopg
+
+
+@contextmanager
+def writing(database, next_statement, writers=2):
+    stop, failures = threading.Event(), []
+
+    def write(seed):
+        choose = random.Random(seed)
+        with database.connect(autocommit=True) as connection:
+            while not stop.wait(0.002):
+                try:
+                    connection.execute(next_statement(choose))
+                except (psycopg.IntegrityError, psycopg.errors.DeadlockDetected):
+                    continue
+                except psycopg.Error as error:
+                    failures.append(error)
+
+    threads = [threading.Thread(target=write, args=[seed]) for seed in range(writers)]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        for thread in threads:
+            thread.join()
+    assert failures == []

@@ -1,0 +1,140 @@
+"""Compares one range of a table between a source and a sink, while both keep changing.
+
+Checksums that differ only make suspects. A suspect differs for real if neither side wrote it
+while the pipeline caught up, since by then the sink had all that the source had.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, Literal
+
+from pydantic import TypeAdapter
+
+from pumphouse import waiting
+from pumphouse.admin import Admin
+from pumphouse.errors import PumphouseError
+from pumphouse.progress import KeyText
+from pumphouse.secrets import Secrets
+from pumphouse.tables import Table
+from pumphouse_workers import connectors
+from pumphouse_workers.protocols import Digests, KeyRange
+
+JOB = "compare"
+ROWS_PER_RANGE = 50_000
+MAX_NAMED_KEYS = 10_000
+
+_BUCKETS = 1024
+# A table with no key is one range, however large it is.
+_KEYLESS_BUCKETS = 65_536
+_ROWS_PER_LISTING = 200_000
+_KEYS_PER_LOOKUP = 20_000
+_ROUNDS = 4
+_ROUNDS_TO_CONVICT = 2
+_CATCH_UP_SECONDS = 600
+
+Difference = Literal["missing", "extra", "different"]
+
+
+@dataclass(frozen=True)
+class Task:
+    pipeline: str
+    sink: str
+    table: Table
+    span: KeyRange
+
+
+@dataclass
+class Findings:
+    rows: int = 0
+    differing: int = 0
+    #: Suspects that were written again in every round, so that the stream has just set them.
+    changing: int = 0
+    keys: list[tuple[Difference, KeyText]] = field(default_factory=list)
+
+    def add(self, other: "Findings") -> None:
+        self.rows += other.rows
+        self.differing += other.differing
+        self.changing += other.changing
+        self.keys += other.keys[: MAX_NAMED_KEYS - len(self.keys)]
+
+
+TASK, FINDINGS = TypeAdapter(Task), TypeAdapter(Findings)
+
+
+def run_job(admin: Admin, secrets: Secrets, argument: Any) -> Any:
+    task = TASK.validate_python(argument)
+    pipeline = admin.find(task.pipeline)
+    if not (pipeline and pipeline.spec and task.sink in pipeline.spec.sinks):
+        raise PumphouseError(
+            "unknown_pipeline", f"{task.pipeline} was changed or removed meanwhile."
+        )
+    source = connectors.for_source(pipeline.spec.source, secrets)
+    sink = connectors.for_sink(pipeline.spec.sinks[task.sink], secrets)
+    with source.digests(task.table) as ours, sink.digests(task.pipeline, task.table) as theirs:
+        findings = compare(
+            ours,
+            theirs,
+            task.span,
+            _BUCKETS if task.table.key else _KEYLESS_BUCKETS,
+            lambda: waiting.wait(admin, task.pipeline, _CATCH_UP_SECONDS),
+        )
+    return FINDINGS.dump_python(findings, mode="json")
+
+
+def compare(
+    source: Digests, sink: Digests, span: KeyRange, count: int, catch_up: Callable[[], None]
+) -> Findings:
+    expected, found = source.buckets(span, count), sink.buckets(span, count)
+    findings = Findings(rows=sum(rows for rows, _ in expected.values()))
+    sizes = {
+        bucket: max(side.get(bucket, (0, 0))[0] for side in (expected, found))
+        for bucket in expected.keys() | found.keys()
+        if expected.get(bucket) != found.get(bucket)
+    }
+    for buckets in _in_listings(sizes):
+        ours, theirs = source.rows(span, count, buckets), sink.rows(span, count, buckets)
+        suspects = iter(sorted({key for key, _ in ours.items() ^ theirs.items()}))
+        while some := list(islice(suspects, _KEYS_PER_LOOKUP)):
+            findings.add(_try(source, sink, some, catch_up))
+    return findings
+
+
+def _in_listings(sizes: dict[int, int]) -> Iterator[list[int]]:
+    buckets, rows = list[int](), 0
+    for bucket, size in sizes.items():
+        buckets.append(bucket)
+        rows += size
+        if rows >= _ROWS_PER_LISTING:
+            yield buckets
+            buckets, rows = [], 0
+    if buckets:
+        yield buckets
+
+
+def _try(
+    source: Digests, sink: Digests, keys: Sequence[KeyText], catch_up: Callable[[], None]
+) -> Findings:
+    findings = Findings()
+    strikes = dict.fromkeys(keys, 0)
+    for _ in range(_ROUNDS):
+        keys = list(strikes)
+        if not keys:
+            break
+        sink_before, source_before = sink.lookup(keys), source.lookup(keys)
+        catch_up()
+        sink_after, source_after = sink.lookup(keys), source.lookup(keys)
+        for key in keys:
+            ours, theirs = source_after.get(key), sink_after.get(key)
+            still = ours == source_before.get(key) and theirs == sink_before.get(key)
+            strikes[key] = strikes[key] + 1 if still else 0
+            if (ours and ours[0]) == (theirs and theirs[0]):
+                del strikes[key]
+            elif strikes[key] == _ROUNDS_TO_CONVICT:
+                del strikes[key]
+                findings.differing += 1
+                findings.keys.append(
+                    ("different" if ours and theirs else "missing" if ours else "extra", key)
+                )
+    findings.changing = len(strikes)
+    return findings

@@ -1,0 +1,72 @@
+"""A worker's child process for jobs. It is started when there are some, and ends when idle.
+
+A job therefore shares no thread, socket or lock with the pumps, and cannot take a lease with it.
+"""
+
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+from pumphouse import jobs
+from pumphouse.cluster import Cluster
+from pumphouse.errors import PumphouseError
+from pumphouse.group import Group
+from pumphouse.secrets import Secrets
+from pumphouse_workers import comparison
+
+_IDLE_SECONDS = 30
+
+
+class JobRunner:
+    def __init__(self, home: Group, worker: str, environment: Mapping[str, str]) -> None:
+        """`environment` names the cluster, as it would for a command."""
+        self._home = home
+        self._worker = worker
+        self._environment = environment
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def start_if_needed(self) -> None:
+        if self._process and self._process.poll() is not None:
+            self.stop()
+        if self._process is None and jobs.any_waiting(self._home):
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", __name__, self._worker],
+                env=os.environ | self._environment,
+                stdin=subprocess.PIPE,
+                start_new_session=True,
+            )
+
+    def stop(self) -> None:
+        """A job that is cut short is enqueued again by whoever waits for it."""
+        if process := self._process:
+            self._process = None
+            process.kill()
+            process.communicate()
+
+
+def _end_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)
+
+
+def _main(worker: str) -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    # Pumps come first on a busy machine.
+    os.nice(5)
+    folder = os.environ.get("PUMPHOUSE_SECRETS_DIR")
+    secrets = Secrets(Path(folder) if folder else None)
+    try:
+        url, namespace = os.environ["PUMPHOUSE_REDIS_URL"], os.environ["PUMPHOUSE_NAMESPACE"]
+        cluster = Cluster(url, namespace, secrets)
+        functions = {comparison.JOB: partial(comparison.run_job, cluster.admin, secrets)}
+        jobs.work(cluster.topology.home, worker, functions, _IDLE_SECONDS)
+    except PumphouseError as error:
+        sys.exit(f"The job runner of {worker} has stopped. {error}")
+
+
+if __name__ == "__main__":
+    _main(sys.argv[1])

@@ -1,0 +1,254 @@
+"""The statements that make a target, or take it from one shape to the next. No I/O."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import count
+
+from psycopg import sql
+
+from pumphouse.column_types import holds
+from pumphouse.errors import Blocked
+from pumphouse.schema import key_changed
+from pumphouse.tables import Column, GeneratedColumn, Table
+from pumphouse_workers.postgres.connection import quoted
+from pumphouse_workers.sinks.postgres.targets import Target, TargetColumn, name_of
+
+#: Tells a column that we kept from one that the user added ahead of time.
+_DROPPED = "Dropped at the source. Kept by Pumphouse."
+
+
+@dataclass(frozen=True)
+class Step:
+    sql: str
+    #: What to run if it fails. "" is nothing, and None makes the failure stand.
+    otherwise: str | None = None
+
+
+def create(table: Table) -> list[Step]:
+    """With the key, NOT NULL and defaults. The source has checked every other constraint."""
+    parts = [
+        (each.id, f"{quoted(each.name)} {each.type}{' not null' * each.not_null}")
+        for each in table.columns
+    ]
+    if table.generated:
+        parts = sorted(parts + [(each.id, _generated(each)) for each in table.generated])
+    definitions = [definition for _, definition in parts]
+    if table.key:
+        definitions.append(_primary_key(table))
+    steps = [Step(f"create table {name_of(table)} ({', '.join(definitions)})")]
+    return steps + [_default(table, column) for column in table.columns if column.default]
+
+
+def adapt(table: Table, former: Table | None, target: Target) -> list[Step]:
+    """With no former shape the target is the user's, and is only ever added to or widened."""
+    return list(_Adaptation(table, former, target).steps())
+
+
+class _Adaptation:
+    def __init__(self, table: Table, former: Table | None, target: Target) -> None:
+        self._table = table
+        self._former = former
+        self._target = target
+        self._before = {column.id: column for column in former.columns} if former else {}
+        #: The target's columns, as they will be after the steps so far.
+        self._columns = dict(target.columns)
+        self._rekeying = former is not None and key_changed(former, table)
+
+    def steps(self) -> Iterator[Step]:
+        if self._rekeying:
+            yield from self._drop_key()
+        yield from self._drop_outdated_generated()
+        yield from self._keep_dropped()
+        yield from self._rename()
+        for column in self._table.columns:
+            yield from self._fit(column)
+        for generated in self._table.generated or ():
+            yield from self._fit_generated(generated)
+        yield from self._fit_key()
+
+    def _alter(self, action: str, otherwise: str | None = None) -> Step:
+        prefix = f"alter table {name_of(self._table)}"
+        return Step(f"{prefix} {action}", otherwise and f"{prefix} {otherwise}")
+
+    def _drop_key(self) -> Iterator[Step]:
+        yield Step(f"delete from {name_of(self._table)}")
+        if self._target.primary_key:
+            yield self._alter(f"drop constraint {quoted(self._target.primary_key)}")
+
+    def _drop_outdated_generated(self) -> Iterator[Step]:
+        """First, since one that is in the way of a change can be computed again."""
+        now = {each.name: each for each in self._table.generated or ()}
+        stored = {column.name for column in self._table.columns}
+        for was in (self._former and self._former.generated) or ():
+            existing, name = self._columns.get(was.name), quoted(was.name)
+            if existing is None or existing.expression is None or now.get(was.name) == was:
+                continue
+            if was.name in now:
+                del self._columns[was.name]
+                yield self._alter(f"drop {name}")
+                continue
+            self._columns[was.name] = replace(existing, expression=None)
+            yield self._alter(f"alter {name} drop expression")
+            if (
+                was.id not in {column.id for column in self._table.columns}
+                or was.name not in stored
+            ):
+                yield from self._keep(was.name)
+
+    def _keep_dropped(self) -> Iterator[Step]:
+        ids = {column.id for column in self._table.columns}
+        for was in self._before.values():
+            if was.id not in ids and was.name in self._columns:
+                yield from self._keep(was.name)
+
+    def _keep(self, name: str) -> Iterator[Step]:
+        self._columns[name] = replace(self._columns[name], comment=_DROPPED)
+        yield self._alter(f"alter {quoted(name)} drop not null, alter {quoted(name)} drop default")
+        yield Step(f"comment on column {name_of(self._table)}.{quoted(name)} is '{_DROPPED}'")
+
+    def _rename(self) -> Iterator[Step]:
+        pending = {
+            was.name: column.name
+            for column in self._table.columns
+            if (was := self._before.get(column.id))
+            and was.name != column.name
+            and was.name in self._columns
+        }
+        for name in self._table.column_types:
+            if name in self._columns and self._columns[name].comment == _DROPPED:
+                yield self._move(name, self._free_name(name, "dropped"))
+        # Through a free name where two swap theirs.
+        for old in [old for old in pending if old in pending.values()]:
+            aside = self._free_name(old, "renamed")
+            pending[aside] = pending.pop(old)
+            yield self._move(old, aside)
+        for old, new in pending.items():
+            if new in self._columns:
+                raise _misfit(self._table, f"it has both {old} and its new name, {new}")
+            yield self._move(old, new)
+
+    def _move(self, old: str, new: str) -> Step:
+        self._columns[new] = self._columns.pop(old)
+        return self._alter(f"rename {quoted(old)} to {quoted(new)}")
+
+    def _free_name(self, name: str, why: str) -> str:
+        stem = name.encode()[:48].decode(errors="ignore")
+        wanted = {column.name for column in self._table.columns}
+        names = (f"{stem}_{why}_{number}" for number in count(1))
+        return next(each for each in names if each not in self._columns and each not in wanted)
+
+    def _fit(self, column: Column) -> Iterator[Step]:
+        name, was = quoted(column.name), self._before.get(column.id)
+        existing = self._columns.get(column.name)
+        old_value = "null" if column.old_value is None else sql.quote(column.old_value)
+        if existing is None:
+            yield self._alter(
+                f"add {name} {column.type}"
+                + f" default {old_value}" * bool(column.old_value is not None)
+            )
+            if column.old_value is not None:
+                yield self._alter(f"alter {name} drop default")
+        elif existing.expression is not None:
+            raise _misfit(
+                self._table, f"its column {column.name} is generated, and the source's is not"
+            )
+        else:
+            yield from self._fit_type(column, was, existing)
+            if self._former and not was and column.id not in self._generated_ids():
+                # The user added it ahead of time, so its old rows still lack their value.
+                yield Step(
+                    f"update {name_of(self._table)} set {name} = {old_value}"
+                    f" where {name}::text is distinct from ({old_value}::{column.type})::text"
+                )
+        if was and was.not_null and not column.not_null:
+            yield self._alter(f"alter {name} drop not null")
+        if column.not_null and (not was.not_null if was else existing is None):
+            # It fails while rows wait for a new copy, and nothing depends on it.
+            yield self._alter(f"alter {name} set not null", otherwise="")
+        if column.default != was.default if was else existing is None and column.default:
+            yield _default(self._table, column)
+
+    def _generated_ids(self) -> set[int]:
+        return {each.id for each in (self._former and self._former.generated) or ()}
+
+    def _fit_type(
+        self, column: Column, was: Column | None, existing: TargetColumn
+    ) -> Iterator[Step]:
+        name = quoted(column.name)
+        converted = was is not None and not holds(column.type, was.type)
+        mirrors_source = was is not None and existing.type == was.type
+        if existing.type == column.type or (
+            holds(existing.type, column.type) and not (converted and mirrors_source)
+        ):
+            return
+        if holds(column.type, existing.type) and not converted:
+            yield self._alter(f"alter {name} type {column.type}")
+        elif converted:
+            # A new copy follows, so values that do not convert can be left out until then.
+            yield self._alter(f"alter {name} drop default")
+            change = f"alter {name} type {column.type} using"
+            if column.name in self._table.key_names:
+                yield Step(f"delete from {name_of(self._table)}")
+                yield self._alter(f"{change} null")
+            else:
+                yield self._alter(
+                    f"{change} {name}::text::{column.type}",
+                    f"alter {name} drop not null, {change} null",
+                )
+            if column.default:
+                yield _default(self._table, column)
+        else:
+            raise _misfit(
+                self._table,
+                f"its column {column.name} is {existing.type}, and the source's is {column.type}",
+            )
+
+    def _fit_generated(self, column: GeneratedColumn) -> Iterator[Step]:
+        existing = self._columns.get(column.name)
+        if existing is None:
+            yield self._alter(f"add {_generated(column)}")
+        elif existing.expression is None or (
+            not self._former and existing.expression != column.expression
+        ):
+            reason = f"its column {column.name} must be generated as {column.expression}"
+            raise _misfit(self._table, reason)
+
+    def _fit_key(self) -> Iterator[Step]:
+        table = self._table
+        if self._rekeying:
+            if table.key:
+                yield self._alter(f"add {_primary_key(table)}")
+            return
+        # The target's indexes were read before any rename.
+        before = self._former or table
+        if (
+            table.key
+            and self._target.key_operators(before) is None
+            and self._target.key_operators(table) is None
+        ):
+            raise _misfit(table, f"it has no unique index on ({', '.join(table.key_names)})")
+
+
+def _default(table: Table, column: Column) -> Step:
+    """We write every column, so a default that needs a sequence or a function can be left out."""
+    alter = f"alter table {name_of(table)} alter {quoted(column.name)}"
+    if column.default is None:
+        return Step(f"{alter} drop default", otherwise="")
+    return Step(f"{alter} set default {column.default}", otherwise="")
+
+
+def _primary_key(table: Table) -> str:
+    return f"primary key ({', '.join(map(quoted, table.key_names))})"
+
+
+def _generated(column: GeneratedColumn) -> str:
+    return f"{quoted(column.name)} {column.type} generated always as ({column.expression}) stored"
+
+
+def _misfit(table: Table, reason: str) -> Blocked:
+    return Blocked(
+        "target_mismatch",
+        f"Table {table.qualified} at the sink does not fit the source's: {reason}.",
+        "Alter it to fit, or drop it to have it made and copied again. "
+        "Then apply the file or run `pumphouse retry`.",
+    )

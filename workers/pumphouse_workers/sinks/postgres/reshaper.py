@@ -1,0 +1,82 @@
+"""Runs the DDL that a target needs, or tries it and takes it back."""
+
+from collections.abc import Callable, Iterable
+from itertools import chain
+
+import psycopg
+
+from pumphouse.errors import Blocked, Transient
+from pumphouse.tables import Table
+from pumphouse_workers.postgres.connection import Connection
+from pumphouse_workers.postgres.errors import explain
+from pumphouse_workers.sinks.postgres import ddl, targets, type_ddl
+from pumphouse_workers.sinks.postgres.checkpoints import lock_for_ddl
+from pumphouse_workers.sinks.postgres.targets import Target
+
+_DRY_RUN_TIMEOUT = "5s"
+
+
+class Reshaper:
+    """Its tables are named as they are at the sink."""
+
+    def __init__(self, connection: Connection, connect: Callable[[], Connection]) -> None:
+        self._connection = connection
+        self._connect = connect
+
+    def prepare(self, table: Table, former: Table | None) -> Target:
+        if next(iter(self._shared_ddl(self._connection, table, former)), None):
+            # Committed at once, since a new enum label cannot be used before that.
+            with self._connect() as side, side.transaction():
+                lock_for_ddl(side)
+                for statement in self._shared_ddl(side, table, former):
+                    side.execute(statement)
+        target = targets.describe(self._connection, table)
+        steps = ddl.adapt(table, former, target) if target else ddl.create(table)
+        for step in steps:
+            self._run(step)
+        if steps:
+            target = targets.describe(self._connection, table)
+        if target is None:
+            raise Transient("target_changed", f"Table {table.qualified} was dropped at the sink.")
+        targets.check_no_cascade(self._connection, table, target)
+        return target
+
+    def dry_run(self, table: Table, former: Table) -> tuple[list[str], str | None]:
+        """A statement that the server accepts but has not finished in 5 s counts as passed."""
+        planned: list[str] = []
+        try:
+            with self._connection.transaction(force_rollback=True):
+                self._connection.execute(f"set local statement_timeout = '{_DRY_RUN_TIMEOUT}'")
+                for statement in self._shared_ddl(self._connection, table, former):
+                    planned.append(statement)
+                    self._connection.execute(statement)
+                target = targets.describe(self._connection, table)
+                steps = ddl.adapt(table, former, target) if target else ddl.create(table)
+                first = len(planned)
+                planned += [step.sql for step in steps]
+                for index, step in enumerate(steps, first):
+                    planned[index] = self._run(step)
+        except psycopg.errors.QueryCanceled:
+            pass
+        except psycopg.Error as error:
+            return planned, explain(error, "sink", table.qualified).cause
+        except Blocked as error:
+            return planned, error.cause
+        return list(filter(None, planned)), None
+
+    @staticmethod
+    def _shared_ddl(connection: Connection, table: Table, former: Table | None) -> Iterable[str]:
+        schema = type_ddl.schema_statements(connection, table.schema)
+        return chain(schema, type_ddl.statements(connection, table, former))
+
+    def _run(self, step: ddl.Step) -> str:
+        """Returns what it ran in the end."""
+        if step.otherwise is None:
+            self._connection.execute(step.sql)
+            return step.sql
+        try:
+            with self._connection.transaction():
+                self._connection.execute(step.sql)
+        except (psycopg.DataError, psycopg.IntegrityError, psycopg.ProgrammingError):
+            return self._run(ddl.Step(step.otherwise)) if step.otherwise else ""
+        return step.sql

@@ -1,0 +1,81 @@
+"""The statements that give a sink the source's types, or bring them up to date."""
+
+from collections.abc import Iterator
+
+from psycopg import sql
+
+from pumphouse.errors import Blocked
+from pumphouse.schema import renamed_members
+from pumphouse.tables import Table, UserType
+from pumphouse_workers.postgres.connection import Connection, one, quoted
+from pumphouse_workers.postgres.user_types import UserTypes
+
+
+def statements(connection: Connection, table: Table, former: Table | None) -> Iterator[str]:
+    """Looks at the sink as it goes, so run each before asking for the next.
+
+    Tables share types, so a statement is left out where another table has had it run.
+    """
+    before = {each.qualified: each for each in former.types} if former else {}
+    for wanted in table.types:
+        oid = one(connection, "select to_regtype($1)::oid", quoted(wanted.schema, wanted.name))
+        closure = UserTypes(connection).closure(oid) if oid else None
+        if oid is None:
+            yield from schema_statements(connection, wanted.schema)
+            yield wanted.definition
+        elif wanted.kind != "extension":
+            existing = closure[-1] if closure else None
+            yield from _update(wanted, before.get(wanted.qualified), existing)
+
+
+def schema_statements(connection: Connection, name: str) -> Iterator[str]:
+    """Looks first, since even CREATE SCHEMA IF NOT EXISTS needs the privilege to create."""
+    if not one(connection, "select exists (select from pg_namespace where nspname = $1)", name):
+        yield f"create schema if not exists {quoted(name)}"
+
+
+def _update(wanted: UserType, was: UserType | None, existing: UserType | None) -> Iterator[str]:
+    if existing and existing.definition == wanted.definition:
+        return
+    if existing and existing.kind == wanted.kind == "enum":
+        yield from _update_enum(wanted, was, existing)
+    elif existing and was and existing.kind == wanted.kind == "composite":
+        yield from _update_composite(wanted, was, existing)
+    else:
+        raise Blocked(
+            "target_mismatch",
+            f"Type {wanted.qualified} at the sink is not the source's: {wanted.definition}.",
+            "Alter it to fit, or drop it and its tables to have them made and copied again. "
+            "Then run `pumphouse retry`.",
+        )
+
+
+def _update_enum(wanted: UserType, was: UserType | None, existing: UserType) -> Iterator[str]:
+    alter = f"alter type {quoted(wanted.schema, wanted.name)}"
+    labels = [member.name for member in existing.members]
+    for old, new in renamed_members(was, wanted) if was else ():
+        if old in labels and new not in labels:
+            labels[labels.index(old)] = new
+            yield f"{alter} rename value {sql.quote(old)} to {sql.quote(new)}"
+    place = f" before {sql.quote(labels[0])}" if labels else ""
+    for member in wanted.members:
+        if member.name not in labels:
+            yield f"{alter} add value if not exists {sql.quote(member.name)}{place}"
+        place = f" after {sql.quote(member.name)}"
+
+
+def _update_composite(wanted: UserType, was: UserType, existing: UserType) -> Iterator[str]:
+    """Values are read by position. A new copy follows, so only the order must come out right."""
+    alter = f"alter type {quoted(wanted.schema, wanted.name)}"
+    renamed = dict(renamed_members(was, wanted))
+    remaining = list(wanted.members)
+    for member in existing.members:
+        name = renamed.get(member.name, member.name)
+        if not remaining or (name, member.type) != (remaining[0].name, remaining[0].type):
+            yield f"{alter} drop attribute {quoted(member.name)}"
+            continue
+        remaining.pop(0)
+        if name != member.name:
+            yield f"{alter} rename attribute {quoted(member.name)} to {quoted(name)}"
+    for member in remaining:
+        yield f"{alter} add attribute {quoted(member.name)} {member.type}"
