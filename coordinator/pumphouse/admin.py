@@ -92,8 +92,7 @@ class Admin:
         self._steer(partition, "pin", worker=worker)
 
     def drain(self, worker: str, drained: bool = True) -> None:
-        arguments = {"worker": worker, "drained": drained}
-        self._topology.on_each_group(lambda group: group.scripts.run("drain", arguments))
+        self._topology.home.scripts.run("drain", {"worker": worker, "drained": drained})
 
     def thaw(self, partition: str) -> None:
         self._steer(partition, "thaw")
@@ -180,7 +179,7 @@ class Admin:
         elif placement > 1:
             # It has lived on another group, and must beat any copy that is left there.
             placement += 1
-        self._topology.admit(name, Place(group.name, placement))
+        self._topology.admit(name, pipeline_id, Place(group.name, placement))
         reply = self._run(
             "declare",
             name,

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from pumphouse import connection
 from pumphouse.errors import BadInput, Blocked, UnknownFormat
-from pumphouse.keys import KEY_FORMAT, Keys, Partition
+from pumphouse.keys import HOME, KEY_FORMAT, Keys, Partition
 from pumphouse.presence import Presence
 from pumphouse.scripts import Scripts
 from pumphouse.session import Session
@@ -28,7 +28,6 @@ class Holding:
     freezing: bool = False
     cut_off: bool = False
     pin: str | None = None
-    rescued: bool = False
 
 
 @dataclass(frozen=True)
@@ -97,6 +96,7 @@ class Group:
         arguments = {
             "worker": asdict(worker) | {"channel": presence.channel},
             "lease_ms": int(lease_seconds * 1000),
+            "home": self.name == HOME,
         }
         reply = self.scripts.run("heartbeat", arguments, deadline_seconds=0)
         if reply.get("taken"):

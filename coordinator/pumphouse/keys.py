@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pumphouse.errors import BadInput
+from pumphouse.secrets import redact
 from pumphouse.specs import NAME_PATTERN
 
 KEY_FORMAT = 1
@@ -12,11 +13,16 @@ DEFAULT_NAMESPACE = "pumphouse"
 HOME = "home"
 
 
+def shown(name: str) -> str:
+    """For a message. What was typed as a name may be a URL, with its password."""
+    return repr((redact(name) if "://" in name else name)[:160])
+
+
 def check_name(what: str, name: str) -> str:
     if len(name) > 63 or not re.fullmatch(NAME_PATTERN, name):
         raise BadInput(
             "bad_name",
-            f"{name[:80]!r} is not a valid name for a {what}.",
+            f"{shown(name)} is not a valid name for a {what}.",
             "Use up to 63 letters, digits, - and _.",
         )
     return name
@@ -38,7 +44,7 @@ class Partition:
                 return cls(check_name("pipeline", pipeline), check_name("sink", sink))
         raise BadInput(
             "bad_name",
-            f"{text[:200]!r} is not a partition.",
+            f"{shown(text)} is not a partition.",
             "Write PIPELINE/capture or PIPELINE/delivery/SINK.",
         )
 
@@ -80,7 +86,7 @@ class Keys:
 
     @property
     def removed(self) -> str:
-        """Names that `remove` was given, which a worker's --config must not bring back."""
+        """Names and ids of removed pipelines, which neither --config nor a group may bring back."""
         return f"{self.namespace}:v{KEY_FORMAT}:removed"
 
     @property

@@ -22,8 +22,16 @@ def move(topology: Topology, pipeline: str, target: Group) -> None:
             raise BadInput("unknown_pipeline", f"There is no pipeline {pipeline}.")
         if group is target and resident.moving_to is None:
             return
-        if frozen := freeze(group, pipeline, resident, target.name):
-            finish(topology, pipeline, group, frozen)
+        frozen = freeze(group, pipeline, resident, target.name)
+        try:
+            if frozen:
+                finish(topology, pipeline, group, frozen)
+        except PumphouseError as error:
+            if group is target or error.code not in ("redis_full", "name_taken"):
+                raise
+            move(topology, pipeline, group)
+            cause = f"Group {target.name} refused {pipeline}, which stays on {group.name}."
+            raise PumphouseError(error.code, f"{cause} {error.cause}", error.remedy) from None
 
 
 def freeze(group: Group, pipeline: str, resident: Resident, target: str | None) -> Reply | None:
@@ -38,7 +46,7 @@ def seed(target: Group, pipeline: str, frozen: Reply) -> None:
         raise PumphouseError(
             "name_taken",
             f"Group {target.name} has another pipeline named {pipeline}.",
-            "Move this one back, or to a third group.",
+            "Choose another group.",
         )
 
 
@@ -74,6 +82,12 @@ def _settle_one(
     copies: Mapping[str, Resident],
     indexed: Place | None,
 ) -> None:
+    # A group that was down at the time may still have a pipeline that has been removed.
+    unindexed = [name for name, each in copies.items() if Place(name, each.placement) != indexed]
+    for name in unindexed:
+        if topology.was_removed(pipeline, copies[name].id):
+            groups[name].scripts.run("forget", {"pipeline": pipeline, "id": copies[name].id})
+            return
     # Of equal placements, the one in the index wins.
     name = max(copies, key=lambda name: (copies[name].placement, indexed and indexed.group == name))
     latest = Place(name, copies[name].placement)

@@ -46,6 +46,10 @@ class Scripts:
         """Made at first use, so that one group's missing secret does not concern the others."""
         return self._connect()
 
+    def resolve_again(self) -> None:
+        """For when the password in the group's URL may have been rotated."""
+        vars(self).pop("client", None)
+
     def run(
         self,
         name: str,

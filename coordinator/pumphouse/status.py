@@ -48,6 +48,8 @@ class WorkerStatus:
     version: str
     leaving: bool = False
     drained: bool = False
+    #: There is a database that it cannot reach.
+    wary: bool = False
     #: Partitions that it holds on groups which come before this one.
     load_elsewhere: int = 0
 

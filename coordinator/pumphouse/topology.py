@@ -15,7 +15,7 @@ import redis
 from pumphouse import connection
 from pumphouse.errors import BadInput, PumphouseError, Transient
 from pumphouse.group import Group, Resident
-from pumphouse.keys import HOME, KEY_FORMAT, Keys, check_name
+from pumphouse.keys import HOME, KEY_FORMAT, Keys, check_name, shown
 from pumphouse.pipeline_file import suggest
 from pumphouse.secrets import Secrets
 
@@ -50,7 +50,7 @@ class Topology:
         self._lock = threading.Lock()
         self._urls: dict[str, str] = {}
         self._groups: dict[tuple[str, str], Group] = {}
-        self._own_clients: list[redis.Redis] = []
+        self._own_clients: dict[str, redis.Redis] = {}
         self.home = Group(self._keys, lambda: client)
 
     def __repr__(self) -> str:
@@ -78,7 +78,7 @@ class Topology:
         groups = {HOME: self.home} if name == HOME else self.groups()
         if name not in groups:
             raise BadInput(
-                "unknown_group", f"There is no group {name[:80]!r}.", suggest(name, groups)
+                "unknown_group", f"There is no group {shown(name)}.", suggest(name, groups)
             )
         return groups[name]
 
@@ -152,31 +152,34 @@ class Topology:
         arguments = {"topology": self._keys.topology, "name": pipeline} | vars(place)
         return Place.parse(self.home.scripts.run("place", arguments)["entry"])
 
-    def admit(self, pipeline: str, place: Place) -> None:
+    def admit(self, pipeline: str, pipeline_id: str, place: Place) -> None:
         self.home.command("SETNX", self._keys.format, KEY_FORMAT)
-        self.home.command("SREM", self._keys.removed, pipeline)
+        self.home.command("SREM", self._keys.removed, pipeline, f"{pipeline} {pipeline_id}")
         self.place(pipeline, place)
 
     def forget(self, pipeline: str, pipeline_id: str) -> None:
-        self.home.command("SADD", self._keys.removed, pipeline)
+        self.home.command("SADD", self._keys.removed, pipeline, f"{pipeline} {pipeline_id}")
         arguments = {"pipeline": pipeline, "id": pipeline_id}
         self.locate(pipeline).scripts.run("forget", arguments)
         self.on_each_group(lambda group: group.scripts.run("forget", arguments))
         self.home.command("HDEL", self._keys.topology, pipeline)
 
-    def was_removed(self, pipeline: str) -> bool:
-        return bool(self.home.command("SISMEMBER", self._keys.removed, pipeline))
+    def was_removed(self, pipeline: str, pipeline_id: str | None = None) -> bool:
+        member = f"{pipeline} {pipeline_id}" if pipeline_id else pipeline
+        return bool(self.home.command("SISMEMBER", self._keys.removed, member))
 
     def close(self) -> None:
-        for client in self._own_clients:
+        for client in self._own_clients.values():
             client.close()
 
     def _group(self, name: str, url: str) -> Group:
         def connect() -> redis.Redis:
             if name in self._borrowed:
                 return self._borrowed[name]
-            self._own_clients.append(connection.connect(self._secrets.resolve(url)))
-            return self._own_clients[-1]
+            resolved = self._secrets.resolve(url)
+            if resolved not in self._own_clients:
+                self._own_clients[resolved] = connection.connect(resolved)
+            return self._own_clients[resolved]
 
         with self._lock:
             if (name, url) not in self._groups:

@@ -12,9 +12,9 @@ _FROM_CHAOS = ("handoff", "sigkill", "sigstop", "cut_redis_link", "cut_database_
 
 def _sigterm(arena: Arena, random: Random) -> faults.Outcome:
     partition, owner = faults.victim(arena, random)
-    arena.stand.workers[owner].terminate()
-    arena.stand.workers[owner].wait()
-    return owner, arena.taken_over(partition, 10)
+    arena.end_worker(owner, gently=True)
+    arena.await_takeover(partition)
+    return owner, True
 
 
 def run(trials: int) -> None:

@@ -44,8 +44,13 @@ def _endpoint_difference(
 
 def losses(checked: Checked, stored: PipelineStatus | None) -> Iterator[str]:
     """What applying would destroy, to be confirmed first."""
-    old_sinks = stored.spec.sinks if stored and stored.spec else {}
-    for sink in old_sinks.keys() - checked.spec.sinks.keys():
+    if stored and stored.spec:
+        old_sinks = set(stored.spec.sinks)
+    else:
+        # Redis may have lost the pipeline, and this file may be older than it was.
+        remembered = [each for each in checked.source.installed if each.recognises(checked.sinks)]
+        old_sinks = {sink for each in remembered for sink in each.sinks}
+    for sink in sorted(old_sinks - checked.spec.sinks.keys()):
         yield f"Sink {sink} of {checked.name} loses its checkpoint. Its data stays."
     for sink, result in checked.sinks.items():
         if result.occupied and checked.spec.sinks[sink].backfill:
@@ -84,9 +89,7 @@ def apply(
         pipeline_id = known_id or new_pipeline_id()
         source_knows_it = known_id is None or known_id in installed_ids
         if source_knows_it:
-            installer.install(
-                name, Installation(pipeline_id, sorted(fingerprints_of(checked.sinks)))
-            )
+            installer.install(name, installation_of(pipeline_id, checked))
         reordered = [
             sink for sink in checked.sinks if _claim_sink(checked, sink, pipeline_id, secrets)
         ]
@@ -126,17 +129,18 @@ def _claim_sink(checked: Checked, sink: str, pipeline_id: str, secrets: Secrets)
     return True
 
 
-def fingerprints_of(sinks: Mapping[str, SinkCheck]) -> set[str]:
-    return {fingerprint for result in sinks.values() for fingerprint in result.fingerprints}
+def installation_of(pipeline_id: str, checked: Checked) -> Installation:
+    return Installation(
+        pipeline_id, {sink: each.fingerprints for sink, each in checked.sinks.items()}
+    )
 
 
 def _recover_id(
     name: str, installed: Sequence[Installation], sinks: Mapping[str, SinkCheck], adopt: bool
 ) -> str | None:
     """The id of a pipeline that Redis has lost. Its name proves nothing: staging may share it."""
-    fingerprints = fingerprints_of(sinks)
     held = sorted({result.pipeline_id for result in sinks.values() if result.pipeline_id})
-    matching = [each.pipeline_id for each in installed if fingerprints & set(each.fingerprints)]
+    matching = [each.pipeline_id for each in installed if each.recognises(sinks)]
     if matching:
         return max(matching, key=lambda pipeline_id: pipeline_id in held)
     for each in installed:

@@ -1,6 +1,7 @@
 """Orders to a delivery: backfills, repairs and approvals. The sink keeps each until it is done."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from pumphouse.admin import Admin
 from pumphouse.errors import BadInput
@@ -14,7 +15,6 @@ from pumphouse.status import PipelineStatus
 from pumphouse.tables import Table
 from pumphouse_ops import applying, checking, steering
 from pumphouse_workers import connectors
-from pumphouse_workers.protocols import Installation
 
 #: Faults that lie in the log itself, so that only a new slot gets past them.
 _STUCK_IN_THE_LOG = ("gap", "row_too_large", "source_bad_text")
@@ -75,7 +75,11 @@ def backfill(
     if not written:
         held = [each.position for each in checked.sinks.values() if each.position]
         held += [each.checkpoint for each in pipeline.partitions if each.checkpoint]
-        installation = Installation(pipeline.id, sorted(applying.fingerprints_of(checked.sinks)))
+        installation = applying.installation_of(pipeline.id, checked)
+        for each in checked.source.installed:
+            if each.pipeline_id == pipeline.id:
+                # A sink that is down just now is still one of the pipeline's.
+                installation = replace(each, sinks=each.sinks | installation.sinks)
         stuck = pipeline.partitions[0].error_code in _STUCK_IN_THE_LOG
         with connectors.for_source(spec.source, secrets).installer() as installer:
             era_start = installer.renew(pipeline.name, installation, held, force=stuck)

@@ -60,12 +60,21 @@ def drain(admin: Admin, worker: str) -> list[PartitionStatus]:
         raise PumphouseError(
             "last_worker", f"No other worker could take over from {worker}.", "Start one first."
         )
-    before = _owned_by(admin, worker)
+    held = {each.id: each for each in _owned_by(admin, worker)}
     admin.drain(worker)
-    held = {each.id: each for each in before + _owned_by(admin, worker)}
-    return _until_or_force(
-        admin, list(held.values()), lambda now: now.owner != worker and now.state != "unowned"
-    )
+
+    def left(now: PartitionStatus) -> bool:
+        return now.owner != worker and now.state != "unowned"
+
+    moved = _until_or_force(admin, list(held.values()), left)
+    # It may have been claiming one more just then.
+    while late := _owned_by(admin, worker):
+        moved += _until_or_force(admin, late, left)
+    for group in admin.groups():
+        if group.error and group.pipelines:
+            cause = f"{worker} is drained, but what it holds on group {group.name} cannot be seen."
+            raise PumphouseError("group_down", cause, group.error)
+    return moved
 
 
 def freeze(admin: Admin, partition_id: str) -> None:

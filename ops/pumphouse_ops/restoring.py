@@ -2,11 +2,12 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from pumphouse.admin import Admin
-from pumphouse.errors import PumphouseError
+from pumphouse.errors import BadInput, PumphouseError
 from pumphouse.secrets import Secrets
 from pumphouse.specs import PipelineSpec
 from pumphouse_ops import applying, checking
@@ -17,24 +18,38 @@ _LOOK_SECONDS = 0.5
 _RETRY_SECONDS = 2
 
 
-def keep_applied(admin: Admin, pipelines: Mapping[str, PipelineSpec], secrets: Secrets) -> NoReturn:
+def keep_applied(admin: Admin, files: Sequence[Path], secrets: Secrets) -> NoReturn:
     """Never changes a stored pipeline, and never brings back one that an operator removed."""
-    said: dict[str, str] = {}
+    said: set[str] = set()
+    pipelines: dict[str, PipelineSpec] = {}
     while True:
-        failures = {}
+        failures = set()
         try:
-            missing = pipelines.keys() - admin.names()
+            stored = admin.names()
+            missing = {name for name in pipelines.keys() - stored if not admin.was_removed(name)}
+            if missing or not pipelines:
+                # Read now, since the files may have been edited and applied since the start.
+                pipelines = checking.load(files, secrets)
+                failures = set(_restore_all(admin, pipelines, stored, secrets))
+        except BadInput as error:
+            failures = {str(error)}
         except PumphouseError:
-            missing = set()
-        for name in sorted(missing):
-            try:
-                _restore(admin, name, pipelines[name], secrets)
-            except PumphouseError as error:
-                failures[name] = str(error)
-                if said.get(name) != failures[name]:
-                    log.error("%s is not in Redis, and could not be applied. %s", name, error)
+            failures = said
+        for failure in failures - said:
+            log.error("%s", failure)
         said = failures
         time.sleep(_RETRY_SECONDS if failures else _LOOK_SECONDS)
+
+
+def _restore_all(
+    admin: Admin, pipelines: Mapping[str, PipelineSpec], stored: set[str], secrets: Secrets
+) -> Iterator[str]:
+    """Yields what went wrong."""
+    for name in sorted(pipelines.keys() - stored):
+        try:
+            _restore(admin, name, pipelines[name], secrets)
+        except PumphouseError as error:
+            yield f"{name} is not in Redis, and could not be applied. {error}"
 
 
 def _restore(admin: Admin, name: str, spec: PipelineSpec, secrets: Secrets) -> None:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 
 from pumphouse.admin import Admin
@@ -104,6 +104,15 @@ def remove_sink(
         connectors.for_sink(spec.sinks[sink], secrets).forget(pipeline.id, sink)
     others = {name: each for name, each in spec.sinks.items() if name != sink}
     admin.store(pipeline.name, pipeline.id, spec.model_copy(update={"sinks": others}))
+    # If this fails, a restore after a loss of Redis only asks about the sink once more.
+    with (
+        suppress(PumphouseError),
+        connectors.for_source(spec.source, secrets).installer() as installer,
+    ):
+        for each in installer.find(pipeline.name):
+            if each.pipeline_id == pipeline.id:
+                each.sinks.pop(sink, None)
+                installer.install(pipeline.name, each)
     return left
 
 
@@ -127,14 +136,18 @@ def until(
     ids = {partition.id for partition in partitions}
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
-        current = [each for each in partitions_of(list(admin.pipelines()), None) if each.id in ids]
-        waiting = next((each for each in current if not done(each)), None)
+        visible = [pipeline for pipeline in admin.pipelines() if not pipeline.unreachable]
+        current = {each.id: each for each in partitions_of(visible, None) if each.id in ids}
+        waiting = next(
+            (each for each in ids if each not in current or not done(current[each])), None
+        )
         if waiting is None:
-            return current
+            return list(current.values())
         if time.monotonic() > deadline:
+            state = current[waiting].state if waiting in current else "out of sight"
             raise PumphouseError(
                 "timeout",
-                f"The request stands, but {waiting.id} is still {waiting.state}.",
+                f"The request stands, but {waiting} is still {state}.",
                 "Follow it with: pumphouse status --watch",
             )
         time.sleep(0.02)

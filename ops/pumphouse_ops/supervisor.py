@@ -7,11 +7,16 @@ import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from pumphouse.errors import BadInput
 
 log = logging.getLogger(__name__)
 
 _RESTART_SECONDS = 1.0
 _STOP_SECONDS = 15
+# More than one, since a dead worker may keep its name for a lease period.
+_MOST_REFUSALS = 4
 
 
 def start_worker(
@@ -39,11 +44,11 @@ def stop_workers(processes: Sequence["subprocess.Popen[bytes]"]) -> None:
     for process in processes:
         process.terminate()
     for process in processes:
-        try:
-            process.communicate(timeout=_STOP_SECONDS)
-        except subprocess.TimeoutExpired:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_STOP_SECONDS)
+        # Leaving the block closes its pipe and waits for it.
+        with process:
             process.kill()
-            process.communicate()
 
 
 def supervise(
@@ -53,17 +58,20 @@ def supervise(
     stop: threading.Event,
 ) -> None:
     workers = {name: start_worker(name, environment, options) for name in worker_ids}
+    refusals = dict.fromkeys(worker_ids, 0)
     try:
         while not stop.is_set():
             time.sleep(0.1)
             for name, process in workers.items():
-                if process.poll() is not None and not stop.wait(_RESTART_SECONDS):
-                    log.warning(
-                        "Worker %s ended with status %s; starting it again",
-                        name,
-                        process.returncode,
-                    )
-                    process.communicate()
-                    workers[name] = start_worker(name, environment, options)
+                if process.poll() is None or stop.wait(_RESTART_SECONDS):
+                    continue
+                stop_workers([process])
+                refusals[name] = refusals[name] + 1 if process.returncode == 2 else 0
+                if refusals[name] == _MOST_REFUSALS:
+                    raise BadInput("worker_failed", f"Worker {name} cannot start: see above.")
+                log.warning(
+                    "Worker %s ended with status %s, and starts again", name, process.returncode
+                )
+                workers[name] = start_worker(name, environment, options)
     finally:
         stop_workers(list(workers.values()))

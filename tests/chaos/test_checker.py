@@ -46,6 +46,7 @@ def test_a_good_history_passes_and_shows_its_stall():
         ("repeated", {"reads": [replace(books(1, 1), entries=4)]}),
         ("repeated", {"contents": {"entries": (8, "other")}}),
         ("torn", {"reads": [replace(books(1, 1), balance=1990)]}),
+        ("torn", {"unreadable": "UndefinedTable"}),
         ("reordered", {"reads": [books(2, 2), books(1, 1)]}),
         ("reordered", {"writes": [commit(1, 3), commit(1, 2)]}),
         ("stale_write", {"writes": [fence(1, 1), fence(2, 2, "m"), commit(1, 1)]}),

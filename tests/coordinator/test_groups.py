@@ -2,7 +2,7 @@
 
 import pytest
 
-from pumphouse import Cluster, Frozen, Moved, Transient, relocation
+from pumphouse import Cluster, Frozen, Moved, PipelineSpec, PumphouseError, Transient, relocation
 from pumphouse.topology import Place
 from pumphouse_ops.local.servers import Redis
 from tests.support.samples import at, batch
@@ -128,3 +128,24 @@ def test_a_lent_client_serves_its_group_and_stays_connected(cluster, far, redis_
     with Cluster(redis_server.url, namespace, groups={"far": client}) as lender:
         assert claimed(lender).group == "far"
     assert client.client_id() == connection_id
+
+
+def test_a_move_that_the_target_refuses_is_turned_back(cluster, far):
+    far.command("CONFIG", "SET", "maxmemory", 1)
+    with pytest.raises(PumphouseError, match="stays on home"):
+        cluster.admin.move("p", "far")
+    assert claimed(cluster).group == "home"
+
+
+def test_a_group_that_was_down_does_not_bring_a_removed_pipeline_back(cluster, far):
+    cluster.admin.forget(cluster.admin.find("p"))
+    spec = PipelineSpec(source={"url": "a://", "tables": ["t"]}, sinks={"s": {"url": "a://"}})
+    cluster.admin.store("p", "old", spec)
+    relocation.seed(cluster.topology.group("far"), "p", freeze_for(cluster, "far"))
+    far.stop()
+    cluster.admin.move("p", "home")
+    cluster.admin.forget(cluster.admin.find("p"))
+    cluster.admin.store("p", "new", spec)
+    far.start()
+    relocation.settle(cluster.topology)
+    assert (where(cluster), cluster.admin.find("p").id) == ({"home": 1}, "new")

@@ -157,6 +157,10 @@ def test_an_owner_that_is_cut_off_is_replaced_by_a_worker_that_is_not(rig, parti
         proxy.cut()
         rig.source.run("insert into items values (2)")
         rig.assert_copied()
+        # It is given nothing more until it can connect again.
+        assert [each.wary for each in rig.admin.workers()] == [True, False]
+        proxy.heal()
+        eventually(lambda: not rig.admin.workers()[0].wary)
     assert any(f"{unlucky} could not reach the {role}" in cause for cause in causes(rig))
 
 
@@ -199,6 +203,12 @@ def test_several_processes_are_supervised_and_stop_together(rig):
     supervisor.terminate()
     assert supervisor.wait(30) == 0
     assert not any(map(psutil.pid_exists, second))
+
+
+def test_a_supervisor_gives_up_on_a_worker_that_cannot_start(rig):
+    rig.spawn("first", "worker", "--id", "node-1")
+    eventually(rig.admin.workers)
+    assert "cannot start" in rig.cli("worker", "--id", "node", "--processes", "2", expect=2).stderr
 
 
 def test_workers_do_not_outlive_their_supervisor(rig):

@@ -172,3 +172,58 @@ def test_tls_and_a_user_confined_to_the_namespace(make_rig, tmp_path):
         rig.cli(*command.split())
     assert rig.redis.command("ACL", "LOG") == []
     assert "ACL" in rig.cli("status", "--namespace", "other", expect=1).stderr
+
+
+def test_a_group_s_password_can_rotate_and_its_url_can_change(rig, far):
+    rig.source.run(ITEMS)
+    secret = rig.folder / "far"
+    secret.write_text(far.password)
+    rig.environment["PUMPHOUSE_SECRETS_DIR"] = str(rig.folder)
+    rig.start()
+    rig.cli("group", "add", "far", far.url.replace(far.password, "${file:far}"))
+    rig.cli("move", "shop", "--group", "far")
+
+    far.command("CONFIG", "SET", "requirepass", "rotated")
+    far.password = "rotated"
+    secret.write_text(far.password)
+    for kind in ("normal", "pubsub"):
+        far.command("CLIENT", "KILL", "TYPE", kind)
+    rig.cli("wait", "shop", "--timeout", "60")
+
+    assert "rotated" not in rig.cli("group", "add", far.url, "far", expect=2).stderr
+    rig.cli("group", "add", "far", far.url, "--yes")
+    eventually(lambda: "was told to stop" in rig.logs())
+    rig.source.run("insert into items values (2)")
+    rig.assert_copied()
+    rig.stop_workers()
+
+
+def test_a_drain_holds_on_a_new_group_and_through_a_loss_of_home(make_rig, far):
+    rig = make_rig(redis=Redis())
+    rig.source.run(ITEMS)
+    rig.start(workers=2)
+    eventually(lambda: len(rig.admin.workers()) == 2)
+    rig.cli("drain", "w1")
+    add_far(rig, far)
+    assert {each.owner for each in rig.admin.find("shop").partitions} == {"w2"}
+    rig.redis.command("FLUSHALL")
+    workers = eventually(lambda: len(now := rig.cluster.topology.home.workers()) == 2 and now)
+    assert workers["w1"].drained
+
+
+def test_config_reads_its_file_again_and_never_drops_a_sink(make_rig):
+    rig = make_rig(redis=Redis())
+    rig.source.run(ITEMS)
+    second = rig.database(rig.sink.server)
+    config = rig.folder / "config.toml"
+    config.write_text(rig.write().read_text())
+    rig.start_worker("--config", config)
+    rig.wait()
+    rig.apply(sinks={"replica": rig.sink.url, "second": second.url})
+    rig.wait()
+
+    rig.redis.command("FLUSHALL")
+    rig.source.run("insert into items values (2)")
+    eventually(lambda: "Sink second of shop loses its checkpoint" in rig.logs())
+    config.write_text(rig.file.read_text())
+    rig.assert_copied(second)

@@ -50,14 +50,12 @@ def pair(make_rig, postgres_18):
 
 def catch_up(rig, standby, with_slot):
     def slot_is_kept():
-        rig.source.run("checkpoint")
-        rig.wait()
-        syncing.execute("select pg_sync_replication_slots()")
-        return syncing.execute("select from pg_replication_slots where not temporary").rowcount
+        # The standby keeps the slot once idle progress has taken it past every transaction.
+        rig.source.run("select pg_log_standby_snapshot()")
+        standby.value("select pg_sync_replication_slots()")
+        return standby.value("select count(*) from pg_replication_slots where not temporary")
 
-    # In one session, since a slot that is not yet caught up goes with it.
-    with psycopg.connect(standby.url(), autocommit=True) as syncing:
-        eventually(lambda: not with_slot or slot_is_kept())
+    eventually(lambda: not with_slot or slot_is_kept())
     end = rig.source.value("select pg_current_wal_lsn()")
     eventually(lambda: standby.value(f"select pg_last_wal_replay_lsn() >= '{end}'"))
 

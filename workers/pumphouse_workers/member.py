@@ -4,16 +4,14 @@ Its loop calls nothing but that group's Redis, so no source or sink can delay a 
 """
 
 import logging
-import os
-import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from pumphouse import __version__
-from pumphouse.errors import Blocked, PumphouseError, Transient
+from pumphouse.errors import BadInput, PumphouseError
 from pumphouse.group import Group, Holding
+from pumphouse.keys import HOME
 from pumphouse.presence import Presence
 from pumphouse.session import renew_all
 from pumphouse.status import WorkerStatus
@@ -28,16 +26,19 @@ log = logging.getLogger(__name__)
 _HEARTBEAT_SECONDS = 0.1
 _SURVEY_SECONDS = 1.0
 _RENEWALS_PER_LEASE = 4
+_OVERLOADED = 10**9
 
 
 class Member:
     def __init__(
-        self, group: Group, settings: WorkerSettings, load_elsewhere: Callable[[], int]
+        self, group: Group, settings: WorkerSettings, status: Callable[[], WorkerStatus]
     ) -> None:
-        self._group = group
+        self.group = group
         self._settings = settings
-        self._load_elsewhere = load_elsewhere
-        self._me = WorkerStatus(settings.id, os.getpid(), socket.gethostname(), __version__)
+        self._status = status
+        self._id = settings.id
+        #: As this group last said. Home's word holds for the whole worker.
+        self.drained = False
         self._presence = Presence(group.scripts)
         self._reachability = Reachability(group, settings)
         self._tenures: dict[str, Tenure] = {}
@@ -60,27 +61,29 @@ class Member:
             while not self._leaving or (self._tenures and not self._trouble):
                 try:
                     self._tick()
-                except (Transient, Blocked) as error:
+                except PumphouseError as error:
+                    if isinstance(error, BadInput) and self.group.name == HOME:
+                        raise
                     self._note_trouble(error)
                     time.sleep(_HEARTBEAT_SECONDS)
         finally:
             for tenure in self._tenures.values():
-                tenure.pulse.stop(f"{self._me.id} left")
+                tenure.pulse.stop(f"{self._id} left")
             self._presence.close()
 
     def _tick(self) -> None:
         self._drop_ended()
         self._heartbeat()
         now = time.monotonic()
-        newly_cut_off = self._reachability.watch(self._tenures.values())
+        newly_cut_off = self._reachability.watch(self._tenures)
         if newly_cut_off or now >= self._renew_at:
             self._renew()
             self._renew_at = now + self._settings.lease_seconds / _RENEWALS_PER_LEASE
         if now >= self._survey_at:
-            self._rebalance(self._group.survey())
+            self._rebalance(self.group.survey())
             self._survey_at = now + _SURVEY_SECONDS
         if self._trouble:
-            log.info("Worker %s has joined group %s", self._me.id, self._group.name)
+            log.info("Worker %s has joined group %s", self._id, self.group.name)
             self._trouble = None
 
         news = self._presence.wait(_HEARTBEAT_SECONDS)
@@ -92,7 +95,9 @@ class Member:
 
     def _note_trouble(self, error: PumphouseError) -> None:
         if error.code != self._trouble:
-            log.warning("Group %s: %s", self._group.name, error)
+            log.warning("Group %s: %s", self.group.name, error)
+        if error.code == "redis_denied":
+            self.group.scripts.resolve_again()
         self._trouble, self._renew_at, self._survey_at = error.code, 0, 0
 
     def _drop_ended(self) -> None:
@@ -103,11 +108,12 @@ class Member:
                 self._survey_at = 0
 
     def _heartbeat(self) -> None:
-        me = replace(self._me, leaving=self._leaving, load_elsewhere=self._load_elsewhere())
-        workers = self._group.heartbeat(me, self._presence, self._settings.lease_seconds)
+        me = replace(self._status(), leaving=self._leaving, wary=self._reachability.wary)
+        workers = self.group.heartbeat(me, self._presence, self._settings.lease_seconds)
         if me.id not in workers:
             self._presence.subscribe()
-            workers = self._group.heartbeat(me, self._presence, self._settings.lease_seconds)
+            workers = self.group.heartbeat(me, self._presence, self._settings.lease_seconds)
+        self.drained = workers.get(me.id, me).drained
         if workers != self._workers:
             self._workers, self._survey_at = workers, 0
 
@@ -125,46 +131,53 @@ class Member:
             self._idle = not holdings
             if self._idle:
                 log.info(
-                    "Group %s has no pipeline. One needs: pumphouse apply FILE", self._group.name
+                    "Group %s has no pipeline. One needs: pumphouse apply FILE", self.group.name
                 )
         takers = {name: each for name, each in self._workers.items() if each.takes_partitions}
-        # After a rescue nothing is moved for a while, or it might go to the worker that is cut off.
-        calm = any(held.rescued for held in holdings.values())
-        plan = assign(
-            takers,
-            {partition: held.owner for partition, held in holdings.items()},
-            {name: held.pin or (held.owner if calm else None) for name, held in holdings.items()},
-            {name: worker.load_elsewhere for name, worker in takers.items()},
-        )
+        plan = _plan(takers, holdings)
+        self._reachability.forget_all_but(holdings)
         for partition, tenure in self._tenures.items():
             held = holdings.get(partition)
             if tenure.claim and (held is None or held.epoch != tenure.claim.token.epoch):
                 self._renew_at = 0
             elif held and (cause := self._reason_to_stop(tenure, held, plan.get(partition))):
                 tenure.pulse.stop(cause)
-        if self._me.id not in takers:
+        if self._id not in takers:
             return
         for partition, held in holdings.items():
             if partition in self._tenures:
                 continue
-            if plan[partition] == self._me.id and (held.owner is None or held.unconfirmed):
+            if plan[partition] == self._id and (held.owner is None or held.unconfirmed):
                 self._tenures[partition] = Tenure(
-                    partition, self._group, self._presence, self._settings
+                    partition, self.group, self._presence, self._settings
                 )
             elif held.cut_off and held.owner:
                 self._reachability.try_rescue(partition, held)
 
     def _reason_to_stop(self, tenure: Tenure, held: Holding, planned: str | None) -> str | None:
-        me = self._workers.get(self._me.id, self._me)
-        if me.leaving:
-            return f"{me.id} was told to stop"
-        if me.drained:
-            return f"{me.id} was drained"
+        if self._leaving:
+            return f"{self._id} was told to stop"
+        if self.drained:
+            return f"{self._id} was drained"
         if held.freezing:
             return "it was frozen"
         if tenure.claim and held.paused != tenure.claim.paused:
             return "it was paused" if held.paused else "it was resumed"
-        if planned not in (None, me.id):
+        if planned not in (None, self._id):
             mover = "an operator" if held.pin == planned else "the balancer"
             return f"{mover} moved it to {planned}"
         return None
+
+
+def _plan(takers: dict[str, WorkerStatus], holdings: dict[str, Holding]) -> dict[str, str]:
+    """A worker that cannot reach some database keeps what it has, and is given no more."""
+    wary = {name for name, worker in takers.items() if worker.wary}
+    return assign(
+        takers,
+        {name: held.owner for name, held in holdings.items()},
+        {
+            name: held.pin or (held.owner if held.owner in wary else None)
+            for name, held in holdings.items()
+        },
+        {name: each.load_elsewhere + _OVERLOADED * each.wary for name, each in takers.items()},
+    )

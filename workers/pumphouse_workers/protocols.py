@@ -4,7 +4,7 @@ A connector raises `Transient` for what will mend itself and `Blocked` for what 
 After either, its `Source` or `Sink` is closed and a new one is opened.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -134,6 +134,8 @@ class SourceCheck:
     tables: list[Table] = field(default_factory=list)
     #: Equal to a sink's only if the two are the same database.
     place: str = ""
+    #: Pipelines of this name that it remembers.
+    installed: list["Installation"] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -155,7 +157,12 @@ class Installation:
     """What a source remembers of a pipeline."""
 
     pipeline_id: str
-    fingerprints: list[str]
+    #: Each sink's fingerprints, by its name.
+    sinks: dict[str, tuple[str, ...]]
+
+    def recognises(self, sinks: Mapping[str, "SinkCheck"]) -> bool:
+        known = {each for fingerprints in self.sinks.values() for each in fingerprints}
+        return any(known.intersection(result.fingerprints) for result in sinks.values())
 
 
 class Installer(Protocol):

@@ -6,7 +6,7 @@ which. Another worker takes over only once it has connected itself, so an outage
 
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -21,7 +21,7 @@ from pumphouse_workers.tenure import Tenure
 _SUSPECT_SECONDS = 1.5
 _PROBE_INTERVAL_SECONDS = 1.0
 _RESCUE_INTERVAL_SECONDS = 3.0
-_RESCUE_PIN_SECONDS = 30
+_RESCUE_PIN_SECONDS = 5
 
 
 class Reachability:
@@ -29,24 +29,35 @@ class Reachability:
         self._group = group
         self._settings = settings
         self._probing: set[str] = set()
+        #: Partitions that this worker was cut off from, until it has connected for them again.
+        self._unreached: set[str] = set()
 
-    def watch(self, tenures: Iterable[Tenure]) -> bool:
+    @property
+    def wary(self) -> bool:
+        return bool(self._unreached)
+
+    def watch(self, tenures: Mapping[str, Tenure]) -> bool:
         """Probes for each silent pump. True if one has just turned out to be cut off."""
         news = False
-        for tenure in tenures:
+        for partition, tenure in tenures.items():
             pulse = tenure.pulse
-            standing = tenure.claim is None or pulse.status.state in ("paused", "blocked")
-            if standing:
+            if tenure.claim is None or pulse.status.state in ("paused", "blocked"):
                 pulse.touch()
             quiet_seconds = time.monotonic() - pulse.last_contact
             if quiet_seconds > _SUSPECT_SECONDS:
-                self._start(
-                    tenure.partition, partial(self._confirm, tenure), _PROBE_INTERVAL_SECONDS
-                )
+                self._start(partition, partial(self._confirm, tenure), _PROBE_INTERVAL_SECONDS)
             cut_off = quiet_seconds > max(self._settings.lease_seconds, 2 * _SUSPECT_SECONDS)
             news |= cut_off and not pulse.cut_off
             pulse.cut_off = cut_off
+            if cut_off:
+                self._unreached.add(partition)
+        for partition in list(self._unreached):
+            if partition not in tenures or not tenures[partition].pulse.cut_off:
+                self._start(partition, partial(self._recheck, partition), _RESCUE_INTERVAL_SECONDS)
         return news
+
+    def forget_all_but(self, partitions: Iterable[str]) -> None:
+        self._unreached.intersection_update(partitions)
 
     def try_rescue(self, partition: str, held: Holding) -> None:
         self._start(partition, partial(self._rescue, partition, held), _RESCUE_INTERVAL_SECONDS)
@@ -56,15 +67,24 @@ class Reachability:
             self._probe(tenure.partition, tenure.claim.spec)
             tenure.pulse.touch()
 
+    def _recheck(self, partition: str) -> None:
+        if self._reaches(partition):
+            self._unreached.discard(partition)
+
     def _rescue(self, partition_id: str, held: Holding) -> None:
-        partition = Partition.parse(partition_id)
-        pipeline = next(self._group.describe([partition.pipeline]), None)
-        if pipeline and pipeline.spec:
-            self._probe(partition_id, pipeline.spec)
-            cause = (
-                f"{held.owner} could not reach the {partition.peer}, and {self._settings.id} could"
-            )
-            self._group.rescue(partition, held.epoch, self._settings.id, cause, _RESCUE_PIN_SECONDS)
+        if self._reaches(partition_id):
+            partition, me = Partition.parse(partition_id), self._settings.id
+            cause = f"{held.owner} could not reach the {partition.peer}, and {me} could"
+            self._group.rescue(partition, held.epoch, me, cause, _RESCUE_PIN_SECONDS)
+
+    def _reaches(self, partition: str) -> bool:
+        """As quickly as an owner must, or a slow server would pass the partition round for ever."""
+        pipeline = next(self._group.describe([Partition.parse(partition).pipeline]), None)
+        if not (pipeline and pipeline.spec):
+            return False
+        began = time.monotonic()
+        self._probe(partition, pipeline.spec)
+        return time.monotonic() - began < _SUSPECT_SECONDS
 
     def _probe(self, partition_id: str, spec: PipelineSpec) -> None:
         sink, secrets = Partition.parse(partition_id).sink, self._settings.secrets

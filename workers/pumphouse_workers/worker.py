@@ -1,14 +1,19 @@
 """A worker: one member in each group, so that a group that is down stops only its own pipelines."""
 
 import logging
+import os
+import socket
 import threading
 import time
 from contextlib import suppress
+from dataclasses import replace
 
-from pumphouse import relocation
+from pumphouse import __version__, relocation
 from pumphouse.cluster import Cluster
 from pumphouse.errors import PumphouseError
 from pumphouse.group import Group
+from pumphouse.keys import HOME
+from pumphouse.status import WorkerStatus
 from pumphouse_workers.job_runner import JobRunner
 from pumphouse_workers.member import Member
 from pumphouse_workers.settings import WorkerSettings
@@ -24,8 +29,8 @@ class Worker:
         self._topology = cluster.topology
         self._settings = settings
         self._jobs = jobs
-        self._members: dict[Group, Member] = {}
-        self._threads: list[threading.Thread] = []
+        self._me = WorkerStatus(settings.id, os.getpid(), socket.gethostname(), __version__)
+        self._members: dict[str, tuple[Member, threading.Thread]] = {}
         self._failure: Exception | None = None
         self._leaving = False
 
@@ -39,9 +44,10 @@ class Worker:
         while not self._leaving:
             time.sleep(0.05)
         deadline = time.monotonic() + _LEAVE_SECONDS
-        for member in list(self._members.values()):
+        members = list(self._members.values())
+        for member, _ in members:
             member.leave()
-        for thread in list(self._threads):
+        for _, thread in members:
             thread.join(max(0, deadline - time.monotonic()))
         self._jobs.stop()
         if self._failure:
@@ -49,10 +55,10 @@ class Worker:
         log.info("Worker %s has left the cluster", self._settings.id)
 
     def _join(self, group: Group) -> None:
-        member = self._members[group] = Member(group, self._settings, lambda: self._load(group))
+        member = Member(group, self._settings, lambda: self._status_in(group.name))
         thread = threading.Thread(target=self._run_member, args=[member], daemon=True)
+        self._members[group.name] = (member, thread)
         thread.start()
-        self._threads.append(thread)
 
     def _run_member(self, member: Member) -> None:
         try:
@@ -60,22 +66,28 @@ class Worker:
         except Exception as error:
             self._failure, self._leaving = error, True
 
-    def _load(self, group: Group) -> int:
+    def _status_in(self, group: str) -> WorkerStatus:
         """Each group balances around those before it, so no two can undo each other's moves."""
-        order = [each for each in list(self._members) if each is not self._topology.home]
-        order = [self._topology.home, *sorted(order, key=lambda each: each.name)]
-        earlier = order[: order.index(group)] if group in order else []
-        return sum(member.load for each in earlier if (member := self._members.get(each)))
+        members = {name: member for name, (member, _) in list(self._members.items())}
+        earlier = [name for name in members if (name != HOME, name) < (group != HOME, group)]
+        load = sum(members[name].load for name in earlier)
+        return replace(self._me, drained=members[HOME].drained, load_elsewhere=load)
 
     def _follow_topology(self) -> None:
         while not self._leaving:
             # Members report a Redis that is down.
             with suppress(PumphouseError):
-                groups = set(self._topology.groups().values())
-                for group in groups - self._members.keys():
-                    self._join(group)
-                for group in self._members.keys() - groups:
-                    self._members.pop(group).leave()
+                self._match_members(self._topology.groups())
                 relocation.settle(self._topology)
                 self._jobs.start_if_needed()
             time.sleep(_TOPOLOGY_SECONDS)
+
+    def _match_members(self, groups: dict[str, Group]) -> None:
+        """A group with a new URL may be the same Redis, so its old member must be gone first."""
+        for name, (member, thread) in list(self._members.items()):
+            if groups.get(name) is not member.group:
+                member.leave()
+            if name != HOME and not thread.is_alive():
+                del self._members[name]
+        for name in groups.keys() - self._members.keys():
+            self._join(groups[name])

@@ -15,7 +15,8 @@ local me = args.worker
 if me then
   local before = worker_record(me.id)
   if live[me.id] and before.channel ~= me.channel then return cjson.encode({taken = true}) end
-  me.drained = before ~= nil and before.channel == me.channel and before.drained
+  -- A drain is ordered on home. The worker carries it to other groups, and through a loss of keys.
+  if args.home and before and before.channel == me.channel then me.drained = before.drained end
   me.expires_ms = now_ms + args.lease_ms
   redis.call('HSET', key, me.id, cjson.encode(me))
   live[me.id] = alive(me) and me or nil

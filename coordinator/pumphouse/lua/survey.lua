@@ -16,7 +16,6 @@ for _, name in ipairs(redis.call('ZRANGE', prefix .. 'pipelines', 0, -1)) do
           freezing = lease.freezing and true,
           cut_off = lease.cut_off and true,
           pin = pin_of(lease),
-          rescued = pin_of(lease) and lease.pin_until_ms and true,
         }
       end
     end

@@ -1,5 +1,7 @@
 """The cluster that faults are done to: two groups, two sinks, and workers behind proxies."""
 
+import signal
+import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
@@ -26,6 +28,7 @@ SINKS = ("first", "second")
 FAR = "far"
 ACCOUNTS = 1000
 _WORKERS = 3
+_TAKEOVER_SECONDS = 20
 RECOVERY_SECONDS = 45
 
 # Each worker has its own folder of secrets, whose URLs lead through its own proxies.
@@ -43,6 +46,7 @@ class Arena:
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pumphouse-")))
         #: Each worker's proxies, by the server that they lead to.
         self.links: dict[str, dict[str, Proxy]] = {}
+        self._ended: set[str] = set()
         self._proxies = stack.enter_context(ExitStack())
         self.stand = Stand(stack)
         self.admin = self.stand.admin
@@ -85,18 +89,28 @@ class Arena:
 
         return until(look)
 
-    def taken_over(self, before: PartitionStatus, seconds: float) -> bool:
-        """Waits for another worker to own the partition."""
-        deadline = time.monotonic() + seconds
+    def await_takeover(self, before: PartitionStatus) -> None:
+        deadline = time.monotonic() + _TAKEOVER_SECONDS
         while time.monotonic() < deadline:
             (now,) = (each for each in self.partitions() if each.id == before.id)
             if now.owner not in (None, before.owner):
-                return True
+                return
             time.sleep(0.05)
-        return False
+        raise PumphouseError("no_takeover", f"Nobody took {before.id} over from {before.owner}.")
+
+    def end_worker(self, name: str, gently: bool = False) -> None:
+        self._ended.add(name)
+        process = self.stand.workers[name]
+        process.send_signal(signal.SIGTERM if gently else signal.SIGKILL)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_TAKEOVER_SECONDS)
+        if gently and process.returncode != 0:
+            raise PumphouseError("bad_exit", f"{name} did not exit with status 0 on SIGTERM.")
 
     def replace_dead_workers(self) -> None:
         for name in [name for name in self.links if self.stand.workers[name].poll() is not None]:
+            if name not in self._ended:
+                raise PumphouseError("worker_died", f"{name} died, and no fault had killed it.")
             self._close_links(name)
         while len(self.links) < _WORKERS:
             self._start_worker()

@@ -85,6 +85,8 @@ def _rank(write: Write) -> tuple[int, int]:
 
 
 def _judge_contents(sink: SinkHistory, history: History) -> Iterator[_Finding]:
+    if sink.unreadable:
+        yield "torn", f"a reader got {sink.unreadable}"
     for table, (rows, checksum) in history.contents.items():
         copied_rows, copied_checksum = sink.contents[table]
         if (copied_rows, copied_checksum) != (rows, checksum):

@@ -12,15 +12,12 @@ from random import Random
 
 from pumphouse.errors import PumphouseError
 from pumphouse.keys import HOME
-from pumphouse.presence import DEFAULT_LEASE_SECONDS
 from pumphouse.status import PartitionStatus
 from pumphouse_ops import ownership
 from pumphouse_ops.chaos.arena import FAR, PIPELINE, Arena
 from pumphouse_ops.local.proxy import Proxy
 from pumphouse_ops.local.servers import Postgres
 from pumphouse_ops.local.stand import until
-
-_TAKEOVER_SECONDS = DEFAULT_LEASE_SECONDS + 5
 
 Outcome = tuple[str, bool]
 
@@ -47,29 +44,27 @@ def _within(seconds: float, condition: Callable[[], object]) -> bool:
 
 def sigkill(arena: Arena, random: Random) -> Outcome:
     partition, owner = victim(arena, random)
-    arena.stand.workers[owner].kill()
-    arena.stand.workers[owner].wait()
-    return f"{owner}, owner of {partition.id}", arena.taken_over(partition, _TAKEOVER_SECONDS)
+    arena.end_worker(owner)
+    arena.await_takeover(partition)
+    return f"{owner}, owner of {partition.id}", True
 
 
 def sigstop(arena: Arena, random: Random) -> Outcome:
     partition, owner = victim(arena, random)
     arena.stand.workers[owner].send_signal(signal.SIGSTOP)
     try:
-        bit = arena.taken_over(partition, _TAKEOVER_SECONDS)
+        arena.await_takeover(partition)
         # It wakes to find its successor at work.
         time.sleep(0.5)
     finally:
         arena.stand.workers[owner].send_signal(signal.SIGCONT)
-    return f"{owner}, owner of {partition.id}", bit
+    return f"{owner}, owner of {partition.id}", True
 
 
 def rolling_restart(arena: Arena, random: Random) -> Outcome:
     names = random.sample(sorted(arena.links), len(arena.links))
     for name in names:
-        arena.stand.workers[name].terminate()
-        if status := arena.stand.workers[name].wait():
-            raise PumphouseError("bad_exit", f"{name} exited with status {status} on SIGTERM.")
+        arena.end_worker(name, gently=True)
         arena.replace_dead_workers()
         arena.recover()
     return ", ".join(names), True
@@ -92,7 +87,8 @@ def _cut(arena: Arena, random: Random, to_redis: bool) -> Outcome:
     partition, label, proxy = _link(arena, random, to_redis)
     proxy.cut()
     try:
-        return label, arena.taken_over(partition, _TAKEOVER_SECONDS)
+        arena.await_takeover(partition)
+        return label, True
     finally:
         time.sleep(0.5)
         proxy.heal(reset=random.random() < 0.5)
@@ -243,13 +239,12 @@ def move_driver_death(arena: Arena, random: Random) -> Outcome:
 def kill_during_outage(arena: Arena, random: Random) -> Outcome:
     outage = random.choice([redis_restart, redis_full, flushall, source_restart, sink_restart])
     _, owner = victim(arena, random)
-    timer = threading.Timer(random.uniform(0, 1), arena.stand.workers[owner].kill)
+    timer = threading.Timer(random.uniform(0, 1), arena.end_worker, [owner])
     timer.start()
     try:
         detail, bit = outage(arena, random)
     finally:
         timer.join()
-    arena.stand.workers[owner].wait()
     return f"{owner}, during {outage.__name__} {detail}", bit
 
 

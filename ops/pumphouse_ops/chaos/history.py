@@ -39,6 +39,8 @@ class SinkHistory:
     writes: list[Write] = field(default_factory=list)
     #: Each table's row count and checksum at the end.
     contents: dict[str, tuple[int, str]] = field(default_factory=dict)
+    #: The error, if a read failed while the server was up.
+    unreadable: str | None = None
 
 
 @dataclass

@@ -21,6 +21,7 @@ class Observer:
     def __init__(self, url: str) -> None:
         self.reads: list[bank.Books] = []
         self._url = url
+        self._unreadable: str | None = None
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
 
@@ -37,7 +38,7 @@ class Observer:
     def history(self) -> SinkHistory:
         with psycopg.connect(self._url) as connection:
             writes = [Write(*row) for row in connection.execute(_JOURNAL)]
-        return SinkHistory(list(self.reads), writes, bank.contents(self._url))
+        return SinkHistory(list(self.reads), writes, bank.contents(self._url), self._unreadable)
 
     def _run(self) -> None:
         while not self._stop.wait(0.05):
@@ -46,6 +47,8 @@ class Observer:
                     self._read_until_stopped(connection)
             except psycopg.OperationalError:
                 continue
+            except psycopg.Error as error:
+                self._unreadable = type(error).__name__
 
     def _read_until_stopped(self, connection: psycopg.Connection) -> None:
         read_seconds = 0.0

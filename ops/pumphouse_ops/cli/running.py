@@ -86,7 +86,7 @@ def worker(
     settings = WorkerSettings(
         worker_id or default_worker_id(), lease_seconds, stuck_seconds, shared.secrets
     )
-    pipelines = checking.load(config or [], shared.secrets)
+    checking.load(config or [], shared.secrets)
     cluster = shared.cluster
     if processes > 1:
         options = [f"--lease-seconds={lease_seconds}", f"--stuck-seconds={stuck_seconds}"]
@@ -101,8 +101,8 @@ def worker(
         cluster, settings, JobRunner(cluster.topology.home, settings.id, shared.environment())
     )
     on_ending(member.leave)
-    if pipelines:
-        arguments = (cluster.admin, pipelines, shared.secrets)
+    if config:
+        arguments = (cluster.admin, config, shared.secrets)
         threading.Thread(target=restoring.keep_applied, args=arguments, daemon=True).start()
     if supervised:
         threading.Thread(target=_leave_with_parent, args=[member], daemon=True).start()

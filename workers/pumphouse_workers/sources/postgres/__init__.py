@@ -14,7 +14,7 @@ from pumphouse_workers.protocols import Digests, Installer, Ownership, Source, S
 from pumphouse_workers.sources.postgres import preflight
 from pumphouse_workers.sources.postgres.catalog import CatalogReader
 from pumphouse_workers.sources.postgres.installer import PostgresInstaller
-from pumphouse_workers.sources.postgres.publication import Publication, records
+from pumphouse_workers.sources.postgres.publication import Publication, installations
 from pumphouse_workers.sources.postgres.replication import Replication
 from pumphouse_workers.sources.postgres.source import SETTINGS, PostgresSource
 
@@ -31,10 +31,8 @@ class PostgresSourceConnector:
     def check(self, pipeline: str) -> SourceCheck:
         with connect(self._url, "source") as connection:
             server = preflight.Server.read(connection)
-            ids = [
-                key for key, record in records(connection).items() if record.pipeline == pipeline
-            ]
-            problems = list(preflight.server_problems(server, installed=bool(ids)))
+            installed = installations(connection, pipeline)
+            problems = list(preflight.server_problems(server, installed=bool(installed)))
             if server.version < 140000:
                 return SourceCheck(problems)
             try:
@@ -43,10 +41,10 @@ class PostgresSourceConnector:
                 problems.append(preflight.replication_denied(server, error))
 
             reader = CatalogReader(connection)
-            publication = Publication(connection, ids[0] if ids else "")
+            publication = Publication(connection, installed[0].pipeline_id if installed else "")
             tables, _, unfit = publication.sort_out(reader, self._spec.patterns)
             shapes = [reader.shape(table) for table in tables]
-            return SourceCheck(problems + unfit, shapes, place_of(connection))
+            return SourceCheck(problems + unfit, shapes, place_of(connection), installed)
 
     def probe(self) -> None:
         connect(self._url, "source").close()

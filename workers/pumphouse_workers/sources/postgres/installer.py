@@ -16,7 +16,12 @@ from pumphouse_workers.postgres.eviction import application_name, evict
 from pumphouse_workers.protocols import Installation
 from pumphouse_workers.sources.postgres import continuity
 from pumphouse_workers.sources.postgres.catalog import CatalogReader
-from pumphouse_workers.sources.postgres.publication import Publication, Record, records
+from pumphouse_workers.sources.postgres.publication import (
+    Publication,
+    Record,
+    installations,
+    records,
+)
 from pumphouse_workers.sources.postgres.replication import Replication
 
 _OLDEST_WRITER = """
@@ -33,23 +38,19 @@ class PostgresInstaller:
 
     @explained("source")
     def find(self, pipeline: str) -> list[Installation]:
-        return [
-            Installation(pipeline_id, record.sinks)
-            for pipeline_id, record in records(self._connection).items()
-            if record.pipeline == pipeline
-        ]
+        return installations(self._connection, pipeline)
 
     @explained("source")
     def install(self, pipeline: str, installation: Installation) -> None:
         publication = Publication(self._connection, installation.pipeline_id)
         record = records(self._connection).get(installation.pipeline_id)
         if record and record.ready:
-            publication.write_record(record.model_copy(update={"sinks": installation.fingerprints}))
+            publication.write_record(record.model_copy(update={"sinks": installation.sinks}))
             publication.reconcile(CatalogReader(self._connection), self._patterns)
             return
         try:
             publication.drop()
-            self._create(publication, Record(pipeline=pipeline, sinks=installation.fingerprints))
+            self._create(publication, Record(pipeline=pipeline, sinks=installation.sinks))
         except BaseException:
             with suppress(psycopg.Error):
                 publication.drop()
@@ -65,7 +66,7 @@ class PostgresInstaller:
         if record and not force and not self._fault(publication, record, furthest):
             return None
         era = 1 + max([record.era if record else 0, *map(positions.era_of, held)])
-        renewed = self._ready(Record(pipeline=pipeline, sinks=installation.fingerprints, era=era))
+        renewed = self._ready(Record(pipeline=pipeline, sinks=installation.sinks, era=era))
         # The era rises first, so that no new slot is ever taken for the old one.
         if record:
             publication.write_record(renewed)

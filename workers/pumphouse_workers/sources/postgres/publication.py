@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 from pumphouse.errors import Blocked, PumphouseError, Transient, UnknownFormat
 from pumphouse.names import TablePattern
 from pumphouse_workers.postgres.connection import Connection, one, quoted
+from pumphouse_workers.protocols import Installation
 from pumphouse_workers.sources.postgres import preflight
 from pumphouse_workers.sources.postgres.catalog import CatalogReader, SourceTable
 
@@ -21,7 +22,7 @@ class Record(BaseModel):
 
     format: int = RECORD_FORMAT
     pipeline: str
-    sinks: list[str]
+    sinks: dict[str, tuple[str, ...]]
     #: Set once the slot exists. Ready without a slot means that changes are lost.
     ready: bool = False
     era: int = 1
@@ -56,6 +57,14 @@ def records(connection: Connection) -> dict[str, Record]:
             raise UnknownFormat(f"Publication {name}", version, RECORD_FORMAT)
         found[name.removeprefix(_PREFIX)] = Record.model_validate_json(comment)
     return found
+
+
+def installations(connection: Connection, pipeline: str) -> list[Installation]:
+    return [
+        Installation(pipeline_id, record.sinks)
+        for pipeline_id, record in records(connection).items()
+        if record.pipeline == pipeline
+    ]
 
 
 class Publication:
