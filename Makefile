@@ -16,7 +16,13 @@ test-slow: .venv/.test
 	$(BIN)/pytest -m slow -n 2
 
 bench: .venv/.test
-	$(BIN)/python -m bench drain
+	$(BIN)/python -m bench drain standard --all-peers
+	$(BIN)/python -m bench drain single-row wide hot
+	$(BIN)/python -m bench drain tenfold --no-native --rounds 1
+	$(BIN)/python -m bench delay
+	$(BIN)/python -m bench backfill
+	$(BIN)/python -m bench latency
+	$(BIN)/python -m bench many
 	$(BIN)/python -m bench failover
 	$(BIN)/python -m bench scale
 

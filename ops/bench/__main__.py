@@ -1,14 +1,50 @@
+from typing import Annotated
+
 import typer
 
-from bench import drain, failover, scale
-from bench.backlog import Backlog
+from bench import backfill, drain, failover, latency, many, peers, scale
+from bench.backlog import SHAPES
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
 @app.command("drain", help=drain.__doc__)
-def _drain(rounds: int = 3, changes: int = 1_000_000) -> None:
-    drain.run(rounds, Backlog(changes))
+def _drain(
+    shapes: Annotated[list[str], typer.Argument(help=", ".join(SHAPES))],
+    rounds: int = 3,
+    all_peers: Annotated[
+        bool, typer.Option(help="Also pg_recvlogical, and Debezium if it is there.")
+    ] = False,
+    native: bool = True,
+) -> None:
+    others: list[drain.Peer] = [peers.Native] if native else []
+    if all_peers:
+        others += (
+            [peers.Recvlogical, peers.Debezium] if peers.Debezium.jars() else [peers.Recvlogical]
+        )
+    for shape in shapes:
+        print(shape)
+        drain.run(rounds, SHAPES[shape], others)
+
+
+@app.command("delay", help="The standard backlog, with a delay in each direction of every link.")
+def _delay(rounds: int = 3, milliseconds: float = 2) -> None:
+    drain.run_delayed(rounds, SHAPES["standard"], milliseconds / 1000)
+
+
+@app.command("backfill", help=backfill.__doc__)
+def _backfill(rounds: int = 3, rows: int = 2_000_000) -> None:
+    backfill.run(rounds, rows)
+
+
+@app.command("latency", help=latency.__doc__)
+def _latency(rounds: int = 3, per_second: int = 1000, seconds: int = 10) -> None:
+    latency.run(rounds, per_second, seconds)
+
+
+@app.command("many", help=many.__doc__)
+def _many(pipelines: int = 50, changes_each: int = 60_000) -> None:
+    many.run(pipelines, changes_each)
 
 
 @app.command("failover", help=failover.__doc__)
@@ -21,4 +57,5 @@ def _scale(partitions: int = 1000, seconds: float = 300) -> None:
     scale.run(partitions, seconds)
 
 
-app()
+if __name__ == "__main__":
+    app()

@@ -1,4 +1,4 @@
-"""The backlog that every contender drains."""
+"""The backlogs that the contenders drain."""
 
 from dataclasses import dataclass
 
@@ -8,27 +8,34 @@ TABLE = """
 create table orders (id bigint primary key, customer int, status text, amount numeric(12, 2),
                      note text, paid boolean, created timestamptz)
 """
+NARROW_ROW = "g, g % 9973, 'new', g % 100000 / 100.0, md5(g::text), false, now()"
 _CHECKSUM = "select count(*), sum(hashtextextended(o::text, 0)) from orders o"
 
 # Of every ten transactions, six insert, three update and one deletes.
-_WRITE = """
+_MIXED = """
 do $$ declare n bigint; first bigint; begin
-  set synchronous_commit = off;
   for n in 0 .. {transactions} * 6 / 10 - 1 loop
-    insert into orders select g, g % 9973, 'new', g % 100000 / 100.0, {note}, false, now()
-    from generate_series(n * {rows} + 1, (n + 1) * {rows}) g;
+    insert into orders select {row} from generate_series(n * {rows} + 1, (n + 1) * {rows}) g;
     commit;
   end loop;
   for n in 0 .. {transactions} * 3 / 10 - 1 loop
-    first := {first_updated};
     update orders set status = 'paid', paid = true, amount = amount + 1
-    where id between first + 1 and first + {rows};
+    where id between n * {rows} + 1 and (n + 1) * {rows};
     commit;
   end loop;
   for n in 0 .. {transactions} / 10 - 1 loop
     first := ({transactions} * 5 / 10 + n) * {rows};
     delete from orders where id between first + 1 and first + {rows};
     commit;
+  end loop;
+end $$
+"""
+_HOT = """
+do $$ begin
+  insert into orders select {row} from generate_series(1, {rows}) g;
+  for n in 2 .. {transactions} loop
+    commit;
+    update orders set amount = amount + 1;
   end loop;
 end $$
 """
@@ -41,15 +48,19 @@ ARRIVED = "select exists (select from orders where id = 0)"
 class Backlog:
     changes: int = 1_000_000
     rows_per_transaction: int = 100
+    row: str = NARROW_ROW
+    script: str = _MIXED
 
     def write(self, url: str) -> None:
         with psycopg.connect(url, autocommit=True) as connection:
             connection.execute(
-                _WRITE.format(
+                "set synchronous_commit = off; set enable_seqscan = off; set jit = off"
+            )
+            connection.execute(
+                self.script.format(
                     transactions=self.changes // self.rows_per_transaction,
                     rows=self.rows_per_transaction,
-                    note="md5(g::text)",
-                    first_updated=f"n * {self.rows_per_transaction}",
+                    row=self.row,
                 )
             )
             connection.execute(_LAST)
@@ -57,6 +68,19 @@ class Backlog:
             connection.execute("checkpoint")
 
 
-def checksum(url: str) -> object:
-    with psycopg.connect(url) as connection:
-        return connection.execute(_CHECKSUM).fetchall()
+SHAPES = {
+    "standard": Backlog(),
+    "single-row": Backlog(200_000, 1),
+    "wide": Backlog(100_000, row=NARROW_ROW.replace("md5(g::text)", "repeat(md5(g::text), 60)")),
+    "hot": Backlog(500_000, 10, script=_HOT),
+    "tenfold": Backlog(10_000_000),
+}
+
+
+def check_copy(source_url: str, copy_url: str) -> None:
+    def checksum(url: str) -> object:
+        with psycopg.connect(url) as connection:
+            return connection.execute(_CHECKSUM).fetchall()
+
+    if checksum(source_url) != checksum(copy_url):
+        raise SystemExit("The copy differs from the source.")

@@ -1,76 +1,72 @@
-"""How fast a backlog reaches a second PostgreSQL, beside a native subscription."""
+"""How fast a backlog reaches a second PostgreSQL, beside the peers."""
 
-import statistics
-import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import ExitStack
 
-import psutil
-import psycopg
-
-from bench.backlog import ARRIVED, TABLE, Backlog, checksum
+from bench import peers
+from bench.backlog import ARRIVED, TABLE, Backlog, check_copy
+from bench.delay import delayed
+from bench.measuring import (
+    SETTINGS,
+    cpu_seconds,
+    cpu_since,
+    peak_mib,
+    print_rates,
+    run_sql,
+    seconds_until,
+)
 from pumphouse_ops import steering
-from pumphouse_ops.local.stand import Stand, until
+from pumphouse_ops.local.stand import Stand
 
-_SETTINGS = {"shared_buffers": "512MB", "max_wal_size": "8GB", "wal_retrieve_retry_interval": 10}
+Peer = type[peers.Native | peers.Recvlogical | peers.Debezium]
 
 
-def run(rounds: int, backlog: Backlog) -> None:
-    ratios = []
-    for number in range(rounds):
-        with ExitStack() as stack:
-            native, ours, peak_mib = _round(Stand(stack, _SETTINGS), backlog)
-        ratios.append(ours / native)
-        print(
-            f"round {number + 1}: native {native:,.0f}/s, pumphouse {ours:,.0f}/s, "
-            f"ratio {ratios[-1]:.2f}, largest worker {peak_mib:.0f} MiB"
+def run(rounds: int, backlog: Backlog, others: Sequence[Peer]) -> None:
+    print_rates([_round(backlog, others) for _ in range(rounds)], "changes/s")
+
+
+def run_delayed(rounds: int, backlog: Backlog, seconds: float) -> None:
+    """The proxy takes a share of the cores itself, so it is also measured with no delay."""
+    links = {"pumphouse": seconds, "proxy with no delay": 0, "no proxy": None}
+    results = [
+        {name: _round(backlog, (), delay)["pumphouse"] for name, delay in links.items()}
+        for _ in range(rounds)
+    ]
+    print_rates(results, "changes/s")
+
+
+def _round(
+    backlog: Backlog, others: Sequence[Peer], delay_seconds: float | None = None
+) -> dict[str, float]:
+    with ExitStack() as stack:
+        stand = Stand(stack, SETTINGS)
+        run_sql(stand.source.url(), TABLE, peers.PUBLICATION)
+        contenders = [peer(stand) for peer in others]
+        ports = {server.port: server.port for server in (stand.redis, stand.source, stand.sink)}
+        if delay_seconds is not None:
+            ports = stack.enter_context(delayed(list(ports), delay_seconds))
+            stack.callback(stand.stop_workers)
+        redis_url, source_url, sink_url = (
+            url.replace(f":{server.port}", f":{ports[server.port]}")
+            for server, url in (
+                (stand.redis, stand.redis.url),
+                (stand.source, stand.source.url()),
+                (stand.sink, stand.sink.url()),
+            )
         )
-    print(f"ratio: median {statistics.median(ratios):.2f}, {min(ratios):.2f} to {max(ratios):.2f}")
+        stand.start_workers(2, redis_url)
+        stand.apply("bench", source_url, sink_url)
+        stand.wait("bench")
+        partitions = steering.partitions_of(list(stand.admin.pipelines()), None)
+        steering.pause(stand.admin, partitions)
+        backlog.write(stand.source.url())
 
-
-def _round(stand: Stand, backlog: Backlog) -> tuple[float, float, float]:
-    source_url = stand.source.url()
-    with psycopg.connect(source_url, autocommit=True) as source:
-        source.execute(TABLE)
-        source.execute("create publication native for table orders")
-    with psycopg.connect(stand.sink.url(), autocommit=True) as sink:
-        sink.execute("create database native")
-    native = psycopg.connect(stand.sink.url("native"), autocommit=True)
-    native.execute(TABLE)
-    native.execute(
-        f"create subscription native connection '{source_url}' publication native"
-        " with (enabled = false, copy_data = false)"
-    )
-    stand.start_workers(2)
-    stand.apply("bench")
-    stand.wait("bench")
-    partitions = steering.partitions_of(list(stand.admin.pipelines()), None)
-    steering.pause(stand.admin, partitions)
-    backlog.write(source_url)
-
-    workers = [psutil.Process(process.pid) for process in stand.workers.values()]
-    peak_bytes = 0
-
-    def timed(start: Callable[[], object], url: str) -> float:
-        def arrived() -> bool:
-            nonlocal peak_bytes
-            peak_bytes = max(peak_bytes, *(each.memory_info().rss for each in workers))
-            return bool(connection.execute(ARRIVED).fetchall()[0][0])
-
-        with psycopg.connect(url, autocommit=True) as connection:
-            connection.execute("checkpoint")
-            began = time.monotonic()
-            start()
-            until(arrived, poll_seconds=0.02)
-            seconds = time.monotonic() - began
-        if checksum(url) != checksum(source_url):
-            raise SystemExit("The copy differs from the source.")
-        return backlog.changes / seconds
-
-    with native:
-        native_rate = timed(
-            lambda: native.execute("alter subscription native enable"), stand.sink.url("native")
+        seconds = {each.name: each.drain(backlog.changes) for each in contenders}
+        before = cpu_seconds(stand)
+        seconds["pumphouse"] = seconds_until(
+            lambda: steering.resume(stand.admin, partitions), stand.sink.url(), ARRIVED
         )
-        native.execute("drop subscription native")
-    our_rate = timed(lambda: steering.resume(stand.admin, partitions), stand.sink.url())
-    return native_rate, our_rate, peak_bytes / 2**20
+        cpu = cpu_since(before, stand)
+        print(f"    {seconds['pumphouse']:.2f} s, {peak_mib(stand):.0f} MiB; {cpu}", flush=True)
+        check_copy(stand.source.url(), stand.sink.url())
+        return {name: backlog.changes / taken for name, taken in seconds.items()}

@@ -58,18 +58,18 @@ class Stand:
         self.workers[name] = supervisor.start_worker(name, environment, options, self._logs)
         return name
 
-    def start_workers(self, count: int) -> None:
-        names = {self.start_worker() for _ in range(count)}
+    def start_workers(self, count: int, redis_url: str | None = None) -> None:
+        names = {self.start_worker(redis_url=redis_url) for _ in range(count)}
         until(lambda: names <= {worker.id for worker in self.admin.workers()})
 
     def stop_workers(self) -> None:
         supervisor.stop_workers([each for each in self.workers.values() if each.poll() is None])
 
-    def apply(self, name: str, database: str = "postgres") -> None:
+    def apply(self, name: str, source_url: str = "", sink_url: str = "") -> None:
         spec = PipelineSpec.model_validate(
             {
-                "source": {"url": self.source.url(database), "tables": ["public.*"]},
-                "sinks": {"copy": {"url": self.sink.url(database)}},
+                "source": {"url": source_url or self.source.url(), "tables": ["public.*"]},
+                "sinks": {"copy": {"url": sink_url or self.sink.url()}},
             }
         )
         (checked,) = checking.check({name: spec}, Secrets())

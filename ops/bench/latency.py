@@ -1,0 +1,69 @@
+"""From a commit at the source to its commit at the sink, at a steady rate of transactions."""
+
+import statistics
+import subprocess
+from contextlib import ExitStack
+
+import psycopg
+
+from bench import peers
+from bench.backlog import NARROW_ROW, TABLE, check_copy
+from bench.measuring import SETTINGS, run_sql, spread
+from pumphouse_ops.local.stand import Stand, until
+
+_INSERT = f"insert into orders select {NARROW_ROW} from nextval('ids') g"
+_COMMITS = "select id, extract(epoch from pg_xact_commit_timestamp(xmin))::float8 from orders"
+
+
+def run(rounds: int, per_second: int, seconds: int) -> None:
+    for name in ("native subscription", "pumphouse"):
+        results = [_round(name == "pumphouse", per_second, seconds) for _ in range(rounds)]
+        p50, p99, rates = zip(*results, strict=True)
+        print(
+            f"  {name:<22}p50 {spread(p50, '.1f')} ms, p99 {spread(p99, '.1f')} ms,",
+            f"at {spread(rates)} transactions/s",
+            flush=True,
+        )
+
+
+def _round(ours: bool, per_second: int, seconds: int) -> tuple[float, float, float]:
+    with ExitStack() as stack:
+        stand = Stand(stack, SETTINGS | {"track_commit_timestamp": "on"})
+        source_url, sink_url = stand.source.url(), stand.sink.url()
+        run_sql(source_url, TABLE, "create sequence ids", peers.PUBLICATION)
+        if ours:
+            stand.start_workers(2)
+            stand.apply("bench")
+            stand.wait("bench")
+        else:
+            native = peers.Native(stand)
+            native.enable()
+            sink_url = native.url
+        load = [
+            "-n",
+            "-M",
+            "prepared",
+            "-c",
+            "4",
+            "-R",
+            str(per_second),
+            "-T",
+            str(seconds),
+            "-f",
+            "-",
+        ]
+        pgbench = [str(stand.source.programs / "pgbench"), *load, source_url]
+        subprocess.run(pgbench, input=_INSERT, text=True, check=True, capture_output=True)
+
+        committed = _commits(source_url)
+        arrived = until(lambda: now if len(now := _commits(sink_url)) == len(committed) else None)
+        check_copy(source_url, sink_url)
+    percentiles = statistics.quantiles(
+        [(arrived[key] - at) * 1000 for key, at in committed.items()], n=100
+    )
+    return percentiles[49], percentiles[98], len(committed) / seconds
+
+
+def _commits(url: str) -> dict[int, float]:
+    with psycopg.connect(url) as connection:
+        return dict(connection.execute(_COMMITS).fetchall())

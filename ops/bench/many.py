@@ -1,0 +1,91 @@
+"""Many real pipelines: their rate together on two workers, and their cost when idle on one."""
+
+import time
+from contextlib import ExitStack
+
+import psutil
+import psycopg
+
+from bench.backlog import TABLE, Backlog, check_copy
+from bench.measuring import SETTINGS, cpu_seconds, cpu_since, peak_mib, run_sql
+from pumphouse_ops import steering
+from pumphouse_ops.local.servers import Postgres
+from pumphouse_ops.local.stand import Stand
+
+# Every slot reads its whole server's log, so fifty on one server would measure that server.
+_PIPELINES_PER_SERVER = 5
+_IDLE_SECONDS = 30
+_PROGRESS = """
+select extract(epoch from min(pg_xact_commit_timestamp(xmin)))::float8,
+       extract(epoch from max(pg_xact_commit_timestamp(xmin)))::float8 from orders
+"""
+
+
+def run(pipelines: int, changes_each: int) -> None:
+    with ExitStack() as stack:
+        stand = Stand(stack, SETTINGS | {"max_connections": 300, "track_commit_timestamp": "on"})
+        stand.start_workers(2)
+        urls = {}
+        for number in range(pipelines):
+            if number % _PIPELINES_PER_SERVER == 0:
+                source = stack.enter_context(Postgres({"autovacuum": "off"}))
+            name = f"p{number}"
+            for server in (source, stand.sink):
+                run_sql(server.url(), f"create database {name}")
+            urls[name] = source.url(name), stand.sink.url(name)
+            run_sql(source.url(name), TABLE)
+            stand.apply(name, *urls[name])
+        stack.callback(stand.stop_workers)
+        _wait_for_all(stand)
+        _busy(stand, urls, Backlog(changes_each))
+        _idle(stand)
+
+
+def _wait_for_all(stand: Stand) -> None:
+    for name in stand.admin.names():
+        stand.wait(name)
+
+
+def _busy(stand: Stand, urls: dict[str, tuple[str, str]], backlog: Backlog) -> None:
+    steering.pause(stand.admin, steering.partitions_of(list(stand.admin.pipelines()), None))
+    for source_url, _ in urls.values():
+        backlog.write(source_url)
+    partitions = steering.partitions_of(list(stand.admin.pipelines()), None)
+    before, began = cpu_seconds(stand), time.time()
+    for partition in partitions:
+        stand.admin.resume(partition.id)
+    _wait_for_all(stand)
+    cpu = cpu_since(before, stand)
+
+    firsts, lasts = [], []
+    for source_url, sink_url in urls.values():
+        check_copy(source_url, sink_url)
+        with psycopg.connect(sink_url) as connection:
+            first, last = connection.execute(_PROGRESS).fetchall()[0]
+        firsts.append(first - began)
+        lasts.append(last - began)
+    now = {
+        each.id: each.epoch for each in steering.partitions_of(list(stand.admin.pipelines()), None)
+    }
+    rate = len(urls) * backlog.changes / max(lasts)
+    print(
+        f"  {len(urls)} busy pipelines: {rate:,.0f} changes/s in all.",
+        f"Each had delivered by {max(firsts):.1f} s,",
+        f"and they ended from {min(lasts):.1f} to {max(lasts):.1f} s.",
+        # Resuming takes one new epoch.
+        f"Leases lost: {sum(now[each.id] > each.epoch + 1 for each in partitions)}.",
+        f"{peak_mib(stand):.0f} MiB; {cpu}",
+        flush=True,
+    )
+
+
+def _idle(stand: Stand) -> None:
+    leaving, staying = stand.workers.values()
+    leaving.terminate()
+    leaving.wait()
+    _wait_for_all(stand)
+    time.sleep(5)
+    process = psutil.Process(staying.pid)
+    process.cpu_percent()
+    time.sleep(_IDLE_SECONDS)
+    print(f"  one idle worker with all of them: {process.cpu_percent():.1f}% of a core", flush=True)

@@ -1,0 +1,77 @@
+"""What the benchmarks share: server settings, timing, and figures with their spread."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import psutil
+import psycopg
+
+from pumphouse_ops.local.stand import Stand
+
+SETTINGS = {
+    "shared_buffers": "512MB",
+    "max_wal_size": "16GB",
+    "checkpoint_timeout": "30min",
+    "autovacuum": "off",
+    # Or a subscription would wait 5 s before it starts.
+    "wal_retrieve_retry_interval": 10,
+}
+
+
+def run_sql(url: str, *statements: str) -> None:
+    with psycopg.connect(url, autocommit=True) as connection:
+        for statement in statements:
+            connection.execute(statement)
+
+
+def seconds_until(start: Callable[[], object], url: str, arrived: str) -> float:
+    with psycopg.connect(url, autocommit=True) as connection:
+        connection.execute("checkpoint")
+        began = time.monotonic()
+        start()
+        while not connection.execute(arrived).fetchall()[0][0]:
+            time.sleep(0.02)
+        return time.monotonic() - began
+
+
+def cpu_seconds(stand: Stand) -> dict[str, float]:
+    """So far, by each server with its children and by each worker."""
+    servers = {"source": stand.source, "sink": stand.sink, "redis": stand.redis}
+    roots = {name: server.process for name, server in servers.items()} | stand.workers
+    used = {}
+    for name, root in roots.items():
+        if root and root.poll() is None:
+            process = psutil.Process(root.pid)
+            used[name] = sum(sum(each.cpu_times()[:4]) for each in (process, *process.children()))
+    return used
+
+
+def cpu_since(before: Mapping[str, float], stand: Stand) -> str:
+    used = (f"{name} {now - before[name]:.1f}" for name, now in cpu_seconds(stand).items())
+    return f"CPU seconds: {', '.join(used)}"
+
+
+def peak_mib(stand: Stand) -> float:
+    """The most that any worker has had resident. Linux only."""
+    peaks = [0.0]
+    for process in stand.workers.values():
+        status = Path(f"/proc/{process.pid}/status")
+        lines = status.read_text().splitlines() if status.exists() else []
+        peaks += [int(line.split()[1]) / 1024 for line in lines if line.startswith("VmHWM")]
+    return max(peaks)
+
+
+def spread(values: Sequence[float], form: str = ",.0f") -> str:
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def print_rates(rounds: Sequence[Mapping[str, float]], unit: str) -> None:
+    """Each contender's rate, and Pumphouse's ratio to it round by round."""
+    for name in rounds[0]:
+        line = f"  {name:<22}{spread([each[name] for each in rounds])} {unit}"
+        if name != "pumphouse":
+            ratios = [each["pumphouse"] / each[name] for each in rounds]
+            line += f"; pumphouse is {spread(ratios, '.2f')} times that"
+        print(line, flush=True)
