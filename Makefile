@@ -13,7 +13,7 @@ test: .venv/.test
 	$(BIN)/pytest -n 3
 
 test-slow: .venv/.test
-	$(BIN)/pytest -m slow -n 2
+	$(BIN)/pytest -m slow -n 3 --dist worksteal
 
 bench: .venv/.test
 	$(BIN)/python -m bench drain standard --all-peers

@@ -3,10 +3,11 @@
 Changes and transactions are plain tuples, since millions of them pass through.
 """
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from operator import itemgetter
-from typing import Any, Final, Literal, TypeAlias
+from typing import Any, Final, TypeAlias
 
 import msgpack
 from pydantic import TypeAdapter
@@ -28,12 +29,13 @@ PATCH: Final = 2
 DELETE: Final = 3
 TRUNCATE: Final = 4
 
+#: A row is one bytes object: each value's text in UTF-8, after a SEPARATOR. Whole batches of rows
+#: can then be joined and escaped at once. No UTF-8 text holds any of these three bytes.
+Row: TypeAlias = bytes
+SEPARATOR: Final = b"\xfe"
+NULL: Final = b"\xff"
 #: In place of a large value that an update left alone, and that the log therefore omits.
-UNCHANGED: Final = False
-
-#: The source's own text in UTF-8, NULL, or UNCHANGED.
-Value: TypeAlias = bytes | Literal[False] | None
-Row: TypeAlias = Sequence[Value]
+UNCHANGED: Final = b"\xfd"
 
 #: (op, table number, ordinal, old row, new row). A row that does not apply is empty, and so is
 #: the old row of an update that keeps its key. An old row may hold nothing but the key.
@@ -43,21 +45,29 @@ Change: TypeAlias = tuple[int, int, int, Row, Row]
 Transaction: TypeAlias = tuple[Position, int, int, Sequence[Change]]
 
 
+def values_of(row: Row) -> list[bytes]:
+    return row.split(SEPARATOR)[1:]
+
+
+def row_of(values: Iterable[bytes]) -> Row:
+    return SEPARATOR + SEPARATOR.join(values)
+
+
 def key_getter(table: Table) -> Callable[[Row], Any]:
-    """Gives a row's key in hashable form. A row with no key is its own."""
-    return itemgetter(*table.key) if table.key else tuple
+    """Gives a row's key in hashable form. The table must have one."""
+    pick, splits = itemgetter(*(index + 1 for index in table.key)), max(table.key) + 2
+    return lambda row: pick(row.split(SEPARATOR, splits))
 
 
 def key_text(table: Table, row: Row) -> KeyText:
-    return tuple((row[index] or b"").decode() for index in table.key)
+    values = values_of(row)
+    return tuple(values[index].decode() for index in table.key)
 
 
 def key_row(table: Table, key: KeyText) -> Row:
     """A row that holds nothing but its key."""
-    values = dict(zip(table.key, key, strict=True))
-    return [
-        values[index].encode() if index in values else None for index in range(len(table.columns))
-    ]
+    values = dict(zip(table.key, map(str.encode, key), strict=True))
+    return row_of(values.get(index, NULL) for index in range(len(table.columns)))
 
 
 def check_row_size(table: Table, size_bytes: int) -> None:
@@ -73,7 +83,8 @@ def check_row_size(table: Table, size_bytes: int) -> None:
 
 
 def patched(base: Row, patch: Row) -> Row:
-    return [old if new is UNCHANGED else new for old, new in zip(base, patch, strict=True)]
+    pairs = zip(values_of(base), values_of(patch), strict=True)
+    return row_of(old if new == UNCHANGED else new for old, new in pairs)
 
 
 @dataclass(frozen=True)
@@ -110,8 +121,7 @@ class Batch:
     unlogged: tuple[str, ...] = ()
 
     def changes(self) -> Iterator[Change]:
-        for transaction in self.transactions:
-            yield from transaction[3]
+        return chain.from_iterable(map(itemgetter(3), self.transactions))
 
     def position_of_first(self, number: int) -> Position:
         """Of the first change to that table."""

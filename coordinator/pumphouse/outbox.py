@@ -1,10 +1,14 @@
 """What capture and deliveries see of the outbox: a bounded Redis Stream of batches."""
 
+import threading
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
+import redis
 from pydantic import TypeAdapter
 
+from pumphouse import connection
 from pumphouse.changes import Batch
 from pumphouse.positions import Position
 from pumphouse.progress import SinkReport
@@ -42,12 +46,48 @@ class Entry:
     first: bool
     batch: Batch
 
-    @classmethod
-    def all_in(cls, xread_reply: Any) -> list["Entry"]:
+
+class Reader:
+    """Reads where checkpoint.lua says. With a backlog, it fetches the next read meanwhile."""
+
+    def __init__(self, client: redis.Redis, key: str, deadline_seconds: float) -> None:
+        self._client = client
+        self._key = key
+        self._deadline_seconds = deadline_seconds
+        self._ahead: dict[tuple[int, int], Future[list[Entry]]] = {}
+
+    def read(self, place: Reply, timeout_seconds: float) -> list[Entry]:
+        reset, sequence, (count, next_count) = place["reset"], place["sequence"], place["counts"]
+        fetched, self._ahead = self._ahead.get((reset, sequence)), {}
+        entries = (
+            fetched.result() if fetched else self._fetch(reset, sequence, count, timeout_seconds)
+        )
+        if next_count and entries:
+            start = (reset, sequence + len(entries))
+            future = self._ahead[start] = Future()
+            threading.Thread(
+                target=self._fetch_into, args=(future, *start, next_count), daemon=True
+            ).start()
+        return entries
+
+    def _fetch_into(
+        self, future: Future[list[Entry]], reset: int, sequence: int, count: int
+    ) -> None:
+        try:
+            future.set_result(self._fetch(reset, sequence, count, 0))
+        except Exception as error:
+            future.set_exception(error)
+
+    def _fetch(self, reset: int, sequence: int, count: int, timeout_seconds: float) -> list[Entry]:
+        streams: Any = {self._key: f"{reset}-{sequence}"}
+        block_ms = int(timeout_seconds * 1000) or None
+        reply: Any = connection.call(
+            lambda: self._client.xread(streams, max(count, 1), block_ms), self._deadline_seconds
+        )
         entries = []
-        for entry_id, fields in xread_reply[0][1] if xread_reply else ():
+        for entry_id, fields in reply[0][1] if reply else ():
             reset, sequence = map(int, entry_id.split(b"-"))
-            entries.append(cls(reset, sequence == 1, Batch.decode(fields[b"batch"])))
+            entries.append(Entry(reset, sequence == 1, Batch.decode(fields[b"batch"])))
         return entries
 
 

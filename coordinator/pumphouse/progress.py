@@ -12,8 +12,8 @@ from pumphouse.tables import Lineage, Table
 KeyText = tuple[str, ...]
 
 #: For a target that has rows when a copy begins: remove those that the source lacks at the end,
-#: remove all at the start, or block because nobody has agreed to either.
-ExistingRows: TypeAlias = Literal["sweep", "empty", "refuse"]
+#: remove all at the start, keep them, or block because nobody has agreed to their loss.
+ExistingRows: TypeAlias = Literal["sweep", "empty", "keep", "refuse"]
 
 
 @dataclass(frozen=True)

@@ -104,6 +104,9 @@ def settle(former: Table, seen: Table) -> Table | None:
         elif was:
             column = replace(was, type=column.type)
         columns.append(column)
+    if [each.id for each in columns] != sorted(each.id for each in columns):
+        # Matched by name, and some have swapped theirs.
+        return None
     generated = former.generated if seen.generated is None else seen.generated
     key = seen.key
     if not key and not any(column.id for column in seen.columns):

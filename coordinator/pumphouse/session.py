@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pumphouse import connection, positions
+from pumphouse import positions
 from pumphouse.changes import Batch
 from pumphouse.errors import Blocked, Moved, OutboxBroken, Refused
 from pumphouse.fencing import Token
 from pumphouse.keys import Partition
-from pumphouse.outbox import REPORT, Entry, OutboxState, StagedBatch
+from pumphouse.outbox import REPORT, Entry, OutboxState, Reader, StagedBatch
 from pumphouse.positions import Position
 from pumphouse.presence import DEFAULT_LEASE_SECONDS, Presence
 from pumphouse.progress import SinkReport
@@ -18,7 +18,7 @@ from pumphouse.scripts import Reply, Scripts, refusal
 from pumphouse.specs import PipelineSpec
 from pumphouse.status import OwnerStatus
 
-_READ_BYTES = 2 * 1024 * 1024
+MAX_READ_BYTES = 4 * 1024 * 1024
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,8 @@ class Session:
         self._deadline_seconds = deadline_seconds
         self._closed: Refused | None = None
         self._next_read: Reply | None = None
+        outbox = scripts.keys.pipeline(partition.pipeline, "outbox")
+        self._reader = Reader(scripts.client, outbox, deadline_seconds)
         self._has_staged = False
         self._pin: dict[str, Any] = {"pipeline": partition.pipeline, "role": partition.role}
         self._pin |= self._run("open")
@@ -73,7 +75,7 @@ class Session:
         return Claim(self.token, reply["paused"], reply["spec"])
 
     def renew(self, status: OwnerStatus | None = None) -> None:
-        self._run("renew", status=status and status.encode())
+        self._run("renew", status=status and status.encoded)
 
     def complete(self, cause: str = "its owner was done") -> None:
         self._run("complete", cause=cause)
@@ -133,6 +135,7 @@ class Session:
         committed: Position | None,
         applied: Position | None = None,
         report: SinkReport | None = None,
+        read_bytes: int = MAX_READ_BYTES,
     ) -> None:
         """For a delivery: says what the sink holds durably, and in its open transaction."""
         self._require("delivery")
@@ -142,22 +145,20 @@ class Session:
             committed=committed or "",
             applied=applied or committed or "",
             report=report and REPORT.dump_json(report).decode(),
-            max_bytes=_READ_BYTES,
+            max_bytes=read_bytes,
         )
+
+    @property
+    def readable_bytes(self) -> int:
+        """What the last `checkpoint` found waiting, as far as the next two reads."""
+        return int(self._next_read["bytes"]) if self._next_read else 0
 
     def read(self, timeout_seconds: float = 0.5) -> list[Entry]:
         """For a delivery: the batches after the last `checkpoint`. Waits if there are none."""
         self.check_open()
         if self._next_read is None:
             raise RuntimeError("call checkpoint() first, to say where reading starts")
-        key = self._scripts.keys.pipeline(self.partition.pipeline, "outbox")
-        start, count = self._next_read["after_id"], self._next_read["count"]
-        block_ms = max(1, int(timeout_seconds * 1000))
-        reply = connection.call(
-            lambda: self._scripts.client.xread({key: start}, count, block_ms),
-            self._deadline_seconds,
-        )
-        return Entry.all_in(reply)
+        return self._reader.read(self._next_read, timeout_seconds)
 
     def _require(self, kind: str) -> None:
         if self.partition.kind != kind:
@@ -182,7 +183,7 @@ def renew_all(statuses: Mapping[Session, OwnerStatus | None]) -> None:
     if not sessions:
         return
     calls = [
-        session._pin | {"status": (status := statuses[session]) and status.encode()}
+        session._pin | {"status": (status := statuses[session]) and status.encoded}
         for session in sessions
     ]
     for session, reply in zip(sessions, sessions[0]._scripts.run_each("renew", calls), strict=True):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 from typing import Literal, TypeAlias
 
 from pydantic import TypeAdapter
@@ -36,7 +37,8 @@ class OwnerStatus:
     #: Schema changes that wait for approval.
     plans: tuple[SchemaPlan, ...] = ()
 
-    def encode(self) -> str:
+    @cached_property
+    def encoded(self) -> str:
         return _OWNER.dump_json(self, exclude_defaults=True).decode()
 
 

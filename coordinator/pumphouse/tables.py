@@ -20,6 +20,8 @@ class Column:
     default: str | None = None
     #: The value of the rows that were there when the column was added.
     old_value: str | None = None
+    #: Only where a generated column may depend on it.
+    collation: str | None = None
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,10 @@ create table orders (id bigint primary key, customer int, status text, amount nu
                      note text, paid boolean, created timestamptz)
 """
 NARROW_ROW = "g, g % 9973, 'new', g % 100000 / 100.0, md5(g::text), false, now()"
-_CHECKSUM = "select count(*), sum(hashtextextended(o::text, 0)) from orders o"
+_CHECKSUM = """
+select count(*), sum(hashtextextended((id, customer, status, amount, note, paid, created)::text, 0))
+from orders
+"""
 
 # Of every ten transactions, six insert, three update and one deletes.
 _MIXED = """

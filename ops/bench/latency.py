@@ -12,7 +12,7 @@ from bench.measuring import SETTINGS, run_sql, spread
 from pumphouse_ops.local.stand import Stand, until
 
 _INSERT = f"insert into orders select {NARROW_ROW} from nextval('ids') g"
-_COMMITS = "select id, extract(epoch from pg_xact_commit_timestamp(xmin))::float8 from orders"
+_COMMITTED = "pg_xact_commit_timestamp(xmin)"
 
 
 def run(rounds: int, per_second: int, seconds: int) -> None:
@@ -37,6 +37,10 @@ def _round(ours: bool, per_second: int, seconds: int) -> tuple[float, float, flo
             stand.wait("bench")
         else:
             native = peers.Native(stand)
+            # A subscription copies the source's commit time, so its write time is taken instead.
+            run_sql(
+                native.url, "alter table orders add written timestamptz default clock_timestamp()"
+            )
             native.enable()
             sink_url = native.url
         load = [
@@ -55,8 +59,11 @@ def _round(ours: bool, per_second: int, seconds: int) -> tuple[float, float, flo
         pgbench = [str(stand.source.programs / "pgbench"), *load, source_url]
         subprocess.run(pgbench, input=_INSERT, text=True, check=True, capture_output=True)
 
-        committed = _commits(source_url)
-        arrived = until(lambda: now if len(now := _commits(sink_url)) == len(committed) else None)
+        committed = _times(source_url, _COMMITTED)
+        moment = _COMMITTED if ours else "written"
+        arrived = until(
+            lambda: now if len(now := _times(sink_url, moment)) == len(committed) else None
+        )
         check_copy(source_url, sink_url)
     percentiles = statistics.quantiles(
         [(arrived[key] - at) * 1000 for key, at in committed.items()], n=100
@@ -64,6 +71,7 @@ def _round(ours: bool, per_second: int, seconds: int) -> tuple[float, float, flo
     return percentiles[49], percentiles[98], len(committed) / seconds
 
 
-def _commits(url: str) -> dict[int, float]:
+def _times(url: str, moment: str) -> dict[int, float]:
     with psycopg.connect(url) as connection:
-        return dict(connection.execute(_COMMITS).fetchall())
+        select = f"select id, extract(epoch from {moment})::float8 from orders"
+        return dict(connection.execute(select).fetchall())

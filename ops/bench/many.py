@@ -12,9 +12,7 @@ from pumphouse_ops import steering
 from pumphouse_ops.local.servers import Postgres
 from pumphouse_ops.local.stand import Stand
 
-# Every slot reads its whole server's log, so fifty on one server would measure that server.
-_PIPELINES_PER_SERVER = 5
-_IDLE_SECONDS = 30
+_IDLE_SECONDS = 20
 _PROGRESS = """
 select extract(epoch from min(pg_xact_commit_timestamp(xmin)))::float8,
        extract(epoch from max(pg_xact_commit_timestamp(xmin)))::float8 from orders
@@ -27,13 +25,11 @@ def run(pipelines: int, changes_each: int) -> None:
         stand.start_workers(2)
         urls = {}
         for number in range(pipelines):
-            if number % _PIPELINES_PER_SERVER == 0:
-                source = stack.enter_context(Postgres({"autovacuum": "off"}))
-            name = f"p{number}"
-            for server in (source, stand.sink):
-                run_sql(server.url(), f"create database {name}")
-            urls[name] = source.url(name), stand.sink.url(name)
-            run_sql(source.url(name), TABLE)
+            # Every slot reads its whole server's log, so fifty on one would measure that server.
+            source, name = stack.enter_context(Postgres({"autovacuum": "off"})), f"p{number}"
+            run_sql(stand.sink.url(), f"create database {name}")
+            urls[name] = source.url(), stand.sink.url(name)
+            run_sql(source.url(), TABLE)
             stand.apply(name, *urls[name])
         stack.callback(stand.stop_workers)
         _wait_for_all(stand)
@@ -84,7 +80,7 @@ def _idle(stand: Stand) -> None:
     leaving.terminate()
     leaving.wait()
     _wait_for_all(stand)
-    time.sleep(5)
+    time.sleep(12)
     process = psutil.Process(staying.pid)
     process.cpu_percent()
     time.sleep(_IDLE_SECONDS)

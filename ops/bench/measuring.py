@@ -44,8 +44,16 @@ def cpu_seconds(stand: Stand) -> dict[str, float]:
     for name, root in roots.items():
         if root and root.poll() is None:
             process = psutil.Process(root.pid)
-            used[name] = sum(sum(each.cpu_times()[:4]) for each in (process, *process.children()))
+            # A child that has ended counts in its parent's times.
+            used[name] = sum(map(_cpu_seconds_of, (*process.children(), process)))
     return used
+
+
+def _cpu_seconds_of(process: psutil.Process) -> float:
+    try:
+        return sum(process.cpu_times()[:4])
+    except psutil.NoSuchProcess:
+        return 0
 
 
 def cpu_since(before: Mapping[str, float], stand: Stand) -> str:

@@ -11,7 +11,7 @@ from pumphouse.positions import Position
 from pumphouse.progress import Checkpoint
 from pumphouse.tables import Catalog
 
-_IDLE_PROGRESS_SECONDS = 2
+_IDLE_PROGRESS_SECONDS = 5
 
 
 def install(folder: Path) -> None:
@@ -47,7 +47,7 @@ class Source(_Trivial):
         self._due = 0.0
         return self._position
 
-    def examine(self) -> tuple[Catalog, list[Blocked]]:
+    def examine(self, _: bool) -> tuple[Catalog, list[Blocked]]:
         return Catalog(()), []
 
     @property

@@ -86,6 +86,6 @@ class Verifier:
 def _repair_order(result: Result) -> BackfillOrder:
     """Key by key, unless the table has none or too many differ to have named them all."""
     findings = result.findings
-    by_key = result.table.key and len(findings.keys) == findings.differing
+    by_key = result.table.key and findings.by_key and len(findings.keys) == findings.differing
     keys = tuple(key for _, key in findings.keys) if by_key else ()
     return BackfillOrder(tables=(result.table.qualified,), keys=keys)

@@ -57,15 +57,16 @@ def test_it_fails_with_a_safety_rule_taken_out(mutant, fault, rule):
     assert any(rule in report["violations"] for report in runs)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(2, 32))
-def test_many_seeds(seed):
-    report = chaos("--seed", seed)
-    assert (report["outcome"], report["violations"]) == ("passed", {})
-
-
+# First, so that it runs beside the other slow tests.
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_a_soak_of_twenty_minutes():
     report = chaos("--seed", 100, "--seconds", 1200)
+    assert (report["outcome"], report["violations"]) == ("passed", {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2, 32))
+def test_many_seeds(seed):
+    report = chaos("--seed", seed)
     assert (report["outcome"], report["violations"]) == ("passed", {})

@@ -4,11 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pumphouse import Blocked, positions
-from pumphouse.changes import PATCH, UNCHANGED, Batch, Chunk
+from pumphouse.changes import PATCH, Batch, Chunk
 from tests.support.samples import ITEMS, at, batch, catalog
 
 parts = st.tuples(st.integers(0, 2**32 - 1), st.integers(0, 2**64 - 1), st.integers(0, 2**48 - 1))
-rows = st.tuples(*[st.one_of(st.binary(), st.none(), st.just(UNCHANGED))] * 3)
+rows = st.binary(min_size=1)
 
 
 @given(parts, parts)
@@ -22,7 +22,7 @@ def test_positions_sort_as_their_parts_do(first, second):
 
 @given(st.lists(rows, max_size=5))
 def test_a_batch_survives_encoding(values):
-    changes = tuple((PATCH, 3, ordinal, (), row) for ordinal, row in enumerate(values, 1))
+    changes = tuple((PATCH, 3, ordinal, b"", row) for ordinal, row in enumerate(values, 1))
     original = Batch(
         at(1),
         at(2),

@@ -227,3 +227,18 @@ def test_config_reads_its_file_again_and_never_drops_a_sink(make_rig):
     eventually(lambda: "Sink second of shop loses its checkpoint" in rig.logs())
     config.write_text(rig.file.read_text())
     rig.assert_copied(second)
+
+
+def test_a_redis_that_stalls_for_longer_than_a_lease_moves_nothing(make_rig):
+    rig = make_rig(redis=Redis())
+    rig.source.run(ITEMS)
+    rig.start(workers=2)
+    eventually(
+        lambda: len({each.owner for each in rig.admin.find("shop").partitions} - {None}) == 2
+    )
+    rig.wait()
+    before = rig.admin.history("shop")
+    rig.redis.command("CLIENT", "PAUSE", 4000)
+    rig.source.run("insert into items values (2)")
+    rig.assert_copied()
+    assert rig.admin.history("shop") == before

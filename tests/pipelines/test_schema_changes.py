@@ -174,3 +174,38 @@ def test_a_locked_new_table_is_named_and_holds_no_other_up(rig):
         assert "public.locked" in said
         assert "night-job" in said
     rig.assert_copied()
+
+
+def test_a_change_of_key_blocks_before_the_first_transaction_that_has_it(rig):
+    rig.source.run(
+        "create table t (id int primary key, k int); create table u (id int primary key)"
+    )
+    rig.start()
+    with rig.capture_behind():
+        rig.source.run("alter table t drop constraint t_pkey, add primary key (k)")
+        rig.source.run("insert into u values (1); insert into t values (1, 1)")
+    assert "key_changed" in rig.until_state(DELIVERY, "blocked").error
+    assert rig.sink.run("select from u") == []
+
+
+def test_an_approval_is_spent_even_if_the_change_was_taken_back(rig):
+    narrow = "alter table t alter nick type varchar(2)"
+    rig.source.run(TABLE)
+    rig.start()
+    with rig.capture_behind():
+        rig.source.run(f"{narrow}; update t set old = 2; alter table t alter nick type varchar(4)")
+    rig.until_state(DELIVERY, "blocked")
+    rig.cli("schema", "approve", "shop", "--by", "Dana")
+    rig.assert_copied()
+    assert [each["approved_by"] for each in rig.json("schema", "history")["changes"]] == ["Dana"]
+    rig.source.run(narrow)
+    rig.cli("wait", "shop", expect=1)
+
+
+def test_a_new_column_does_not_erase_one_of_the_user_s(rig):
+    rig.source.run(TABLE)
+    rig.start()
+    rig.sink.run("alter table t add note text default 'mine', add early int")
+    rig.source.run("alter table t add note text, add early int default 5")
+    rig.assert_copied()
+    assert rig.sink.value("select note_own_1 from t") == "mine"

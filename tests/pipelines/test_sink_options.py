@@ -32,6 +32,10 @@ def test_tenants_share_a_sink_under_their_own_names(rig):
         (2,),
     ]
 
+    # They share the type, so one's renamed label must leave the other's rows alone.
+    rig.source.run("alter type mood rename value 'ok' to 'fine'")
+    rig.cli("verify", "*")
+
 
 def test_two_tables_for_one_target_are_refused_at_apply_and_when_they_come_later(rig):
     rig.source.run(ITEMS + "create schema eu")
@@ -79,6 +83,9 @@ def test_with_no_backfill_it_takes_every_change_since_apply_and_nothing_else(rig
     rig.start_worker()
     rig.wait()
     assert rig.sink.run("select * from items order by id") == [(1, "b"), (3, "c"), (9, "its own")]
+    rig.source.run("alter table items alter id type bigint")
+    rig.wait()
+    assert rig.sink.run("select id from items order by id") == [(1,), (2,), (3,), (9,)]
     rig.cli("backfill", "shop")
     rig.assert_copied()
 

@@ -87,6 +87,21 @@ def test_wider_types_and_another_order_of_keys_at_the_sink_are_no_difference(rig
     rig.sink.run("create table t (k text primary key, price numeric(12, 4), flag text)")
     rig.start()
     assert verify(rig)["public.t"]["rows"] == 60000
+    rig.sink.run("update t set price = 1.5001 where k = '7'; insert into t values ('no number')")
+    assert verify(rig, "--repair")["public.t"]["differing"] == 2
+
+
+def test_a_wrong_large_value_is_found_in_a_row_that_never_rests(rig):
+    rig.source.run(
+        "create table t (id int primary key, n int, body text);"
+        "alter table t alter body set storage external;"
+        "insert into t values (1, 0, repeat('a', 9000))"
+    )
+    rig.start()
+    rig.sink.run("update t set body = 'wrong'")
+    with writing(rig.source, lambda _: "update t set n = n + 1", writers=1):
+        assert verify(rig, "--repair")["public.t"]["differing"] == 1
+    rig.assert_copied()
 
 
 def test_a_job_whose_runner_is_killed_is_run_again(rig):

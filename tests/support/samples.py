@@ -1,7 +1,7 @@
 """Small batches and tables, for tests that need no database."""
 
 from pumphouse import positions
-from pumphouse.changes import INSERT, Batch
+from pumphouse.changes import INSERT, NULL, Batch, row_of
 from pumphouse.tables import Catalog, CatalogEntry, Column, Lineage, Table
 
 ITEMS = Table(
@@ -22,5 +22,5 @@ def at(offset, ordinal=0):
 
 def batch(after, through, size=1):
     """One transaction that inserts the row `through`."""
-    change = (INSERT, 0, 1, (), (b"%d" % through, None, b"x" * size))
+    change = (INSERT, 0, 1, b"", row_of([b"%d" % through, NULL, b"x" * size]))
     return Batch(at(after), at(through), {0: ITEMS}, (((at(after), 7, 0, (change,))),))

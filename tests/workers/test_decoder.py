@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pumphouse import Blocked, changes, positions
-from pumphouse.changes import INSERT, PATCH, UNCHANGED, UPDATE
-from pumphouse_workers.postgres.copy_text import copy_block, parse_line
+from pumphouse.changes import INSERT, NULL, PATCH, UNCHANGED, UPDATE, row_of
+from pumphouse_workers.postgres.copy_text import copy_block, parse_lines
 from pumphouse_workers.sources.postgres.decoder import MAX_BATCH_BYTES, Decoder
 from pumphouse_workers.sources.postgres.snapshot import Snapshot
 from tests.support.samples import ITEMS, at
@@ -31,7 +31,7 @@ def keepalive(lsn):
 
 
 def row(values):
-    marks = {None: b"n", UNCHANGED: b"u"}
+    marks = {NULL: b"n", UNCHANGED: b"u"}
     parts = [marks.get(value) or b"t" + len(value).to_bytes(4) + value for value in values]
     return len(values).to_bytes(2) + b"".join(parts)
 
@@ -65,19 +65,25 @@ def only_change(*bodies):
     return change
 
 
-@given(st.lists(st.one_of(text, st.none(), st.just(UNCHANGED)), min_size=3, max_size=3))
+@given(st.lists(st.one_of(text, st.just(NULL), st.just(UNCHANGED)), min_size=3, max_size=3))
 def test_any_row_is_read_as_it_was_sent(values):
     op = PATCH if UNCHANGED in values else UPDATE
-    assert only_change(b"U" + OID + b"N" + row(values)) == (op, 0, 1, (), values)
+    assert only_change(b"U" + OID + b"N" + row(values)) == (op, 0, 1, b"", row_of(values))
 
 
 def test_unchanged_values_are_filled_from_the_old_row_where_it_has_them():
     full = b"U" + OID + b"O" + row([b"1", b"a", b"big"]) + b"N" + row([b"1", b"b", UNCHANGED])
-    assert only_change(full) == (UPDATE, 0, 1, [b"1", b"a", b"big"], [b"1", b"b", b"big"])
-    large_key = (
-        b"U" + OID + b"K" + row([b"key", None, None]) + b"N" + row([UNCHANGED, b"b", UNCHANGED])
+    assert only_change(full) == (
+        UPDATE,
+        0,
+        1,
+        row_of([b"1", b"a", b"big"]),
+        row_of([b"1", b"b", b"big"]),
     )
-    assert only_change(large_key) == (PATCH, 0, 1, (), [b"key", b"b", UNCHANGED])
+    large_key = (
+        b"U" + OID + b"K" + row([b"key", NULL, NULL]) + b"N" + row([UNCHANGED, b"b", UNCHANGED])
+    )
+    assert only_change(large_key) == (PATCH, 0, 1, b"", row_of([b"key", b"b", UNCHANGED]))
 
 
 @given(
@@ -89,7 +95,7 @@ def test_batches_chain_and_positions_do_not_depend_on_where_reads_end(sizes, ran
     for number, row_sizes in enumerate(sizes, 1):
         # Each transaction's end is the next one's commit position.
         sent = transaction(
-            number * 10, *(insert(b"1", None, bytes([65]) * size) for size in row_sizes)
+            number * 10, *(insert(b"1", NULL, bytes([65]) * size) for size in row_sizes)
         )
         messages += [sent[0], keepalive(10**6), *sent[1:]]
         expected += [at(number * 10, ordinal) for ordinal in range(1, len(row_sizes) + 1)]
@@ -117,7 +123,7 @@ def test_batches_chain_and_positions_do_not_depend_on_where_reads_end(sizes, ran
 
 
 def test_a_transaction_larger_than_a_batch_is_split():
-    large = insert(b"1", None, b"x" * (MAX_BATCH_BYTES // 2))
+    large = insert(b"1", NULL, b"x" * (MAX_BATCH_BYTES // 2))
     decoded = decoder().feed(transaction(10, *[large] * 5))
     assert [each.batch.through for each in decoded] == [at(10, 2), at(10, 4), at(20)]
 
@@ -127,7 +133,7 @@ def test_only_our_own_marker_ends_a_batch():
         return b"M\1" + bytes(8) + prefix + b"\0" + (2).to_bytes(4) + b"id"
 
     stream = transaction(10, message(b"theirs")) + transaction(20, message(b"ours"))
-    decoded = decoder().feed(stream + transaction(30, insert(b"1", None, None)))
+    decoded = decoder().feed(stream + transaction(30, insert(b"1", NULL, NULL)))
     assert [(each.batch.through, each.marker) for each in decoded] == [
         (at(20), None),
         (at(30), b"id"),
@@ -139,7 +145,7 @@ def test_only_our_own_marker_ends_a_batch():
 def test_a_row_past_the_limit_is_refused_by_table_and_key(monkeypatch):
     monkeypatch.setattr(changes, "MAX_ROW_BYTES", 2 * MAX_BATCH_BYTES)
     with pytest.raises(Blocked, match=r"public.items \(key columns id\) is 3 MiB"):
-        only_change(insert(b"1", None, b"x" * 3 * MAX_BATCH_BYTES))
+        only_change(insert(b"1", NULL, b"x" * 3 * MAX_BATCH_BYTES))
 
 
 def test_a_keepalive_between_transactions_is_idle_progress():
@@ -149,9 +155,10 @@ def test_a_keepalive_between_transactions_is_idle_progress():
     assert reader.idle_progress() == []
 
 
-@given(st.lists(st.one_of(text, st.none()), min_size=1))
+@given(st.lists(st.one_of(text, st.just(NULL)), min_size=1))
 def test_copy_text_survives_a_round_trip(values):
-    assert parse_line(copy_block([values])) == values
+    rows = [row_of(values), row_of(reversed(values))]
+    assert parse_lines(copy_block(rows)) == rows
 
 
 @given(st.integers(1000, 2**40))

@@ -8,13 +8,16 @@ from hypothesis import strategies as st
 from pumphouse.changes import (
     DELETE,
     INSERT,
+    NULL,
     PATCH,
     TRUNCATE,
     UNCHANGED,
     UPDATE,
     Batch,
     Chunk,
+    key_getter,
     patched,
+    row_of,
 )
 from pumphouse.progress import Checkpoint
 from pumphouse_workers.ledger import Ledger
@@ -22,6 +25,7 @@ from pumphouse_workers.merge import NetEffect, NetRows
 from pumphouse_workers.racing import absorb
 from tests.support.samples import ITEMS, at, catalog
 
+key_of = key_getter(ITEMS)
 KEYS = [b"%d" % number for number in range(8)]
 
 
@@ -33,18 +37,18 @@ def play(random, rows, count, truncating=True):
         free = [each for each in KEYS if each not in rows]
         if truncating and random.random() < 0.02:
             rows.clear()
-            changes.append((TRUNCATE, 0, 0, (), ()))
+            changes.append((TRUNCATE, 0, 0, b"", b""))
         elif key not in rows:
-            rows[key] = [key, fresh, fresh]
-            changes.append((INSERT, 0, 0, (), rows[key]))
+            rows[key] = row_of([key, fresh, fresh])
+            changes.append((INSERT, 0, 0, b"", rows[key]))
         elif random.random() < 0.2:
             del rows[key]
-            changes.append((DELETE, 0, 0, [key, None, None], ()))
+            changes.append((DELETE, 0, 0, row_of([key, NULL, NULL]), b""))
         else:
             new_key = random.choice(free) if free and random.random() < 0.5 else key
-            new = [new_key, random.choice([fresh, UNCHANGED]), random.choice([fresh, UNCHANGED])]
+            new = row_of([new_key, *random.choices([fresh, UNCHANGED], k=2)])
             rows[new_key] = patched(rows.pop(key), new)
-            old = () if new_key == key else [key, None, None]
+            old = b"" if new_key == key else row_of([key, NULL, NULL])
             changes.append((PATCH if UNCHANGED in new else UPDATE, 0, 0, old, new))
     return changes
 
@@ -54,9 +58,9 @@ def apply(rows, changes, strict):
     if net.truncated:
         rows.clear()
     patches = {
-        key: patched(rows[origin[0]], row)
+        key: patched(rows[key_of(origin)], row)
         for key, (origin, row) in net.patches.items()
-        if strict or origin[0] in rows
+        if strict or key_of(origin) in rows
     }
     for key in net.deletes:
         rows.pop(key, None)
@@ -94,7 +98,9 @@ def test_a_copy_in_chunks_ends_equal_whatever_races_it(random):
         if copy.cursor is None:
             keys, end = [key for key in source if (key.decode(),) in copy.strays], None
             gone = [
-                [key.encode(), None, None] for (key,) in copy.strays if key.encode() not in source
+                row_of([key.encode(), NULL, NULL])
+                for (key,) in copy.strays
+                if key.encode() not in source
             ]
         else:
             keys = sorted(key for key in source if key.decode() > copy.cursor)[:2]
@@ -102,17 +108,21 @@ def test_a_copy_in_chunks_ends_equal_whatever_races_it(random):
         chunk = Chunk(ITEMS, copy.id, copy.cursor, end, [source[key] for key in keys], removed=gone)
         chunk = absorb(chunk, stream(truncating=False))
         assert ledger.wants(chunk)
-        assert all(source[row[0]] == row for row in chunk.rows)
-        assert not any(row[0] in source for row in chunk.removed)
-        sink.update({row[0]: row for row in chunk.rows})
+        assert all(source[key_of(row)] == row for row in chunk.rows)
+        assert not any(key_of(row) in source for row in chunk.removed)
+        sink.update({key_of(row): row for row in chunk.rows})
         ledger.take_chunk(chunk)
         stream(truncating=True)
     assert sink == source
 
 
-@given(st.lists(st.tuples(st.booleans(), st.sampled_from([(b"a",), (None,), (b"b",)]))))
+@given(
+    st.lists(
+        st.tuples(st.booleans(), st.sampled_from([row_of([each]) for each in (b"a", NULL, b"")]))
+    )
+)
 def test_rows_with_no_key_are_counted(steps):
-    changes = [(INSERT, 0, 0, (), row) if add else (DELETE, 0, 0, row, ()) for add, row in steps]
+    changes = [(INSERT, 0, 0, b"", row) if add else (DELETE, 0, 0, row, b"") for add, row in steps]
     net = NetRows(changes)
     added, removed = (Counter(row for add, row in steps if add == want) for want in (True, False))
     assert (Counter(net.added), Counter(net.removed)) == (added - removed, removed - added)

@@ -13,11 +13,13 @@ from pumphouse.tables import Catalog
 from pumphouse_workers.copy_plan import CopyPlan
 from pumphouse_workers.protocols import Source
 from pumphouse_workers.pulse import Pulse
+from pumphouse_workers.turns import turn
 
 _POLL_SECONDS = 1.0
+_BEHIND_SECONDS = 0.5
 _EXAMINE_SECONDS = 5.0
-_IDLE_READ_SECONDS = 0.1
-_COPYING_READ_SECONDS = 0.005
+# After this long with no change, it waits for longer at a time.
+_QUIET_SECONDS = 10
 _COPY_RETRY_SECONDS = 0.1
 _COPY_STALLED_SECONDS = 3
 _MAX_FULL_WAIT_SECONDS = 0.2
@@ -40,19 +42,31 @@ class Capture:
         self._copy_waits: tuple[str, float] | None = None
         self._redis_full: Transient | None = None
         self._retained_bytes: int | None = None
-        self._poll_at = self._examine_at = self._copy_at = 0.0
+        self._poll_at = self._examine_at = self._copy_at = self._changed_at = 0.0
 
     def run(self) -> None:
         """Returns when told to stop, or when the source must be opened again for a reset."""
         self._start()
+        self._pulse.interrupt = self._source.interrupt
         while self._carry_on():
             self._serve_backfills()
-            copying = any(report.copies for report in self._outbox.reports.values())
-            for batch in self._source.read(
-                _COPYING_READ_SECONDS if copying else _IDLE_READ_SECONDS
-            ):
-                if not self._stage(batch):
-                    return
+            if not all(map(self._stage, self._read())):
+                return
+
+    def _read(self) -> list[Batch]:
+        now = time.monotonic()
+        if self._catalog is None or self._copy_waits or self._announcing:
+            timeout = _COPY_RETRY_SECONDS
+        elif now - self._changed_at < _QUIET_SECONDS or self._source.silent_seconds:
+            timeout = _POLL_SECONDS
+        else:
+            timeout, self._pulse.waiting = max(0, min(self._poll_at - now, _EXAMINE_SECONDS)), True
+        try:
+            with turn(self._pulse, needed=self._source.lag_seconds > _BEHIND_SECONDS):
+                return self._source.read(timeout)
+        finally:
+            self._pulse.touch(self._source.silent_seconds)
+            self._pulse.waiting = False
 
     def _start(self) -> None:
         if self._outbox.reset_wanted:
@@ -86,6 +100,9 @@ class Capture:
         if time.monotonic() >= self._examine_at or self._outbox.sync != self._examined_sync:
             self._examine()
         self._report()
+        if self._outbox.oldest_checkpoint == self._tail and not self._copy_waits:
+            # Nothing is on its way, and a request or a report would wake us.
+            self._poll_at = max(self._poll_at, self._examine_at)
 
     def _check_reached(self) -> None:
         known = (self._outbox.tail, *self._outbox.checkpoints.values())
@@ -96,7 +113,9 @@ class Capture:
 
     def _examine(self) -> None:
         began = time.monotonic()
-        examined = self._source.examine()
+        examined = self._source.examine(
+            self._catalog is None or self._outbox.sync != self._examined_sync
+        )
         # A database with very many tables is examined less often.
         self._examine_at = began + max(_EXAMINE_SECONDS, 50 * (time.monotonic() - began))
         self._retained_bytes = self._source.retained_bytes()
@@ -145,7 +164,8 @@ class Capture:
     def _copy(self, catalog: Catalog) -> None:
         waits = None
         for table, copy in self._plan.requests(catalog, self._outbox):
-            reason = self._source.copy(table, copy)
+            with turn(self._pulse, needed=True):
+                reason = self._source.copy(table, copy)
             if reason is None:
                 self._copy_waits = None
                 return
@@ -171,6 +191,8 @@ class Capture:
                 if self._outbox.has_room(staged):
                     break
         self._tail = batch.through
+        self._changed_at = time.monotonic() if batch.transactions else self._changed_at
+        self._poll_at = min(self._poll_at, time.monotonic() + _POLL_SECONDS)
         self._reached = max(self._reached, batch.through)
         self._plan.staged(batch)
         self._announcing &= batch.catalog is None

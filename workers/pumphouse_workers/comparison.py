@@ -4,6 +4,7 @@ Checksums that differ only make suspects. A suspect differs for real if neither 
 while the pipeline caught up, since by then the sink had all that the source had.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -13,7 +14,7 @@ from pydantic import TypeAdapter
 
 from pumphouse import waiting
 from pumphouse.admin import Admin
-from pumphouse.errors import PumphouseError
+from pumphouse.errors import Blocked, PumphouseError
 from pumphouse.progress import KeyText
 from pumphouse.secrets import Secrets
 from pumphouse.tables import Table
@@ -48,15 +49,26 @@ class Task:
 class Findings:
     rows: int = 0
     differing: int = 0
-    #: Suspects that were written again in every round, so that the stream has just set them.
+    #: Suspects that were written again in every round.
     changing: int = 0
     keys: list[tuple[Difference, KeyText]] = field(default_factory=list)
 
+    #: False if a repair cannot ask the source for these keys.
+    by_key: bool = True
+
+    def name(self, how: Difference, key: KeyText) -> None:
+        self.differing += 1
+        self.keys.append((how, key))
+
     def add(self, other: "Findings") -> None:
+        self.by_key &= other.by_key
         self.rows += other.rows
-        self.differing += other.differing
         self.changing += other.changing
-        self.keys += other.keys[: MAX_NAMED_KEYS - len(self.keys)]
+        # Where the two sides order keys differently, two ranges can find the same row.
+        known = set(self.keys) if other.keys else set()
+        new = [each for each in other.keys if each not in known]
+        self.differing += other.differing - (len(other.keys) - len(new))
+        self.keys += new[: MAX_NAMED_KEYS - len(self.keys)]
 
 
 TASK, FINDINGS = TypeAdapter(Task), TypeAdapter(Findings)
@@ -115,8 +127,25 @@ def _in_listings(sizes: dict[int, int]) -> Iterator[list[int]]:
 def _try(
     source: Digests, sink: Digests, keys: Sequence[KeyText], catch_up: Callable[[], None]
 ) -> Findings:
+    try:
+        return _observe(source, sink, keys, catch_up)
+    except Blocked as error:
+        if error.code != "source_bad_text":
+            raise
+    # One of the sink's keys is no value of the source's type.
+    if len(keys) == 1:
+        return Findings(differing=1, keys=[("extra", keys[0])], by_key=False)
+    findings = _try(source, sink, keys[: len(keys) // 2], catch_up)
+    findings.add(_try(source, sink, keys[len(keys) // 2 :], catch_up))
+    return findings
+
+
+def _observe(
+    source: Digests, sink: Digests, keys: Sequence[KeyText], catch_up: Callable[[], None]
+) -> Findings:
     findings = Findings()
     strikes = dict.fromkeys(keys, 0)
+    large: dict[KeyText, set[tuple[str | None, ...]]] = defaultdict(set)
     for _ in range(_ROUNDS):
         keys = list(strikes)
         if not keys:
@@ -125,16 +154,25 @@ def _try(
         catch_up()
         sink_after, source_after = sink.lookup(keys), source.lookup(keys)
         for key in keys:
-            ours, theirs = source_after.get(key), sink_after.get(key)
-            still = ours == source_before.get(key) and theirs == sink_before.get(key)
-            strikes[key] = strikes[key] + 1 if still else 0
-            if (ours and ours[0]) == (theirs and theirs[0]):
+            before = source_before.get(key), sink_before.get(key)
+            ours, theirs = after = source_after.get(key), sink_after.get(key)
+            large[key] |= {
+                tuple(row.large_checksum if row else None for row in pair)
+                for pair in (before, after)
+            }
+            strikes[key] = strikes[key] + 1 if before == after else 0
+            if (ours and ours.checksum) == (theirs and theirs.checksum):
                 del strikes[key]
             elif strikes[key] == _ROUNDS_TO_CONVICT:
                 del strikes[key]
-                findings.differing += 1
-                findings.keys.append(
-                    ("different" if ours and theirs else "missing" if ours else "extra", key)
+                findings.name(
+                    "different" if ours and theirs else "missing" if ours else "extra", key
                 )
-    findings.changing = len(strikes)
+    for key in strikes:
+        # The stream has just set this row, but for any large values that the updates left alone.
+        (ours_large, theirs_large), *others = large[key]
+        if not others and ours_large and theirs_large and ours_large != theirs_large:
+            findings.name("different", key)
+        else:
+            findings.changing += 1
     return findings

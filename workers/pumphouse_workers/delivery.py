@@ -3,13 +3,14 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
+from weakref import WeakSet
 
 from pumphouse import positions
 from pumphouse.changes import Batch, Chunk
 from pumphouse.errors import Blocked
 from pumphouse.outbox import Entry
 from pumphouse.progress import SinkReport
-from pumphouse.session import Session
+from pumphouse.session import MAX_READ_BYTES, Session
 from pumphouse.specs import SinkSpec
 from pumphouse.status import OwnerStatus
 from pumphouse.tables import Table
@@ -18,8 +19,14 @@ from pumphouse_workers.ledger import Ledger
 from pumphouse_workers.protocols import Sink
 from pumphouse_workers.pulse import Pulse
 from pumphouse_workers.shapes import Shapes
+from pumphouse_workers.turns import turn
 
 _RESET_WAIT_SECONDS = 0.05
+_IDLE_READ_SECONDS = 4
+_BACKLOG_BYTES = 128 * 1024
+# Shared out among this process's deliveries. Each reads at least one batch.
+_READ_BYTES_IN_ALL = 16 * 1024 * 1024
+_deliveries: "WeakSet[Delivery]" = WeakSet()
 _RUNNING = OwnerStatus("running")
 _AWAITING_RESET = OwnerStatus(
     "retrying", "Waiting for capture to read again from this sink's checkpoint.", "awaiting_reset"
@@ -42,16 +49,34 @@ class Delivery:
         self._unwritten: list[Batch] = []
         self._report: SinkReport | None = None
         self._report_is_stale = False
+        _deliveries.add(self)
 
     def run(self) -> None:
         """Returns when told to stop. An open transaction is left for the sink to roll back."""
         self._shapes.forget_missing()
-        self._session.checkpoint(self._committed, report=self._ledger.report())
+        self._report = self._ledger.report()
+        self._checkpoint()
         while not self._pulse.stopping:
+            with turn(self._pulse, needed=self._session.readable_bytes > _BACKLOG_BYTES):
+                self._read_and_deliver()
+            self._checkpoint()
+
+    def _checkpoint(self) -> None:
+        read_bytes = min(MAX_READ_BYTES, _READ_BYTES_IN_ALL // len(_deliveries))
+        self._session.checkpoint(self._committed, self._applied, self._report, read_bytes)
+        self._report = None
+
+    def _read_and_deliver(self) -> None:
+        self._pulse.waiting = True
+        try:
+            # Briefly at first, since the partition is not shown as running until this returns.
+            timeout = _IDLE_READ_SECONDS if self._pulse.status is _RUNNING else 0
+            entries = self._session.read(timeout)
+        finally:
             self._pulse.touch()
-            self._pulse.report(self._session, self._deliver(self._session.read()))
-            self._session.checkpoint(self._committed, self._applied, self._report)
-            self._report = None
+            self._pulse.waiting = False
+        if not self._pulse.stopping:
+            self._pulse.report(self._session, self._deliver(entries))
 
     def _deliver(self, entries: Sequence[Entry]) -> OwnerStatus:
         """Commits once, at the last boundary that the entries reach."""
@@ -85,7 +110,7 @@ class Delivery:
         if any(each.changes for each in needed):
             # All that comes before a schema change is delivered, even if the change must wait.
             self._commit()
-            self._session.checkpoint(self._committed, self._applied, self._report)
+            self._checkpoint()
             self._shapes.require_approval(needed)
 
         for name in batch.unlogged:
@@ -133,7 +158,7 @@ class Delivery:
                 f"{partition.pipeline} {shlex.quote(table.qualified)} --sink {partition.sink}",
             )
         if existing_rows:
-            self._sink.begin_copy(table, empty_first=existing_rows == "empty")
+            self._sink.begin_copy(table, existing_rows)
 
     def _write(self) -> None:
         if not self._unwritten:

@@ -96,8 +96,10 @@ class Ledger:
         state = self.tables[name]
         if state.copy is None or state.copy.started:
             return None
-        self.update(name, copy=replace(state.copy, started=True), existing_rows="sweep")
-        return state.existing_rows
+        from_now_on = "keep" if state.existing_rows == "keep" else "sweep"
+        self.update(name, copy=replace(state.copy, started=True), existing_rows=from_now_on)
+        # With no key, a copy cannot tell the rows that it has brought from the others.
+        return "refuse" if from_now_on == "keep" and not state.table.key else state.existing_rows
 
     def wants(self, chunk: Chunk) -> bool:
         copy = self.copying.get(chunk.table.qualified)
@@ -184,7 +186,7 @@ class Ledger:
             return TableState(table, "distrusted", existing_rows="empty" if reset else "sweep")
         if self._backfill:
             return TableState(table, "distrusted", existing_rows="refuse")
-        return TableState(table, "followed")
+        return TableState(table, "followed", existing_rows="keep")
 
     def _set(self, name: str, state: TableState) -> None:
         if state == self.tables.get(name):

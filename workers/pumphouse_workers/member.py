@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 # A dead worker is noticed within this time.
 _HEARTBEAT_SECONDS = 0.1
 _SURVEY_SECONDS = 1.0
-_RENEWALS_PER_LEASE = 4
+_RENEWALS_PER_LEASE = 3
 _OVERLOADED = 10**9
 
 
@@ -45,6 +45,7 @@ class Member:
         self._workers: dict[str, WorkerStatus] = {}
         self._leaving = False
         self._renew_at = self._survey_at = 0.0
+        self._ticked_at = self._surveyed_at = self._patient_until = 0.0
         self._trouble: str | None = "starting"
         self._idle = False
 
@@ -79,9 +80,10 @@ class Member:
         if newly_cut_off or now >= self._renew_at:
             self._renew()
             self._renew_at = now + self._settings.lease_seconds / _RENEWALS_PER_LEASE
-        if now >= self._survey_at:
+        if not self._just_stalled(now) and now >= self._survey_at:
             self._rebalance(self.group.survey())
-            self._survey_at = now + _SURVEY_SECONDS
+            self._survey_at, self._surveyed_at = now + _SURVEY_SECONDS, now
+        self._ticked_at = now
         if self._trouble:
             log.info("Worker %s has joined group %s", self._id, self.group.name)
             self._trouble = None
@@ -92,6 +94,15 @@ class Member:
         for pipeline in news:
             if tenure := self._tenures.get(f"{pipeline}/capture"):
                 tenure.pulse.notify()
+
+    def _just_stalled(self, now: float) -> bool:
+        """What held us up, Redis or the machine, may have held up the others. Let them renew."""
+        lease_seconds = self._settings.lease_seconds
+        if now - self._ticked_at > lease_seconds / 3:
+            self._patient_until = min(
+                now + lease_seconds / 2, self._surveyed_at + 4 * lease_seconds
+            )
+        return now < self._patient_until
 
     def _note_trouble(self, error: PumphouseError) -> None:
         if error.code != self._trouble:
@@ -121,10 +132,9 @@ class Member:
         held = [tenure for tenure in self._tenures.values() if tenure.session]
         renew_all({each.session: each.status() for each in held if each.session})
         for tenure in held:
-            if (cause := tenure.overdue()) and tenure.session:
-                log.warning("%s is given up, because %s", tenure.partition, cause)
+            if cause := tenure.overdue():
                 with suppress(PumphouseError):
-                    tenure.session.complete(cause)
+                    tenure.hand_over(cause)
 
     def _rebalance(self, holdings: dict[str, Holding]) -> None:
         if self._idle != (not holdings):
@@ -142,6 +152,9 @@ class Member:
                 self._renew_at = 0
             elif held and (cause := self._reason_to_stop(tenure, held, plan.get(partition))):
                 tenure.pulse.stop(cause)
+                if tenure.pulse.waiting:
+                    with suppress(PumphouseError):
+                        tenure.hand_over(cause)
         if self._id not in takers:
             return
         for partition, held in holdings.items():

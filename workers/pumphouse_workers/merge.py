@@ -1,5 +1,6 @@
 """The net effect of many changes on a table, so that a sink can apply them as sets."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -32,7 +33,9 @@ class NetEffect:
 
         inserts, upserts, deletes, patches = self.inserts, self.upserts, self.deletes, self.patches
         for op, _, _, old, new in changes:
-            if op == INSERT:
+            if op == INSERT and not deletes:
+                inserts[key_of(new)] = new
+            elif op == INSERT:
                 self._put(key_of(new), new)
             elif op == DELETE:
                 self._remove(key_of(old), old)
@@ -84,14 +87,14 @@ class NetRows:
 
     def __init__(self, changes: Iterable[Change]) -> None:
         self.truncated = False
-        counts: dict[tuple[Any, ...], int] = {}
+        counts: Counter[Row] = Counter()
         for op, _, _, old, new in changes:
             if op == TRUNCATE:
                 self.truncated = True
                 counts.clear()
             if old:
-                counts[tuple(old)] = counts.get(tuple(old), 0) - 1
+                counts[old] -= 1
             if new:
-                counts[tuple(new)] = counts.get(tuple(new), 0) + 1
-        self.added: list[Row] = [row for row, count in counts.items() for _ in range(count)]
-        self.removed: list[Row] = [row for row, count in counts.items() for _ in range(-count)]
+                counts[new] += 1
+        self.added = list(counts.elements())
+        self.removed = list((-counts).elements())

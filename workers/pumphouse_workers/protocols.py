@@ -8,13 +8,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from pumphouse.changes import Batch, Chunk
 from pumphouse.errors import Blocked, PumphouseError
 from pumphouse.fencing import Token
 from pumphouse.positions import Position
-from pumphouse.progress import Bookkeeping, Checkpoint, Copy, KeyText, Order
+from pumphouse.progress import Bookkeeping, Checkpoint, Copy, ExistingRows, KeyText, Order
 from pumphouse.schema import SchemaChange
 from pumphouse.tables import Catalog, Table
 
@@ -41,7 +41,7 @@ class Source(Protocol):
 
     @property
     def silent_seconds(self) -> float:
-        """How long `read` has heard nothing. A healthy source answers about once a second."""
+        """How long `read` has heard nothing, while a healthy source would have said something."""
 
     def start(self, boundary: Position | None, furthest: Position | None) -> Position:
         """Starts at `boundary`, or as soon after it as the source can, and returns where.
@@ -56,6 +56,9 @@ class Source(Protocol):
         few seconds if its log has moved.
         """
 
+    def interrupt(self) -> None:
+        """From another thread: makes the `read` that is waiting, or the next one, return now."""
+
     def keep_alive(self) -> None:
         """Called in place of `read` while the outbox is full."""
 
@@ -67,10 +70,11 @@ class Source(Protocol):
 
     def retained_bytes(self) -> int | None: ...
 
-    def examine(self) -> tuple[Catalog, list[PumphouseError]] | None:
+    def examine(self, thorough: bool) -> tuple[Catalog, list[PumphouseError]] | None:
         """Starts to capture tables that now match, and lists all that are captured.
 
         Also names those that should be and cannot. None means: ask again shortly.
+        Unless `thorough`, it may repeat its last answer if a quick look shows no change.
         """
 
     def announce(self, catalog: Catalog) -> None:
@@ -112,7 +116,7 @@ class Sink(Protocol):
         Returns the other tables that did, which are then copied again.
         """
 
-    def begin_copy(self, table: Table, empty_first: bool) -> None: ...
+    def begin_copy(self, table: Table, existing_rows: ExistingRows) -> None: ...
 
     def write_chunk(self, chunk: Chunk) -> None: ...
 
@@ -192,6 +196,14 @@ class LoggedChange:
 KeyRange: TypeAlias = tuple[KeyText | None, KeyText | None]
 
 
+class RowDigest(NamedTuple):
+    checksum: str
+    #: Of its large values alone, which an update may leave out of the log.
+    large_checksum: str
+    #: Changes whenever the row is written.
+    version: str
+
+
 class Digests(Protocol):
     """Checksums of one table, computed in the database. Equal rows give equal ones on both sides.
 
@@ -205,8 +217,7 @@ class Digests(Protocol):
 
     def rows(self, span: KeyRange, count: int, buckets: Sequence[int]) -> dict[KeyText, str]: ...
 
-    def lookup(self, keys: Sequence[KeyText]) -> dict[KeyText, tuple[str, str]]:
-        """Each row's checksum, and a version that changes whenever the row is written."""
+    def lookup(self, keys: Sequence[KeyText]) -> dict[KeyText, RowDigest]: ...
 
 
 class SourceConnector(Protocol):

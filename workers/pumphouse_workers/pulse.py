@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 from pumphouse.session import Session
@@ -16,6 +17,10 @@ class Pulse:
         #: When the pump last came out of a call, and when its source or sink was last known fine.
         self.last_beat = self.last_contact = time.monotonic()
         self.cut_off = False
+        #: True while the pump only waits for work, so that it has nothing to finish.
+        self.waiting = False
+        #: Cuts the pump's own wait short.
+        self.interrupt: Callable[[], None] = lambda: None
         self._stop = threading.Event()
         self._news = threading.Event()
 
@@ -27,9 +32,11 @@ class Pulse:
         self.stop_cause = self.stop_cause or cause
         self.stopped_at = self.stopped_at or time.monotonic()
         self._stop.set()
+        self.interrupt()
 
     def notify(self) -> None:
         self._news.set()
+        self.interrupt()
 
     def take_news(self) -> bool:
         if not self._news.is_set():

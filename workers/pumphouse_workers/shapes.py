@@ -25,10 +25,11 @@ class Reshaping:
     #: None if the target has to be made, or looked at, for the first time.
     former: Table | None = None
     changes: Sequence[SchemaChange] = ()
+    left_to_catalog: bool = False
 
     @property
     def backfill(self) -> bool:
-        return any(schema.classify(change).backfill for change in self.changes)
+        return self.left_to_catalog or any(schema.classify(each).backfill for each in self.changes)
 
 
 class Shapes:
@@ -40,6 +41,7 @@ class Shapes:
         self._sink = sink
         self._ledger = ledger
         self._approvals = {each.id: each.by for each in orders if isinstance(each, Approval)}
+        self._deferred: list[SchemaChange] = []
         #: The shapes that have been dealt with since the last catalog.
         self._seen: dict[str, Table] = {}
 
@@ -87,6 +89,7 @@ class Shapes:
         if name not in self._ledger.followed:
             return
         if each.table is None or each.backfill:
+            self._deferred += each.changes
             self._ledger.distrust(name)
         else:
             self._prepare(each, each.table)
@@ -106,6 +109,11 @@ class Shapes:
                 self._ledger.update(entry.table.qualified, table=entry.table)
             if entry.table.qualified not in self._ledger.copying:
                 self._make(entry.table)
+        # The catalog may have overtaken an approved change. Its approval is spent all the same.
+        self._record([change for change in self._deferred if change.id in self._approvals])
+        self._ledger.unsaved.finished_orders += self._approvals
+        self._approvals.clear()
+        self._deferred.clear()
         self._seen.clear()
 
     def forget_missing(self) -> None:
@@ -144,18 +152,27 @@ class Shapes:
         if self._sink.missing([table]):
             return Reshaping(seen, None)
         former = schema.align(state.table, table)
-        if schema.key_changed(former, table):
-            # The log can be wrong about a key, so the catalog decides.
+        unsure = seen.generated is None
+        if unsure and former.key and not table.key:
+            # Perhaps only between dropping one key and adding the next. The catalog decides.
             return Reshaping(seen, None)
         changes = schema.changes_between(former, table, state.version, position)
-        return Reshaping(seen, table, former, changes)
+        # A generated column may be in the way at the sink, and long gone at the source.
+        in_the_way = (
+            unsure and bool(former.generated) and any(each.kind == "alter_type" for each in changes)
+        )
+        return Reshaping(seen, table, former, changes, in_the_way)
 
     def _prepare(self, each: Reshaping, table: Table) -> None:
-        name, unsaved = table.qualified, self._ledger.unsaved
+        name = table.qualified
         self._sink.prepare(table, each.former)
         version = self._ledger.tables[name].version + bool(each.changes)
         self._ledger.update(name, table=table, made=True, version=version)
-        for change in each.changes:
+        self._record(each.changes)
+
+    def _record(self, changes: Sequence[SchemaChange]) -> None:
+        unsaved = self._ledger.unsaved
+        for change in changes:
             approver = self._approvals.pop(change.id, None)
             unsaved.schema_changes.append(AppliedChange(change, approver))
             if approver:

@@ -43,11 +43,13 @@ class Tenure:
         #: Both are set once the claim has been won.
         self.session: Session | None = None
         self.claim: Claim | None = None
+        self._peer = Partition.parse(partition).peer
         self._group = group
         self._presence = presence
         self._settings = settings
         self._retry_seconds = 0.0
         self._unknown_errors = 0
+        self._handed_over = False
         self._thread = threading.Thread(target=self._run, name=partition, daemon=True)
         self._thread.start()
 
@@ -58,7 +60,7 @@ class Tenure:
 
     def status(self) -> OwnerStatus:
         """What to say with a renewal. A pump that is stuck is never running."""
-        status, peer = self.pulse.status, Partition.parse(self.partition).peer
+        status, peer = self.pulse.status, self._peer
         silent_seconds = time.monotonic() - self.pulse.last_beat
         if self.pulse.cut_off and status.error is None:
             status = OwnerStatus(
@@ -67,16 +69,29 @@ class Tenure:
         elif silent_seconds > _STALLED_SECONDS:
             message = f"The {peer} has not answered for {silent_seconds:.0f} s."
             status = OwnerStatus("retrying", message, "stalled")
-        return replace(status, cut_off=self.pulse.cut_off)
+        return replace(status, cut_off=True) if self.pulse.cut_off else status
 
     def overdue(self) -> str | None:
         """Why the partition should be given up without waiting for the pump, if it should."""
         now, settings = time.monotonic(), self._settings
+        if self.pulse.stopping and self.pulse.waiting:
+            return self.pulse.stop_cause
         if self.pulse.stopped_at and now - self.pulse.stopped_at > settings.lease_seconds:
             return f"{self.pulse.stop_cause}, and its pump did not stop in time"
         if now - self.pulse.last_beat > settings.stuck_seconds:
             return f"its pump was stuck for {settings.stuck_seconds:g} s"
         return None
+
+    def hand_over(self, cause: str) -> None:
+        if self.session:
+            self.session.complete(cause)
+            self._handed_over = True
+            log.info(
+                "%s epoch %d: handed over, because %s",
+                self.partition,
+                self.session.token.epoch,
+                cause,
+            )
 
     def _run(self) -> None:
         try:
@@ -91,10 +106,10 @@ class Tenure:
         log.info("%s: claimed", label)
         try:
             self._hold(session, claim)
-            session.complete(self.pulse.stop_cause or "")
-            log.info("%s: handed over, because %s", label, self.pulse.stop_cause)
+            self.hand_over(self.pulse.stop_cause or "")
         except PumphouseError as error:
-            log.info("%s: lost. %s", label, error.cause)
+            if not self._handed_over:
+                log.info("%s: lost. %s", label, error.cause)
 
     def _hold(self, session: Session, claim: Claim) -> None:
         while not self.pulse.stopping:

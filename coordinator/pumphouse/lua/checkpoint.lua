@@ -1,7 +1,7 @@
 #!lua flags=allow-oom
 -- Records how far a sink is, which may be lower than before, and trims the outbox.
 -- Returns where to read on. That is found by position, since a rollback issues entry ids again.
-local MOST_BATCHES = 256
+local MOST_BATCHES = 512
 local refused = check_claim()
 if refused then return refused end
 
@@ -13,13 +13,17 @@ if args.report and args.report ~= redis.call('HGET', keys.reports, args.sink) th
 end
 trim()
 
+-- How many batches make up the next read, and the one after it.
 local reset, last = unpack(redis.call('HMGET', keys.tail, 'reset', 'sequence'))
-local count, bytes = 0, 0
-for _, member in ipairs(members_after(keys, args.applied, MOST_BATCHES)) do
+local counts, read, bytes, readable = {0, 0}, 1, 0, 0
+for number, member in ipairs(members_after(keys, args.applied, MOST_BATCHES)) do
   local entry = index_entry(member)
-  if count == 0 then last = entry.id:match('-(%d+)') - 1 end
-  bytes = bytes + entry.bytes
-  if count > 0 and bytes > args.max_bytes then break end
-  count = count + 1
+  if number == 1 then last = entry.id:match('-(%d+)') - 1 end
+  if bytes > 0 and bytes + entry.bytes > args.max_bytes then read, bytes = read + 1, 0 end
+  if read > 2 then break end
+  counts[read], bytes = counts[read] + 1, bytes + entry.bytes
+  readable = readable + entry.bytes
 end
-return cjson.encode({after_id = reset .. '-' .. last, count = math.max(count, 1)})
+return cjson.encode({
+  reset = tonumber(reset), sequence = tonumber(last), counts = counts, bytes = readable,
+})

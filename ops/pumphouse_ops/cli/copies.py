@@ -1,5 +1,6 @@
 """Commands on what the sinks hold: backfill and verify."""
 
+import sys
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -38,6 +39,8 @@ def backfill(
     confirm(
         [f"This empties the targets of {what} of {each.name}." for each in pipelines] * reset, yes
     )
+    if not reset:
+        _confirm_removals(yes)
     for pipeline in pipelines:
         if ordering.backfill(shared.admin, pipeline, tables or [], sink, reset, shared.secrets):
             others = (
@@ -74,6 +77,7 @@ def verify(
         wrong = [each for each in results if each.findings.differing]
         after = [Result(each.sink, each.table) for each in wrong] if repair else []
         if after:
+            _confirm_removals(yes)
             verifier.repair(wrong)
             _compare(verifier, after, "Comparing the repaired tables")
         repaired = {
@@ -91,6 +95,12 @@ def verify(
         say(f"To make them equal, run: pumphouse verify {pattern} --repair")
     if not equal:
         raise typer.Exit(1)
+
+
+def _confirm_removals(yes: bool) -> None:
+    """Making a copy equal is what these commands are for, so only a person is asked."""
+    warning = "This overwrites or deletes rows at the sink that differ from the source's."
+    confirm([warning], yes or not sys.stdin.isatty())
 
 
 def _compare(verifier: Verifier, results: Sequence[Result], label: str) -> None:
@@ -119,7 +129,7 @@ def _report(pipeline: str, result: Result, repaired: bool) -> dict[str, object]:
 
 def _show(pipeline: str, result: Result, repaired: bool) -> None:
     findings, names = result.findings, result.table.key_names or ("row checksum",)
-    verdict = f"{findings.differing:,} differ" if findings.differing else "equal"
+    verdict = f"{findings.differing:,} differ" if findings.differing else "none differ"
     verdict += ", now repaired" * repaired
     verdict += f" ({findings.changing:,} changed too often to compare)" * bool(findings.changing)
     label = f"{pipeline}, sink {result.sink}, {result.table.qualified}"

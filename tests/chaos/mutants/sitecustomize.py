@@ -45,9 +45,9 @@ def no_replay_skipping():
     from pumphouse_workers import delivery
     from pumphouse_workers.chain import Verdict
 
-    def checkpoint_from_the_start(self, committed, applied=None, report=None):
+    def checkpoint_from_the_start(self, committed, applied=None, *rest):
         # The outbox skips by position too, so a new owner must ask for all of it.
-        checkpoint(self, committed, applied or "0", report)
+        checkpoint(self, committed, applied or "0", *rest)
 
     checkpoint = Session.checkpoint
     Session.checkpoint = checkpoint_from_the_start

@@ -1,30 +1,25 @@
 """Rows in the text forms that PostgreSQL reads and writes in bulk: COPY lines and arrays.
 
-Text holds no NUL byte, so NUL can stand between values while they are escaped all at once.
+Each function works on many rows at once, so that no Python code runs for each value.
 """
 
 import re
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
 
-from pumphouse.changes import Row, Value
+from pumphouse.changes import NULL, SEPARATOR, Row
 
 _ESCAPE = re.compile(rb"\\(.)", re.DOTALL)
 _UNESCAPED = {b"b": b"\b", b"f": b"\f", b"n": b"\n", b"r": b"\r", b"t": b"\t", b"v": b"\v"}
-# No UTF-8 text holds these bytes.
-_NULL = b"\xff"
-_ROW_END = b"\xfe"
+# Like the bytes that rows use, it is in no UTF-8 text.
+_ROW_END = b"\xfc"
 
 
-def parse_line(line: bytes) -> Row:
-    """One line of COPY TO, with its newline."""
-    values = line[:-1].split(b"\t")
-    if b"\\" not in line:
-        return values
-    return [
-        value if b"\\" not in value else None if value == b"\\N" else _ESCAPE.sub(_unescape, value)
-        for value in values
-    ]
+def parse_lines(block: bytes) -> list[Row]:
+    """Whole lines of COPY TO."""
+    block = SEPARATOR + block.replace(b"\t", SEPARATOR).replace(b"\n", _ROW_END + SEPARATOR)
+    # A backslash of the value's own is doubled, so this can only be a NULL.
+    block = block.replace(SEPARATOR + b"\\N", SEPARATOR + NULL)
+    return _ESCAPE.sub(_unescape, block).split(_ROW_END)[:-1]
 
 
 def _unescape(found: re.Match[bytes]) -> bytes:
@@ -32,20 +27,17 @@ def _unescape(found: re.Match[bytes]) -> bytes:
 
 
 def copy_block(rows: Iterable[Row]) -> bytes:
-    """Input for COPY FROM."""
-    block = _ROW_END.join([*map(_joined, rows), b""])
+    """Input for COPY FROM. There must be at least one row."""
+    block = _ROW_END.join(rows)
     for plain, escaped in ((b"\\", b"\\\\"), (b"\t", b"\\t"), (b"\n", b"\\n"), (b"\r", b"\\r")):
         block = block.replace(plain, escaped)
-    return block.replace(b"\0", b"\t").replace(_ROW_END, b"\n").replace(_NULL, b"\\N")
+    block = block.replace(_ROW_END + SEPARATOR, b"\n").replace(SEPARATOR, b"\t")
+    return block.replace(NULL, b"\\N")[1:] + b"\n"
 
 
-def text_array(values: Sequence[Value]) -> str:
-    """A literal for text[]. There must be at least one value."""
-    body = _joined(values).replace(b"\\", b"\\\\").replace(b'"', b'\\"').replace(b"\0", b'","')
-    return (b'{"' + body + b'"}').replace(b'"' + _NULL + b'"', b"NULL").decode()
-
-
-def _joined(values: Sequence[Any]) -> bytes:
-    if None in values:
-        values = [_NULL if value is None else value for value in values]
-    return b"\0".join(values)
+def text_arrays(rows: Collection[Row], indexes: Sequence[int]) -> list[str]:
+    """A literal for text[] for each of these columns. There must be at least one row."""
+    values = b"".join(rows).replace(b"\\", b"\\\\").replace(b'"', b'\\"').split(SEPARATOR)
+    width = (len(values) - 1) // len(rows)
+    arrays = (b'{"' + b'","'.join(values[index + 1 :: width]) + b'"}' for index in indexes)
+    return [array.replace(b'"' + NULL + b'"', b"NULL").decode() for array in arrays]

@@ -1,5 +1,6 @@
 """Checksums for `verify`, the same at a source and at a sink."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -7,8 +8,9 @@ from pumphouse.progress import KeyText
 from pumphouse.tables import Table
 from pumphouse_workers.postgres.connection import Connection, literal_row, one, quoted
 from pumphouse_workers.postgres.errors import Side, explained
-from pumphouse_workers.protocols import KeyRange
+from pumphouse_workers.protocols import KeyRange, RowDigest
 
+_LARGE_BYTES = 500
 _OPERATOR_PATH = """
 select set_config('search_path', concat_ws(', ', 'pg_catalog',
   string_agg(distinct o.opcnamespace::regnamespace::text, ', ')), false)
@@ -38,6 +40,11 @@ class PostgresDigests:
         self._key_types = [types[each][1] for each in table.key_names if each in types]
         values = {name: _as_at_source(name, own, types) for name, own in table.column_types.items()}
         self._checksum = _hash(f"row({', '.join(values.values())})::text")
+        large = (
+            f"case when octet_length({each}::text) > {_LARGE_BYTES} then {each} end"
+            for each in values.values()
+        )
+        self._large_checksum = _hash(f"row({', '.join(large)})::text")
         # format() gives a type's own text, which a cast to text does not always.
         texts = [f"format('%s', {values[each]})" for each in table.key_names]
         self._key_text = f"array[{', '.join(texts) or f'{self._checksum}::text'}]"
@@ -65,9 +72,9 @@ class PostgresDigests:
 
     def rows(self, span: KeyRange, count: int, buckets: Sequence[int]) -> dict[KeyText, str]:
         where = f"{self._within(span)} and {self._bucket(count)} in (select unnest($1::int8[]))"
-        return {key: checksum for key, (checksum, _) in self._list(where, [list(buckets)]).items()}
+        return {key: row.checksum for key, row in self._list(where, [list(buckets)]).items()}
 
-    def lookup(self, keys: Sequence[KeyText]) -> dict[KeyText, tuple[str, str]]:
+    def lookup(self, keys: Sequence[KeyText]) -> dict[KeyText, RowDigest]:
         columns = [list(column) for column in zip(*keys, strict=True)]
         if not self._key:
             return self._list(f"{self._checksum} in (select unnest($1::text[])::int8)", columns)
@@ -75,15 +82,15 @@ class PostgresDigests:
         wanted = ", ".join(f"unnest(${n}::text[])::{self._key_types[n - 1]}" for n in numbers)
         return self._list(f"({', '.join(self._key)}) in (select {wanted})", columns)
 
-    def _list(self, where: str, parameters: Sequence[object]) -> dict[KeyText, tuple[str, str]]:
+    def _list(self, where: str, parameters: Sequence[object]) -> dict[KeyText, RowDigest]:
         """Equal rows of a table with no key come as one, whose checksum includes their count."""
         rows = self._query(
             f"select {self._key_text}, count(*) || ' ' || min({self._checksum}),"
-            " sum(hashtext(t.xmin::text || t.ctid::text))::text"
+            f" min({self._large_checksum})::text, sum(hashtext(t.xmin::text || t.ctid::text))::text"
             f" from {self._from} where {where} group by 1",
             parameters,
         )
-        return {tuple(key): (checksum, version) for key, checksum, version in rows}
+        return {tuple(key): RowDigest(*digest) for key, *digest in rows}
 
     def _bucket(self, count: int) -> str:
         identity = _hash(f"{self._key_text}::text") if self._key else self._checksum
@@ -104,9 +111,14 @@ class PostgresDigests:
 
 def _as_at_source(name: str, source_type: str, types: Mapping[str, Sequence[str]]) -> str:
     """A wider numeric shows more zeros. Every other wider type shows the same text."""
-    own_type = types.get(name, [source_type])[0]
-    widened = own_type != source_type and own_type.startswith("numeric")
-    return f"t.{quoted(name)}" + (f"::{source_type}" if widened else "")
+    value, own_type = f"t.{quoted(name)}", types.get(name, [source_type])[0]
+    if own_type == source_type or not own_type.startswith("numeric"):
+        return value
+    if own_type.endswith("[]"):
+        return f"{value}::{source_type}"
+    scale = re.search(r",(-?\d+)\)", source_type)
+    rounded = f"round({value}, {scale[1] if scale else 0})"
+    return f"(case when {value} = {rounded} then {rounded} else {value} end)"
 
 
 def _hash(text: str) -> str:

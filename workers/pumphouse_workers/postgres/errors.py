@@ -24,6 +24,7 @@ _POLICY: dict[str, tuple[str, str | None]] = {
     "55P03": ("locked", None),
     "57": ("unreachable", None),
     "42501": ("denied", f"Grant the privilege: `pumphouse check --sql` shows how. {_RETRY}"),
+    "42883": ("lacks_function", f"Create that function there, as it is at the source. {_RETRY}"),
     "22": ("refused_row", f"Make the column's type at the sink take the source's values. {_RETRY}"),
     "23": (
         "refused_row",

@@ -1,6 +1,7 @@
 """The fence and the checkpoint, in the sink's own schema `pumphouse`."""
 
 import hashlib
+import json
 from collections.abc import Callable, Sequence
 
 from pydantic import TypeAdapter
@@ -10,7 +11,7 @@ from pumphouse.fencing import Outbid, Token
 from pumphouse.positions import Position
 from pumphouse.progress import Bookkeeping, Checkpoint, Order, TableState
 from pumphouse.schema import SchemaChange
-from pumphouse.tables import Table
+from pumphouse.tables import Table, UserType
 from pumphouse_workers.postgres.connection import Connection, one, query
 from pumphouse_workers.protocols import LoggedChange, Ownership
 from pumphouse_workers.sinks.postgres.type_ddl import schema_statements
@@ -154,6 +155,11 @@ class CheckpointRow:
                 execute("delete from pumphouse.tables where target = $1", [target])
                 execute(f"drop table if exists {notes_table(target)}")
         return tables
+
+    def others_use(self, user_type: UserType) -> bool:
+        mention = {"table": {"types": [{"schema": user_type.schema, "name": user_type.name}]}}
+        select = f"select from pumphouse.tables where not ({_MINE}) and state::jsonb @> $3 limit 1"
+        return bool(self._connection.execute(select, [*self._key, json.dumps(mention)]).rowcount)
 
     def advance(self, position: Position, bookkeeping: Bookkeeping) -> None:
         """Compare-and-set, inside the transaction that holds the data."""

@@ -1,6 +1,6 @@
 """The statements that make a target, or take it from one shape to the next. No I/O."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import count
 
@@ -26,10 +26,7 @@ class Step:
 
 def create(table: Table) -> list[Step]:
     """With the key, NOT NULL and defaults. The source has checked every other constraint."""
-    parts = [
-        (each.id, f"{quoted(each.name)} {each.type}{' not null' * each.not_null}")
-        for each in table.columns
-    ]
+    parts = [(each.id, _definition(each) + " not null" * each.not_null) for each in table.columns]
     if table.generated:
         parts = sorted(parts + [(each.id, _generated(each)) for each in table.generated])
     definitions = [definition for _, definition in parts]
@@ -39,13 +36,21 @@ def create(table: Table) -> list[Step]:
     return steps + [_default(table, column) for column in table.columns if column.default]
 
 
-def adapt(table: Table, former: Table | None, target: Target) -> list[Step]:
+def adapt(
+    table: Table,
+    former: Table | None,
+    target: Target,
+    any_row: Callable[[str], bool] = lambda _: False,
+) -> list[Step]:
     """With no former shape the target is the user's, and is only ever added to or widened."""
-    return list(_Adaptation(table, former, target).steps())
+    return list(_Adaptation(table, former, target, any_row).steps())
 
 
 class _Adaptation:
-    def __init__(self, table: Table, former: Table | None, target: Target) -> None:
+    def __init__(
+        self, table: Table, former: Table | None, target: Target, any_row: Callable[[str], bool]
+    ) -> None:
+        self._any_row = any_row
         self._table = table
         self._former = former
         self._target = target
@@ -117,6 +122,9 @@ class _Adaptation:
         for name in self._table.column_types:
             if name in self._columns and self._columns[name].comment == _DROPPED:
                 yield self._move(name, self._free_name(name, "dropped"))
+        for column in self._table.columns:
+            if column.name not in pending and self._is_the_users_own(column):
+                yield self._move(column.name, self._free_name(column.name, "own"))
         # Through a free name where two swap theirs.
         for old in [old for old in pending if old in pending.values()]:
             aside = self._free_name(old, "renamed")
@@ -126,6 +134,16 @@ class _Adaptation:
             if new in self._columns:
                 raise _misfit(self._table, f"it has both {old} and its new name, {new}")
             yield self._move(old, new)
+
+    def _is_the_users_own(self, column: Column) -> bool:
+        """A new column whose name is taken, by one with values that filling it in would erase."""
+        existing = self._columns.get(column.name)
+        if not self._former or not existing or existing.expression is not None:
+            return False
+        if column.id in self._before or column.id in self._generated_ids():
+            return False
+        name, filled = quoted(column.name), f"{_old_value(column)}::{column.type}"
+        return self._any_row(f"{name} is not null and {name}::text is distinct from {filled}::text")
 
     def _move(self, old: str, new: str) -> Step:
         self._columns[new] = self._columns.pop(old)
@@ -140,10 +158,10 @@ class _Adaptation:
     def _fit(self, column: Column) -> Iterator[Step]:
         name, was = quoted(column.name), self._before.get(column.id)
         existing = self._columns.get(column.name)
-        old_value = "null" if column.old_value is None else sql.quote(column.old_value)
+        old_value = _old_value(column)
         if existing is None:
             yield self._alter(
-                f"add {name} {column.type}"
+                f"add {_definition(column)}"
                 + f" default {old_value}" * bool(column.old_value is not None)
             )
             if column.old_value is not None:
@@ -156,10 +174,10 @@ class _Adaptation:
             yield from self._fit_type(column, was, existing)
             if self._former and not was and column.id not in self._generated_ids():
                 # The user added it ahead of time, so its old rows still lack their value.
-                yield Step(
-                    f"update {name_of(self._table)} set {name} = {old_value}"
-                    f" where {name}::text is distinct from ({old_value}::{column.type})::text"
+                fill = (
+                    f"update {name_of(self._table)} set {name} = {old_value} where {name} is null"
                 )
+                yield from [Step(fill)] if column.old_value is not None else ()
         if was and was.not_null and not column.not_null:
             yield self._alter(f"alter {name} drop not null")
         if column.not_null and (not was.not_null if was else existing is None):
@@ -235,6 +253,15 @@ def _default(table: Table, column: Column) -> Step:
     if column.default is None:
         return Step(f"{alter} drop default", otherwise="")
     return Step(f"{alter} set default {column.default}", otherwise="")
+
+
+def _old_value(column: Column) -> str:
+    return "null" if column.old_value is None else sql.quote(column.old_value)
+
+
+def _definition(column: Column) -> str:
+    collate = f" collate {column.collation}" if column.collation else ""
+    return f"{quoted(column.name)} {column.type}{collate}"
 
 
 def _primary_key(table: Table) -> str:

@@ -1,13 +1,14 @@
 """Runs the DDL that a target needs, or tries it and takes it back."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import chain
 
 import psycopg
 
 from pumphouse.errors import Blocked, Transient
-from pumphouse.tables import Table
-from pumphouse_workers.postgres.connection import Connection
+from pumphouse.tables import Table, UserType
+from pumphouse_workers.postgres.connection import Connection, one
 from pumphouse_workers.postgres.errors import explain
 from pumphouse_workers.sinks.postgres import ddl, targets, type_ddl
 from pumphouse_workers.sinks.postgres.checkpoints import lock_for_ddl
@@ -19,19 +20,25 @@ _DRY_RUN_TIMEOUT = "5s"
 class Reshaper:
     """Its tables are named as they are at the sink."""
 
-    def __init__(self, connection: Connection, connect: Callable[[], Connection]) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        connect: Callable[[], Connection],
+        shared: Callable[[UserType], bool],
+    ) -> None:
+        self._shared = shared
         self._connection = connection
         self._connect = connect
 
     def prepare(self, table: Table, former: Table | None) -> Target:
-        if next(iter(self._shared_ddl(self._connection, table, former)), None):
+        if next(iter(self._schema_and_types(self._connection, table, former)), None):
             # Committed at once, since a new enum label cannot be used before that.
             with self._connect() as side, side.transaction():
                 lock_for_ddl(side)
-                for statement in self._shared_ddl(side, table, former):
+                for statement in self._schema_and_types(side, table, former):
                     side.execute(statement)
         target = targets.describe(self._connection, table)
-        steps = ddl.adapt(table, former, target) if target else ddl.create(table)
+        steps = self._plan(table, former, target)
         for step in steps:
             self._run(step)
         if steps:
@@ -47,11 +54,11 @@ class Reshaper:
         try:
             with self._connection.transaction(force_rollback=True):
                 self._connection.execute(f"set local statement_timeout = '{_DRY_RUN_TIMEOUT}'")
-                for statement in self._shared_ddl(self._connection, table, former):
+                for statement in self._schema_and_types(self._connection, table, former):
                     planned.append(statement)
                     self._connection.execute(statement)
                 target = targets.describe(self._connection, table)
-                steps = ddl.adapt(table, former, target) if target else ddl.create(table)
+                steps = self._plan(table, former, target)
                 first = len(planned)
                 planned += [step.sql for step in steps]
                 for index, step in enumerate(steps, first):
@@ -64,10 +71,20 @@ class Reshaper:
             return planned, error.cause
         return list(filter(None, planned)), None
 
-    @staticmethod
-    def _shared_ddl(connection: Connection, table: Table, former: Table | None) -> Iterable[str]:
+    def _plan(self, table: Table, former: Table | None, target: Target | None) -> list[ddl.Step]:
+        if target is None:
+            return ddl.create(table)
+        return ddl.adapt(table, former, target, partial(self._any_row, table))
+
+    def _any_row(self, table: Table, condition: str) -> bool:
+        select = f"select exists (select from {targets.name_of(table)} where {condition})"
+        return bool(one(self._connection, select))
+
+    def _schema_and_types(
+        self, connection: Connection, table: Table, former: Table | None
+    ) -> Iterable[str]:
         schema = type_ddl.schema_statements(connection, table.schema)
-        return chain(schema, type_ddl.statements(connection, table, former))
+        return chain(schema, type_ddl.statements(connection, table, former, self._shared))
 
     def _run(self, step: ddl.Step) -> str:
         """Returns what it ran in the end."""

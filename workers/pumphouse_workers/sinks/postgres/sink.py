@@ -13,7 +13,7 @@ from psycopg.pq import TransactionStatus
 from pumphouse.changes import Batch, Change, Chunk
 from pumphouse.errors import Blocked, Transient
 from pumphouse.positions import Position
-from pumphouse.progress import Bookkeeping, Checkpoint
+from pumphouse.progress import Bookkeeping, Checkpoint, ExistingRows
 from pumphouse.specs import SinkSpec
 from pumphouse.tables import Table
 from pumphouse_workers.postgres.connection import Connection, connect, quoted
@@ -68,9 +68,12 @@ class PostgresSink:
         self._row = CheckpointRow(
             self._connection, ownership, lambda table: self._target(table).qualified
         )
-        self._reshaper = Reshaper(self._connection, partial(open_connection, url, self._name))
+        self._reshaper = Reshaper(
+            self._connection, partial(open_connection, url, self._name), self._row.others_use
+        )
         self._writers: dict[str, TableWriter] = {}
         self._writing = ""
+        self._at_savepoint = False
 
     @explained("sink")
     def start(self) -> Checkpoint:
@@ -107,6 +110,10 @@ class PostgresSink:
     def _write(self, batches: Sequence[Batch], copying: Collection[str]) -> set[str]:
         by_table: dict[str, list[Change]] = defaultdict(list)
         for batch in batches:
+            if len(batch.tables) == 1:
+                (table,) = batch.tables.values()
+                by_table[table.qualified] += batch.changes()
+                continue
             lists = {number: by_table[table.qualified] for number, table in batch.tables.items()}
             for change in batch.changes():
                 lists[change[1]].append(change)
@@ -152,10 +159,15 @@ class PostgresSink:
     def _under_savepoint(self, write: Callable[[], T]) -> T:
         """The log does not say when a NOT NULL was dropped for a while. A NULL from it does."""
         while True:
+            if not self._at_savepoint:
+                self._connection.execute("release writing; savepoint writing")
+            self._at_savepoint = False
             try:
-                with self._connection.transaction():
-                    return write()
-            except psycopg.errors.NotNullViolation as error:
+                return write()
+            except psycopg.IntegrityError as error:
+                self._connection.execute("rollback to writing")
+                if not isinstance(error, psycopg.errors.NotNullViolation):
+                    raise
                 table, name = self._writers[self._writing].table, error.diag.column_name
                 mirrored = any(each.name == name and each.not_null for each in table.columns)
                 if not name or not mirrored or name in table.key_names:
@@ -164,9 +176,9 @@ class PostgresSink:
                     f"alter table {targets.name_of(table)} alter {quoted(name)} drop not null"
                 )
 
-    def begin_copy(self, table: Table, empty_first: bool) -> None:
+    def begin_copy(self, table: Table, existing_rows: ExistingRows) -> None:
         with self._in_transaction(table.qualified):
-            self._writers[table.qualified].begin_copy(empty_first)
+            self._writers[table.qualified].begin_copy(existing_rows)
 
     def write_chunk(self, chunk: Chunk) -> None:
         with self._in_transaction(chunk.table.qualified):
@@ -188,8 +200,10 @@ class PostgresSink:
     def _in_transaction(self, table: str = "") -> Iterator[None]:
         self._writing = table
         try:
-            if self._connection.info.transaction_status == TransactionStatus.IDLE:
-                self._connection.execute("begin")
+            # A write is tried under a savepoint, and the first one's comes with this round trip.
+            self._at_savepoint = self._connection.info.transaction_status == TransactionStatus.IDLE
+            if self._at_savepoint:
+                self._connection.execute("begin; savepoint writing")
             yield
         except (psycopg.errors.UndefinedTable, psycopg.errors.UndefinedColumn) as error:
             # Somebody has changed the target. A new start looks at it again.

@@ -2,21 +2,26 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from operator import itemgetter
 
 from pumphouse.changes import Row
 from pumphouse.tables import Table
 from pumphouse_workers.postgres.connection import Connection, quoted
-from pumphouse_workers.postgres.copy_text import copy_block, text_array
+from pumphouse_workers.postgres.copy_text import copy_block, text_arrays
 from pumphouse_workers.sinks.postgres.checkpoints import notes_table
 from pumphouse_workers.sinks.postgres.targets import Target, name_of
 
 #: With no statistics for a batch, the planner would often scan the whole target.
 HELD_TO_THE_INDEX = {"enable_seqscan": "off", "enable_hashjoin": "off", "enable_mergejoin": "off"}
 
+# Common types whose arrays can be read directly, which saves making a text of each value first.
+_READ_AS_ARRAYS = frozenset(
+    {"smallint", "integer", "bigint", "numeric", "boolean", "uuid", "date"}
+    | {"timestamp with time zone", "timestamp without time zone"}
+)
+
 
 class Statements:
-    """Rows go in as one text array for each column, called s.c0, s.c1 and so on."""
+    """Rows go in as one array for each column, called s.c0, s.c1 and so on."""
 
     def __init__(self, connection: Connection, table: Table, target: Target) -> None:
         self._connection = connection
@@ -51,23 +56,31 @@ class Statements:
 
     def upsert(self, rows: Collection[Row], copying: bool) -> None:
         """A copy may find a key that is equal and spelt otherwise, as 1.0 is to 1."""
+        if not rows:
+            return
         values = ", ".join(map(self._value, self._all))
-        statement = self._upsert(f"select {values} from {_arrays(self._all)}", copying)
+        statement = self._upsert(f"select {values} from {self._arrays(self._all)}", copying)
         self._run(statement, rows, self._all)
 
     def delete(self, rows: Collection[Row]) -> None:
-        statement = f"delete from {self._only} t using {_arrays(self._key)} where {self._matches()}"
+        if not rows:
+            return
+        statement = (
+            f"delete from {self._only} t using {self._arrays(self._key)} where {self._matches()}"
+        )
         self._run(statement, rows, self._key)
 
     def update(self, rows: Collection[Row], unchanged: Collection[int]) -> int:
         """Leaves the `unchanged` columns alone. Returns how many rows it found."""
+        if not rows:
+            return 0
         changed = [index for index in self._updatable if index not in unchanged]
         given = [*self._key, *changed]
         sets = ", ".join(f"{self._names[index]} = {self._value(index)}" for index in changed)
         statement = (
-            f"update {self._only} t set {sets} from {_arrays(given)} where {self._matches()}"
+            f"update {self._only} t set {sets} from {self._arrays(given)} where {self._matches()}"
             if changed
-            else f"select from {self._only} t, {_arrays(given)} where {self._matches()}"
+            else f"select from {self._only} t, {self._arrays(given)} where {self._matches()}"
         )
         return self._run(statement, rows, given)
 
@@ -86,8 +99,8 @@ class Statements:
         )
         return self._run(
             f"insert into pg_temp.{self._aside} select {values}"
-            f" from {self._only} t, {_arrays(given)} where {self._matches(offset=width)}",
-            [[*row, *origin] for origin, row in moves],
+            f" from {self._only} t, {self._arrays(given)} where {self._matches(offset=width)}",
+            [row + origin for origin, row in moves],
             given,
         )
 
@@ -154,7 +167,7 @@ class Statements:
 
     def _as_text(self, indexes: Sequence[int]) -> str:
         values = ", ".join(f"s.c{index}::{self._types[index]}" for index in indexes)
-        return f"select row({values})::text from {_arrays(indexes)}"
+        return f"select row({values})::text from {self._arrays(indexes)}"
 
     def _stored_text(self, indexes: Sequence[int]) -> str:
         return f"row({', '.join(f't.{self._names[index]}' for index in indexes)})::text"
@@ -168,10 +181,13 @@ class Statements:
     def _run(self, statement: str, rows: Collection[Row], indexes: Sequence[int]) -> int:
         if not rows:
             return 0
-        arrays = [text_array(list(map(itemgetter(index), rows))) for index in indexes]
+        arrays = text_arrays(rows, indexes)
         return self._connection.execute(statement, arrays).rowcount
 
-
-def _arrays(indexes: Sequence[int]) -> str:
-    parameters = ", ".join(f"${number}::text[]" for number in range(1, len(indexes) + 1))
-    return f"unnest({parameters}) as s ({', '.join(f'c{index}' for index in indexes)})"
+    def _arrays(self, indexes: Sequence[int]) -> str:
+        casts = (self._casts[index % len(self._casts)] for index in indexes)
+        parameters = ", ".join(
+            f"${number}::{cast if cast in _READ_AS_ARRAYS else 'text'}[]"
+            for number, cast in enumerate(casts, 1)
+        )
+        return f"unnest({parameters}) as s ({', '.join(f'c{index}' for index in indexes)})"

@@ -2,14 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from operator import itemgetter
 
-from pumphouse.changes import UNCHANGED, Change, Chunk, Row
+from psycopg.errors import UniqueViolation
+
+from pumphouse.changes import INSERT, UNCHANGED, Change, Chunk, Row, key_getter, values_of
+from pumphouse.progress import ExistingRows
 from pumphouse.tables import Table
 from pumphouse_workers.merge import NetEffect, NetRows
 from pumphouse_workers.postgres.connection import Connection, one
 from pumphouse_workers.sinks.postgres.statements import Statements
 from pumphouse_workers.sinks.postgres.targets import Target
 
+_MAX_STREAMED_KEYS = 200_000
+_OP, _NEW_ROW = itemgetter(0), itemgetter(4)
 _Patches = dict[tuple[int, ...], list[tuple[Row, Row]]]
 
 
@@ -19,12 +25,18 @@ class TableWriter:
         self.table = table
         self._sql = Statements(connection, table, target)
         self._noting: bool = one(connection, "select to_regclass($1) is not null", self._sql.notes)
+        #: Keys that changes have written during a copy. None if any row may be there already.
+        self._streamed: set[object] | None = None if self._noting else set()
 
     def apply(self, changes: Sequence[Change], copying: bool, careful: bool) -> bool:
         """False if a row that a change depends on is not there.
 
         `careful` allows for rows that are at the sink although the source had none.
         """
+        if not (copying or careful) and set(map(_OP, changes)) == {INSERT}:
+            # Nothing but inserts, so there is nothing to merge.
+            self._sql.insert(list(map(_NEW_ROW, changes)))
+            return True
         if self.table.key:
             return self._apply_keyed(NetEffect(self.table, changes), copying, careful)
         return self._apply_keyless(NetRows(changes), copying)
@@ -32,19 +44,21 @@ class TableWriter:
     def has_rows(self) -> bool:
         return self._sql.has_rows()
 
-    def begin_copy(self, empty_first: bool) -> None:
+    def begin_copy(self, existing_rows: ExistingRows) -> None:
         self._drop_notes()
-        if empty_first:
+        if existing_rows == "empty":
             self._sql.clear()
         # A keyed target that starts empty can hold no row that the source lacks.
-        self._noting = not self.table.key or self._sql.has_rows()
+        occupied = self._sql.has_rows()
+        self._noting = not self.table.key or (occupied and existing_rows != "keep")
+        self._streamed = None if occupied else set()
         if self._noting:
             self._connection.execute(f"create table {self._sql.notes} (noted text not null)")
 
     def write_chunk(self, chunk: Chunk) -> None:
         if self.table.key:
             self._sql.delete(chunk.removed)
-            self._sql.upsert(chunk.rows, copying=True)
+            self._load(chunk.rows)
             if self._noting:
                 self._sql.note(chunk.rows)
             return
@@ -54,6 +68,7 @@ class TableWriter:
         self._sql.note(chunk.removed)
 
     def end_copy(self) -> None:
+        self._streamed = None
         if not self._noting:
             return
         if self.table.key:
@@ -62,11 +77,26 @@ class TableWriter:
             self._sql.remove_noted()
         self._drop_notes()
 
+    def _load(self, rows: Sequence[Row]) -> None:
+        """COPY is three times as fast as an upsert, and takes the rows that cannot be there yet."""
+        if self._streamed is not None:
+            key_of, streamed = key_getter(self.table), self._streamed
+            known = {row for row in rows if key_of(row) in streamed} if streamed else set()
+            try:
+                with self._connection.transaction():
+                    self._sql.insert([row for row in rows if row not in known] if known else rows)
+                rows = list(known)
+            except UniqueViolation:
+                self._streamed = None
+        self._sql.upsert(rows, copying=True)
+
     def _apply_keyed(self, net: NetEffect, copying: bool, careful: bool) -> bool:
         in_place: _Patches = defaultdict(list)
         moved: _Patches = defaultdict(list)
         for key, (origin, row) in net.patches.items():
-            unchanged = tuple(index for index, value in enumerate(row) if value is UNCHANGED)
+            unchanged = tuple(
+                index for index, value in enumerate(values_of(row)) if value == UNCHANGED
+            )
             (in_place if net.key_of(origin) == key else moved)[unchanged].append((origin, row))
 
         if net.truncated:
@@ -77,12 +107,18 @@ class TableWriter:
             found += self._sql.update([row for _, row in patches], unchanged)
         if moved:
             self._sql.put_back()
-        self._sql.upsert(net.upserts.values(), copying)
+        # An update is faster than an upsert, and nearly always finds every row.
+        if copying or careful or self._sql.update(net.upserts.values(), ()) < len(net.upserts):
+            self._sql.upsert(net.upserts.values(), copying)
         if copying or careful:
             self._sql.upsert(net.inserts.values(), copying)
         else:
             self._sql.insert(net.inserts.values())
 
+        if copying and self._streamed is not None:
+            self._streamed.update(net.inserts, net.upserts, net.patches)
+            if len(self._streamed) > _MAX_STREAMED_KEYS:
+                self._streamed = None
         if copying and self._noting:
             patched = [row for _, row in net.patches.values()]
             self._sql.note([*net.inserts.values(), *net.upserts.values(), *patched])

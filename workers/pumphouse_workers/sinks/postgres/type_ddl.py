@@ -1,6 +1,6 @@
 """The statements that give a sink the source's types, or bring them up to date."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from psycopg import sql
 
@@ -11,10 +11,13 @@ from pumphouse_workers.postgres.connection import Connection, one, quoted
 from pumphouse_workers.postgres.user_types import UserTypes
 
 
-def statements(connection: Connection, table: Table, former: Table | None) -> Iterator[str]:
+def statements(
+    connection: Connection, table: Table, former: Table | None, shared: Callable[[UserType], bool]
+) -> Iterator[str]:
     """Looks at the sink as it goes, so run each before asking for the next.
 
     Tables share types, so a statement is left out where another table has had it run.
+    One that is `shared` with another pipeline is only ever given more labels.
     """
     before = {each.qualified: each for each in former.types} if former else {}
     for wanted in table.types:
@@ -25,7 +28,8 @@ def statements(connection: Connection, table: Table, former: Table | None) -> It
             yield wanted.definition
         elif wanted.kind != "extension":
             existing = closure[-1] if closure else None
-            yield from _update(wanted, before.get(wanted.qualified), existing)
+            if existing is None or existing.definition != wanted.definition:
+                yield from _update(wanted, before.get(wanted.qualified), existing, shared(wanted))
 
 
 def schema_statements(connection: Connection, name: str) -> Iterator[str]:
@@ -34,13 +38,24 @@ def schema_statements(connection: Connection, name: str) -> Iterator[str]:
         yield f"create schema if not exists {quoted(name)}"
 
 
-def _update(wanted: UserType, was: UserType | None, existing: UserType | None) -> Iterator[str]:
-    if existing and existing.definition == wanted.definition:
-        return
+def _update(
+    wanted: UserType, was: UserType | None, existing: UserType | None, shared: bool
+) -> Iterator[str]:
     if existing and existing.kind == wanted.kind == "enum":
-        yield from _update_enum(wanted, was, existing)
-    elif existing and was and existing.kind == wanted.kind == "composite":
-        yield from _update_composite(wanted, was, existing)
+        yield from _update_enum(wanted, None if shared else was, existing)
+    elif shared:
+        raise Blocked(
+            "target_mismatch",
+            f"Type {wanted.qualified} at the sink is also another pipeline's, "
+            "and this source defines it differently.",
+            "Once every source defines it alike, alter it at the sink and run `pumphouse retry`.",
+        )
+    elif (
+        existing
+        and existing.kind == wanted.kind == "composite"
+        and (was or _extends(wanted, existing))
+    ):
+        yield from _update_composite(wanted, was or wanted, existing)
     else:
         raise Blocked(
             "target_mismatch",
@@ -48,6 +63,11 @@ def _update(wanted: UserType, was: UserType | None, existing: UserType | None) -
             "Alter it to fit, or drop it and its tables to have them made and copied again. "
             "Then run `pumphouse retry`.",
         )
+
+
+def _extends(wanted: UserType, existing: UserType) -> bool:
+    now, before = ([(each.name, each.type) for each in side.members] for side in (wanted, existing))
+    return now[: len(before)] == before
 
 
 def _update_enum(wanted: UserType, was: UserType | None, existing: UserType) -> Iterator[str]:

@@ -30,6 +30,7 @@ class Attribute:
     type_modifier: int
     version: str
     collation: int
+    own_collation: str | None
     not_null: bool
     generated: bool
     #: Its default, or what it is generated as.
@@ -155,6 +156,7 @@ class CatalogReader:
                     each.not_null,
                     each.expression,
                     old_values.get(each.name),
+                    each.own_collation if len(names) < len(source.attributes) else None,
                 )
                 for each in source.stored
             ),

@@ -234,9 +234,7 @@ class Copier:
             if not snapshot.sees(xid):
                 racing = [change for change in changes if change[1] in numbers]
                 placing.racing += racing
-                placing.racing_bytes += sum(
-                    32 + len(value or b"") for *_, old, new in racing for value in (*old, *new)
-                )
+                placing.racing_bytes += sum(128 + len(old) + len(new) for *_, old, new in racing)
 
 
 def _select(source: SourceTable) -> str:

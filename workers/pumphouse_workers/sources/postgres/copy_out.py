@@ -10,7 +10,7 @@ from psycopg.pq.abc import PGconn
 from pumphouse.changes import Row, check_row_size
 from pumphouse.tables import Table
 from pumphouse_workers.postgres.connection import Connection
-from pumphouse_workers.postgres.copy_text import parse_line
+from pumphouse_workers.postgres.copy_text import parse_lines
 
 # Rows of a few bytes cost far more than that in memory.
 _ROW_OVERHEAD_BYTES = 16
@@ -33,7 +33,7 @@ class CopyOut:
         lines = self._lines(max_bytes)
         if lines:
             check_row_size(self._table, len(lines[-1]))
-        return list(map(parse_line, lines))
+        return parse_lines(b"".join(lines))
 
     def discard_rest(self, max_bytes: int) -> bool:
         """If there is more than that, cancels the query, and with it the transaction."""
@@ -48,13 +48,13 @@ class CopyOut:
                 self._lines(1)
         return False
 
-    def _lines(self, max_bytes: int) -> list[bytes]:
+    def _lines(self, max_bytes: int) -> list[memoryview]:
         pgconn = self._connection.pgconn
         lines, total = [], 0
         while total < max_bytes and not self.finished:
             size, line = pgconn.get_copy_data(1)
             if size > 0:
-                lines.append(bytes(line))
+                lines.append(line)
                 total += size + _ROW_OVERHEAD_BYTES
             elif size == 0:
                 _wait_for_input(pgconn)

@@ -9,6 +9,7 @@ from pumphouse import positions
 from pumphouse.changes import (
     DELETE,
     INSERT,
+    NULL,
     PATCH,
     TRUNCATE,
     UNCHANGED,
@@ -18,6 +19,8 @@ from pumphouse.changes import (
     Row,
     Transaction,
     check_row_size,
+    row_of,
+    values_of,
 )
 from pumphouse.names import qualified
 from pumphouse.positions import Position
@@ -37,6 +40,7 @@ _KIND = 25
 _BODY = 26
 _KEEPALIVE, _BEGIN, _COMMIT, _INSERT, _UPDATE, _DELETE = b"kBCIUD"
 _TRUNCATE, _RELATION, _MESSAGE, _TYPE, _ORIGIN, _NEW, _FULL_OLD = b"TRMYONO"
+_UNCHANGED_BYTE = ord(UNCHANGED)
 _BEGIN_FIELDS = struct.Struct(">QqI").unpack_from
 _UINT64 = struct.Struct(">Q").unpack_from
 _POSTGRES_EPOCH_MICROSECONDS = 946_684_800 * 10**6
@@ -93,8 +97,6 @@ class Decoder:
                 self._describe(self._described[number])
         relations = self._relations
         op: int
-        old: Row
-        new: Row
         for message in messages:
             if message[0] == _KEEPALIVE:
                 self._keepalive(message)
@@ -102,17 +104,17 @@ class Decoder:
             kind = message[_KIND]
             if kind == _INSERT:
                 number, width, _ = relations[message[26:30]]
-                op, old, new = INSERT, (), parse_last_row(message, 33, width)[0]
+                op, old, new = INSERT, b"", parse_last_row(message, 33, width)
             elif kind == _UPDATE:
                 number, width, key = relations[message[26:30]]
                 if message[30] == _NEW:
-                    new, partial = parse_last_row(message, 33, width)
-                    op, old = PATCH if partial else UPDATE, ()
+                    new = parse_last_row(message, 33, width)
+                    op, old = PATCH if _UNCHANGED_BYTE in new else UPDATE, b""
                 else:
                     op, old, new = _update_with_old_row(message, width, key)
             elif kind == _DELETE:
                 number, width, _ = relations[message[26:30]]
-                op, old, new = DELETE, parse_row(message, 33, width)[0], ()
+                op, old, new = DELETE, parse_row(message, 33, width)[0], b""
             else:
                 self._control(kind, message)
                 continue
@@ -155,7 +157,7 @@ class Decoder:
             for at in range(_BODY + 5, len(message), 4):
                 self._ordinal += 1
                 number = self._relations[message[at : at + 4]][0]
-                self._changes.append((TRUNCATE, number, self._ordinal, (), ()))
+                self._changes.append((TRUNCATE, number, self._ordinal, b"", b""))
         elif kind == _MESSAGE:
             prefix, at = parse_string(message, _BODY + 9)
             if prefix == self._marker_prefix and message[_BODY] & 1:
@@ -226,14 +228,16 @@ class Decoder:
 
 def _update_with_old_row(message: bytes, width: int, key: tuple[int, ...]) -> tuple[int, Row, Row]:
     """The old row is whole under FULL identity, and otherwise holds only the key."""
-    old, at, _ = parse_row(message, 33, width)
-    new, partial = parse_last_row(message, at + 3, width)
-    if partial:
+    old, at = parse_row(message, 33, width)
+    new = parse_last_row(message, at + 3, width)
+    if _UNCHANGED_BYTE in new:
         # An UNCHANGED value is never NULL, so a NULL in the old row means that it was not logged.
-        new = [
-            before if value is UNCHANGED and before is not None else value
-            for before, value in zip(old, new, strict=True)
-        ]
-        partial = UNCHANGED in new
-    same_key = bool(key) and all(old[index] == new[index] for index in key)
-    return PATCH if partial else UPDATE, () if same_key and message[30] != _FULL_OLD else old, new
+        new = row_of(
+            before if value == UNCHANGED and before != NULL else value
+            for before, value in zip(values_of(old), values_of(new), strict=True)
+        )
+    if key and message[30] != _FULL_OLD:
+        before, after = values_of(old), values_of(new)
+        if all(before[index] == after[index] for index in key):
+            old = b""
+    return PATCH if _UNCHANGED_BYTE in new else UPDATE, old, new

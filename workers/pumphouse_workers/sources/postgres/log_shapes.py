@@ -85,7 +85,11 @@ def _lines_up(relation: Relation, source: SourceTable) -> bool:
     names = tuple(each.name for each in source.stored)
     none_dropped = len(source.attributes) == source.attributes_ever
     count = len(relation.columns)
-    return names[:count] == relation.columns or (none_dropped and count <= len(names))
+    # A generated column that has become a plain one pushes later names along.
+    pushed = any(name in names[index + 1 :] for index, name in enumerate(relation.columns))
+    return names[:count] == relation.columns or (
+        none_dropped and count <= len(names) and not pushed
+    )
 
 
 def _key(relation: Relation, columns: Sequence[Column], current: Table | None) -> tuple[int, ...]:

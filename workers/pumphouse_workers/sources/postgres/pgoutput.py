@@ -4,15 +4,16 @@ import re
 import struct
 from dataclasses import dataclass
 
-from pumphouse.changes import UNCHANGED, Value
+from pumphouse.changes import NULL, SEPARATOR, UNCHANGED, Row
 
 _UINT32 = struct.Struct(">I").unpack_from
 _COLUMN_TYPE = struct.Struct(">Ii").unpack_from
-_TEXT, _NULL, _UNCHANGED = b"tnu"
+_TEXT = ord("t")
+_MARKS = {ord("n"): NULL, ord("u"): UNCHANGED}
 
 # Text holds no NUL, so in a message under 16 MiB "t" and a NUL can only start a value's header.
-_split_values = re.compile(rb"t\x00...", re.DOTALL).split
-_SPLIT_LIMIT_BYTES = 512
+_split_at_headers = re.compile(rb"t\x00...", re.DOTALL).split
+_SHORT_BYTES = 512
 
 
 @dataclass(frozen=True)
@@ -54,34 +55,25 @@ def parse_string(message: bytes, at: int) -> tuple[str, int]:
     return message[at:end].decode(), end + 1
 
 
-def parse_row(message: bytes, at: int, width: int) -> tuple[list[Value], int, bool]:
-    """Returns the row whose values start at `at`, its end, and whether any is UNCHANGED."""
-    row: list[Value] = []
-    partial = False
+def parse_row(message: bytes, at: int, width: int) -> tuple[Row, int]:
+    """Returns the row whose values start at `at`, and where it ends."""
+    values = [b""]
     for _ in range(width):
         kind = message[at]
         if kind == _TEXT:
             start = at + 5
             at = start + _UINT32(message, at + 1)[0]
-            row.append(message[start:at])
-            continue
-        if kind == _NULL:
-            row.append(None)
-        elif kind == _UNCHANGED:
-            row.append(UNCHANGED)
-            partial = True
+            values.append(message[start:at])
         else:
-            raise ValueError("unknown kind of value in a pgoutput row")
-        at += 1
-    return row, at, partial
+            values.append(_MARKS[kind])
+            at += 1
+    return SEPARATOR.join(values), at
 
 
-def parse_last_row(message: bytes, at: int, width: int) -> tuple[list[Value], bool]:
+def parse_last_row(message: bytes, at: int, width: int) -> Row:
     """The same for a row that ends its message. Faster for a short row with no NULL."""
-    if len(message) < _SPLIT_LIMIT_BYTES:
-        values: list[Value] = _split_values(message[at:])
+    if len(message) < _SHORT_BYTES:
+        values = _split_at_headers(message[at:])
         if len(values) > width:
-            del values[0]
-            return values, False
-    row, _, partial = parse_row(message, at, width)
-    return row, partial
+            return SEPARATOR.join(values)
+    return parse_row(message, at, width)[0]

@@ -2,8 +2,10 @@
 
 import re
 import selectors
+import socket
 import struct
 import time
+from contextlib import suppress
 
 import psycopg
 from psycopg.errors import error_from_result
@@ -13,7 +15,8 @@ from pumphouse.errors import Transient
 from pumphouse_workers.postgres.connection import connect
 
 _STATUS = struct.Struct(">cQQQQ?")
-_STATUS_SECONDS = 1.0
+# A dead link is noticed soon after a change, and costs less to look for when there are none.
+_STATUS_SECONDS, _IDLE_STATUS_SECONDS, _BUSY_SECONDS = 0.9, 5.0, 10.0
 _SENDER_TIMEOUT_SECONDS = 60
 _KEEPALIVE = ord("k")
 
@@ -25,8 +28,12 @@ class Replication:
         self._pgconn = self._connection.pgconn
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._pgconn.socket, selectors.EVENT_READ)
+        self._bell, self._bell_rope = socket.socketpair()
+        self._bell_rope.setblocking(False)
+        self._selector.register(self._bell, selectors.EVENT_READ)
         self._received_lsn = 0
-        self._status_at = 0.0
+        self._status_at = self._busy_until = 0.0
+        self._asked = False
         self.silent_seconds = 0.0
         #: The server's warnings, by SQLSTATE.
         self.warnings: list[str | None] = []
@@ -61,10 +68,21 @@ class Replication:
         """The messages that have arrived. Waits only if there are none."""
         self.keep_alive()
         messages = self._drain(max_bytes)
-        if not messages and self._selector.select(timeout_seconds):
-            messages = self._drain(max_bytes)
+        began = time.monotonic()
+        if not messages:
+            for key, _ in self._selector.select(timeout_seconds):
+                if key.fileobj is self._bell:
+                    self._bell.recv(4096)
+                else:
+                    messages = self._drain(max_bytes)
         # Counts only time spent listening, so that a full outbox is not taken for a dead link.
-        self.silent_seconds = 0 if messages else self.silent_seconds + timeout_seconds
+        if messages:
+            self.silent_seconds, self._asked = 0, False
+            if messages[0][0] != _KEEPALIVE or len(messages) > 2:
+                self._busy_until = began + _BUSY_SECONDS
+                self._status_at = min(self._status_at, began + _STATUS_SECONDS)
+        elif self._asked or began < self._busy_until:
+            self.silent_seconds += time.monotonic() - began
         if self.silent_seconds > _SENDER_TIMEOUT_SECONDS:
             raise Transient("source_unreachable", "The source has stopped answering.")
         if messages and messages[-1][0] == _KEEPALIVE:
@@ -73,6 +91,10 @@ class Replication:
                 self._send(self._received_lsn, 0)
         return messages
 
+    def interrupt(self) -> None:
+        with suppress(OSError):
+            self._bell_rope.send(b".")
+
     def _drain(self, max_bytes: int) -> list[bytes]:
         messages: list[bytes] = []
         get_copy_data, append = self._pgconn.get_copy_data, messages.append
@@ -80,7 +102,7 @@ class Replication:
         while max_bytes > 0:
             size, data = get_copy_data(1)
             if size > 0:
-                append(bytes(data))
+                append(data.tobytes())
                 max_bytes -= size
                 consumed = False
             elif size < 0:
@@ -101,6 +123,7 @@ class Replication:
     def keep_alive(self) -> None:
         if time.monotonic() >= self._status_at:
             self._send(self._received_lsn, 0, reply=True)
+            self._asked = True
 
     def confirm(self, lsn: int) -> None:
         self._send(lsn, lsn)
@@ -114,8 +137,12 @@ class Replication:
         """
         self._pgconn.put_copy_data(_STATUS.pack(b"r", received_lsn, flushed_lsn, 0, 0, reply))
         self._pgconn.flush()
-        self._status_at = time.monotonic() + _STATUS_SECONDS
+        now = time.monotonic()
+        self._status_at = now + (
+            _STATUS_SECONDS if now < self._busy_until else _IDLE_STATUS_SECONDS
+        )
 
     def close(self) -> None:
-        self._selector.close()
+        for resource in (self._selector, self._bell, self._bell_rope):
+            resource.close()
         self._connection.close()

@@ -13,7 +13,7 @@ from pumphouse.positions import Position
 from pumphouse.progress import Copy
 from pumphouse.specs import SourceSpec
 from pumphouse.tables import Catalog
-from pumphouse_workers.postgres.connection import Connection, connect, one
+from pumphouse_workers.postgres.connection import Connection, connect, one, query
 from pumphouse_workers.postgres.errors import explained
 from pumphouse_workers.postgres.eviction import application_name, evict
 from pumphouse_workers.protocols import Ownership
@@ -27,7 +27,8 @@ from pumphouse_workers.sources.postgres.publication import Publication, Record, 
 from pumphouse_workers.sources.postgres.replication import Replication
 from pumphouse_workers.sources.postgres.snapshot import Snapshot
 
-_IDLE_PROGRESS_SECONDS = 2.0
+_IDLE_PROGRESS_SECONDS = 5.0
+_THOROUGH_SECONDS = 60
 # A reader that is this far behind gains more from full batches than from prompt ones.
 _BEHIND_SECONDS = 0.5
 _BEHIND_WAIT_SECONDS = 0.005
@@ -57,7 +58,9 @@ class PostgresSource:
         self._tables: dict[str, tuple[SourceTable, int]] = {}
         self._announced: tuple[bytes, Catalog] | None = None
         self._acknowledged: Position = ""
-        self._idle_at = 0.0
+        self._examined: tuple[Catalog, list[PumphouseError]] | None = None
+        self._stamp: object = None
+        self._idle_at = self._thorough_at = 0.0
 
     @property
     def lag_seconds(self) -> float:
@@ -142,6 +145,9 @@ class PostgresSource:
         now = self._read_catalog()
         return replace(batch, catalog=catalog) if now and now[0].digest == catalog.digest else batch
 
+    def interrupt(self) -> None:
+        self._replication.interrupt()
+
     @explained("source")
     def keep_alive(self) -> None:
         self._replication.keep_alive()
@@ -162,11 +168,18 @@ class PostgresSource:
         return self._usable_slot().retained_bytes
 
     @explained("source")
-    def examine(self) -> tuple[Catalog, list[PumphouseError]] | None:
+    def examine(self, thorough: bool) -> tuple[Catalog, list[PumphouseError]] | None:
         self._copier.release_scans()
-        visible = Snapshot.parse(one(self._connection, "select pg_current_snapshot()::text"))
-        self._decoder.xids[:] = [xid for xid in self._decoder.xids if not visible.sees(xid)]
-        return self._read_catalog()
+        if xids := self._decoder.xids:
+            visible = Snapshot.parse(one(self._connection, "select pg_current_snapshot()::text"))
+            xids[:] = [xid for xid in xids if not visible.sees(xid)]
+        statement = query(__package__, "catalog_stamp")
+        stamp = self._connection.execute(statement, [self._publication.name]).fetchall()
+        trusted = stamp == self._stamp and time.monotonic() < self._thorough_at
+        if thorough or not trusted or not self._examined or self._examined[1]:
+            self._stamp, self._thorough_at = stamp, time.monotonic() + _THOROUGH_SECONDS
+            self._examined = self._read_catalog()
+        return self._examined
 
     def _read_catalog(self) -> tuple[Catalog, list[PumphouseError]] | None:
         reader = CatalogReader(self._connection)

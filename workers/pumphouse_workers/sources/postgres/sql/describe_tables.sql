@@ -22,6 +22,8 @@ select json_build_object(
       'type_modifier', a.atttypmod,
       'version', a.xmin::text,
       'collation', a.attcollation::int8,
+      'own_collation', (select a.attcollation::regcollation::text from pg_type t
+                        where t.oid = a.atttypid and t.typcollation <> a.attcollation),
       'not_null', a.attnotnull,
       'generated', a.attgenerated <> '',
       'expression', (
