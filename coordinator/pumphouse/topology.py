@@ -49,6 +49,7 @@ class Topology:
         self._borrowed = dict(borrowed)
         self._lock = threading.Lock()
         self._urls: dict[str, str] = {}
+        self._listed = False
         self._groups: dict[tuple[str, str], Group] = {}
         self._own_clients: dict[str, redis.Redis] = {}
         self.home = Group(self._keys, lambda: client)
@@ -64,8 +65,10 @@ class Topology:
                 # Home has lost what we remember.
                 self.home.command("HSETNX", self._keys.groups, name, self._urls[name])
             self._urls = self._urls | listed
+            self._listed = True
         except Transient:
-            pass
+            if not self._listed:
+                raise
         return {name: url for name, url in sorted(self._urls.items()) if url != _REMOVED}
 
     def groups(self) -> dict[str, Group]:

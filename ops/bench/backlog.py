@@ -67,7 +67,6 @@ class Backlog:
                 )
             )
             connection.execute(_LAST)
-            connection.execute("vacuum analyze orders")
             connection.execute("checkpoint")
 
 

@@ -217,3 +217,15 @@ def test_wide_rows_after_narrow_ones_do_not_make_a_huge_chunk(rig):
     )
     rig.start()
     rig.assert_copied()
+
+
+def test_a_table_that_waits_for_a_writer_is_named_and_the_others_are_copied(rig):
+    rig.source.run("create table a (id int primary key); create table b (id int primary key)")
+    rig.source.run("insert into b select generate_series(1, 50000)")
+    rig.apply()
+    with rig.source.connect(application_name="night-job") as writer:
+        writer.execute("insert into a values (1)")
+        rig.start_worker()
+        eventually(lambda: "night-job" in (rig.partition().error or ""))
+        eventually(lambda: rig.sink.value("select count(*) from b") == 50000)
+    rig.assert_copied()

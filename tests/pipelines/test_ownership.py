@@ -181,6 +181,11 @@ def test_a_pump_that_is_stuck_gives_up(rig):
     rig.source.run(ITEMS)
     rig.start_worker("--stuck-seconds", "2")
     rig.start(workers=0)
+    # An idle pump waits for longer than that, and is not stuck.
+    before = rig.partition(DELIVERY).checkpoint
+    rig.source.run("select pg_logical_emit_message(true, 'unrelated', '')")
+    eventually(lambda: rig.partition(DELIVERY).checkpoint != before)
+    assert causes(rig) == []
     with rig.sink.connect() as holder:
         holder.execute("lock table items")
         rig.source.run("insert into items values (2)")

@@ -55,18 +55,19 @@ class Capture:
 
     def _read(self) -> list[Batch]:
         now = time.monotonic()
-        if self._catalog is None or self._copy_waits or self._announcing:
+        if self._catalog is None or self._copy_at or self._announcing:
             timeout = _COPY_RETRY_SECONDS
-        elif now - self._changed_at < _QUIET_SECONDS or self._source.silent_seconds:
+        elif (
+            self._source.silent_seconds
+            or self._source.lag_seconds
+            or now - self._changed_at < _QUIET_SECONDS
+        ):
             timeout = _POLL_SECONDS
         else:
-            timeout, self._pulse.waiting = max(0, min(self._poll_at - now, _EXAMINE_SECONDS)), True
-        try:
-            with turn(self._pulse, needed=self._source.lag_seconds > _BEHIND_SECONDS):
-                return self._source.read(timeout)
-        finally:
-            self._pulse.touch(self._source.silent_seconds)
-            self._pulse.waiting = False
+            with self._pulse.waiting_for_work():
+                return self._source.read(max(0, min(self._poll_at - now, _EXAMINE_SECONDS)))
+        with turn(self._pulse, needed=self._source.lag_seconds > _BEHIND_SECONDS):
+            return self._source.read(timeout)
 
     def _start(self) -> None:
         if self._outbox.reset_wanted:
@@ -116,8 +117,9 @@ class Capture:
         examined = self._source.examine(
             self._catalog is None or self._outbox.sync != self._examined_sync
         )
-        # A database with very many tables is examined less often.
-        self._examine_at = began + max(_EXAMINE_SECONDS, 50 * (time.monotonic() - began))
+        # A database with very many tables is examined less often. One that was locked is not.
+        spared_seconds = 50 * (time.monotonic() - began) if examined and not examined[1] else 0
+        self._examine_at = time.monotonic() + max(_EXAMINE_SECONDS, spared_seconds)
         self._retained_bytes = self._source.retained_bytes()
         if examined is None:
             return
@@ -162,7 +164,7 @@ class Capture:
             self._copy(self._catalog)
 
     def _copy(self, catalog: Catalog) -> None:
-        waits = None
+        waits, self._copy_at = None, 0
         for table, copy in self._plan.requests(catalog, self._outbox):
             with turn(self._pulse, needed=True):
                 reason = self._source.copy(table, copy)

@@ -67,14 +67,10 @@ class Delivery:
         self._report = None
 
     def _read_and_deliver(self) -> None:
-        self._pulse.waiting = True
-        try:
-            # Briefly at first, since the partition is not shown as running until this returns.
-            timeout = _IDLE_READ_SECONDS if self._pulse.status is _RUNNING else 0
+        # Briefly at first, since the partition is not shown as running until this returns.
+        timeout = _IDLE_READ_SECONDS if self._pulse.status is _RUNNING else 0
+        with self._pulse.waiting_for_work():
             entries = self._session.read(timeout)
-        finally:
-            self._pulse.touch()
-            self._pulse.waiting = False
         if not self._pulse.stopping:
             self._pulse.report(self._session, self._deliver(entries))
 

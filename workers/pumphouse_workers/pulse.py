@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from pumphouse.session import Session
@@ -15,7 +16,7 @@ class Pulse:
         self.stop_cause: str | None = None
         self.stopped_at: float | None = None
         #: When the pump last came out of a call, and when its source or sink was last known fine.
-        self.last_beat = self.last_contact = time.monotonic()
+        self._last_beat = self.last_contact = time.monotonic()
         self.cut_off = False
         #: True while the pump only waits for work, so that it has nothing to finish.
         self.waiting = False
@@ -27,6 +28,21 @@ class Pulse:
     @property
     def stopping(self) -> bool:
         return self.stop_cause is not None
+
+    @property
+    def silent_seconds(self) -> float:
+        """How long the pump has been in one call, other than one that waits for work."""
+        return 0 if self.waiting else time.monotonic() - self._last_beat
+
+    @contextmanager
+    def waiting_for_work(self) -> Iterator[None]:
+        self.waiting = True
+        try:
+            yield
+        finally:
+            self.beat()
+            self.touch()
+            self.waiting = False
 
     def stop(self, cause: str) -> None:
         self.stop_cause = self.stop_cause or cause
@@ -46,7 +62,7 @@ class Pulse:
 
     def beat(self) -> None:
         """Shows that the pump is not stuck in a call."""
-        self.last_beat = time.monotonic()
+        self._last_beat = time.monotonic()
 
     def touch(self, seconds_ago: float = 0) -> None:
         self.last_contact = max(self.last_contact, time.monotonic() - seconds_ago)

@@ -61,7 +61,7 @@ class Tenure:
     def status(self) -> OwnerStatus:
         """What to say with a renewal. A pump that is stuck is never running."""
         status, peer = self.pulse.status, self._peer
-        silent_seconds = time.monotonic() - self.pulse.last_beat
+        silent_seconds = self.pulse.silent_seconds
         if self.pulse.cut_off and status.error is None:
             status = OwnerStatus(
                 "retrying", f"The {peer} cannot be reached.", f"{peer}_unreachable"
@@ -78,7 +78,7 @@ class Tenure:
             return self.pulse.stop_cause
         if self.pulse.stopped_at and now - self.pulse.stopped_at > settings.lease_seconds:
             return f"{self.pulse.stop_cause}, and its pump did not stop in time"
-        if now - self.pulse.last_beat > settings.stuck_seconds:
+        if self.pulse.silent_seconds > settings.stuck_seconds:
             return f"its pump was stuck for {settings.stuck_seconds:g} s"
         return None
 

@@ -72,6 +72,7 @@ class PostgresSink:
             self._connection, partial(open_connection, url, self._name), self._row.others_use
         )
         self._writers: dict[str, TableWriter] = {}
+        self._streamed: set[int] = set()
         self._writing = ""
         self._at_savepoint = False
 
@@ -93,7 +94,9 @@ class PostgresSink:
         with self._in_transaction(table.qualified):
             here = self._target(table)
             target = self._reshaper.prepare(here, former)
-            self._writers[table.qualified] = TableWriter(self._connection, here, target)
+            self._writers[table.qualified] = TableWriter(
+                self._connection, here, target, self._streamed
+            )
 
     @explained("sink")
     def dry_run(self, table: Table, former: Table) -> tuple[list[str], str | None]:
@@ -104,6 +107,8 @@ class PostgresSink:
             return self._writers[table.qualified].has_rows()
 
     def write(self, batches: Sequence[Batch], copying: Collection[str]) -> set[str]:
+        if not copying:
+            self._streamed.clear()
         with self._in_transaction():
             return self._write(batches, copying)
 

@@ -14,19 +14,26 @@ from pumphouse_workers.postgres.connection import Connection, one
 from pumphouse_workers.sinks.postgres.statements import Statements
 from pumphouse_workers.sinks.postgres.targets import Target
 
-_MAX_STREAMED_KEYS = 200_000
+_MAX_STREAMED_KEYS = 500_000
 _OP, _NEW_ROW = itemgetter(0), itemgetter(4)
 _Patches = dict[tuple[int, ...], list[tuple[Row, Row]]]
 
 
 class TableWriter:
-    def __init__(self, connection: Connection, table: Table, target: Target) -> None:
+    def __init__(
+        self, connection: Connection, table: Table, target: Target, streamed: set[int]
+    ) -> None:
+        """`streamed` has hashes of keys that changes wrote during a copy, for all tables.
+
+        It is only a hint, so it is bounded.
+        """
         self._connection = connection
         self.table = table
         self._sql = Statements(connection, table, target)
         self._noting: bool = one(connection, "select to_regclass($1) is not null", self._sql.notes)
-        #: Keys that changes have written during a copy. None if any row may be there already.
-        self._streamed: set[object] | None = None if self._noting else set()
+        self._streamed = streamed
+        #: False once any row of a chunk may be there already.
+        self._loading = not self._noting
 
     def apply(self, changes: Sequence[Change], copying: bool, careful: bool) -> bool:
         """False if a row that a change depends on is not there.
@@ -51,7 +58,7 @@ class TableWriter:
         # A keyed target that starts empty can hold no row that the source lacks.
         occupied = self._sql.has_rows()
         self._noting = not self.table.key or (occupied and existing_rows != "keep")
-        self._streamed = None if occupied else set()
+        self._loading = not occupied
         if self._noting:
             self._connection.execute(f"create table {self._sql.notes} (noted text not null)")
 
@@ -68,7 +75,6 @@ class TableWriter:
         self._sql.note(chunk.removed)
 
     def end_copy(self) -> None:
-        self._streamed = None
         if not self._noting:
             return
         if self.table.key:
@@ -79,15 +85,15 @@ class TableWriter:
 
     def _load(self, rows: Sequence[Row]) -> None:
         """COPY is three times as fast as an upsert, and takes the rows that cannot be there yet."""
-        if self._streamed is not None:
+        if self._loading:
             key_of, streamed = key_getter(self.table), self._streamed
-            known = {row for row in rows if key_of(row) in streamed} if streamed else set()
+            known = {row for row in rows if hash(key_of(row)) in streamed} if streamed else set()
             try:
                 with self._connection.transaction():
                     self._sql.insert([row for row in rows if row not in known] if known else rows)
                 rows = list(known)
             except UniqueViolation:
-                self._streamed = None
+                self._loading = False
         self._sql.upsert(rows, copying=True)
 
     def _apply_keyed(self, net: NetEffect, copying: bool, careful: bool) -> bool:
@@ -115,10 +121,8 @@ class TableWriter:
         else:
             self._sql.insert(net.inserts.values())
 
-        if copying and self._streamed is not None:
-            self._streamed.update(net.inserts, net.upserts, net.patches)
-            if len(self._streamed) > _MAX_STREAMED_KEYS:
-                self._streamed = None
+        if copying and self._loading and len(self._streamed) < _MAX_STREAMED_KEYS:
+            self._streamed.update(map(hash, (*net.inserts, *net.upserts, *net.patches)))
         if copying and self._noting:
             patched = [row for _, row in net.patches.values()]
             self._sql.note([*net.inserts.values(), *net.upserts.values(), *patched])

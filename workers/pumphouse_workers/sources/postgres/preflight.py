@@ -115,6 +115,12 @@ def identity_problems(table: SourceTable, server: Server) -> Iterator[Blocked]:
             "which the log does not carry.",
             "Use a key of plain columns as its replica identity.",
         )
+    if server.version < 150000 and any(each.type.startswith('"char"') for each in table.stored):
+        yield Blocked(
+            "raw_bytes",
+            f'Table {table.qualified} has a "char" column, which PostgreSQL 14 sends as raw bytes.',
+            f"{_LEAVE_OUT}, or change the column's type.",
+        )
     if not table.stored:
         yield Blocked("no_columns", f"Table {table.qualified} has no columns.", f"{_LEAVE_OUT}.")
 

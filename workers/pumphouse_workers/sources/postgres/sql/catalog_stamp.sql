@@ -8,7 +8,8 @@ select count(*), sum(hashtext(version)) from (
   select xmin::text from pg_class where relkind in ('r', 'p', 'f', 'c') and relpersistence <> 't'
   union all select xmin::text from pg_namespace
   union all select xmin::text from pg_enum
-  union all select '' from published
+  union all select oid::text from published
+  union all select r.oid::text from pg_publication_rel r where prrelid = any(array(table published))
   union all select xmin::text from pg_attribute where attrelid = any(array(table published))
   union all select xmin::text from pg_attrdef where adrelid = any(array(table published))
   union all select xmin::text from pg_index where indrelid = any(array(table published))
