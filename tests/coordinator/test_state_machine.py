@@ -162,7 +162,9 @@ class Leases(RuleBasedStateMachine):
             assert capture.session.poll().oldest_checkpoint == self.oldest()
 
 
-@pytest.mark.parametrize("examples", [60, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "examples", [60, pytest.param(1000, marks=[pytest.mark.slow, pytest.mark.timeout(900)])]
+)
 def test_the_scripts_keep_their_promises_in_any_order(redis_server, examples):
     with Redis() as far:
         run_state_machine_as_test(
