@@ -11,7 +11,7 @@ from redis.sentinel import MasterNotFoundError
 from tenacity import Retrying, retry_if_exception, stop_before_delay, wait_exponential
 
 from pumphouse import sentinel
-from pumphouse.errors import BadInput, Blocked, PumphouseError, Transient
+from pumphouse.errors import BadInput, PumphouseError, Transient
 
 DEFAULT_DEADLINE_SECONDS = 3.0
 _SOCKET_TIMEOUT_SECONDS = 5.0
@@ -69,11 +69,11 @@ def _is_transport_fault(error: BaseException) -> bool:
 def _explain(error: exceptions.RedisError) -> PumphouseError:
     reason = str(error).rstrip(".")
     if isinstance(error, exceptions.AuthenticationError | exceptions.NoPermissionError):
-        return Blocked(
+        # A password that is being rotated mends itself, and Redis could not show a block anyway.
+        return Transient(
             "redis_denied",
             f"Redis refused us: {reason}.",
             "Check the user and password in the Redis URL, and that user's ACL.",
-            recheck=True,
         )
     if isinstance(error, exceptions.OutOfMemoryError):
         return Transient("redis_full", "Redis is out of memory.", "Raise its maxmemory.")

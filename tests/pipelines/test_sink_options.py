@@ -23,7 +23,7 @@ def test_tenants_share_a_sink_under_their_own_names(rig):
         "B-2": rig.pipeline(source=other.url, sinks=shared),
     }
     rig.cli("apply", rig.write(**pipelines))
-    rig.start_worker()
+    rig.start_workers()
     rig.source.run("insert into items values (1, 'ok')")
     other.run("insert into items values (2, 'ok')")
     rig.cli("verify", "*")

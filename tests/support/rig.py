@@ -200,6 +200,7 @@ class Rig:
         for _ in range(workers):
             self.start_worker()
         self.apply(**options)
+        eventually(lambda: self.workers.keys() <= {worker.id for worker in self.admin.workers()})
         self.wait()
 
     def kill(self, name):
