@@ -5,14 +5,13 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-import redis
 from pydantic import TypeAdapter
 
 from pumphouse import connection
 from pumphouse.changes import Batch
 from pumphouse.positions import Position
 from pumphouse.progress import SinkReport
-from pumphouse.scripts import Reply
+from pumphouse.scripts import Reply, Scripts
 
 REPORT = TypeAdapter(SinkReport)
 
@@ -50,8 +49,9 @@ class Entry:
 class Reader:
     """Reads where checkpoint.lua says. With a backlog, it fetches the next read meanwhile."""
 
-    def __init__(self, client: redis.Redis, key: str, deadline_seconds: float) -> None:
-        self._client = client
+    def __init__(self, scripts: Scripts, key: str, deadline_seconds: float) -> None:
+        # Not its client, which is replaced when a password rotates.
+        self._scripts = scripts
         self._key = key
         self._deadline_seconds = deadline_seconds
         self._ahead: dict[tuple[int, int], Future[list[Entry]]] = {}
@@ -82,7 +82,8 @@ class Reader:
         streams: Any = {self._key: f"{reset}-{sequence}"}
         block_ms = int(timeout_seconds * 1000) or None
         reply: Any = connection.call(
-            lambda: self._client.xread(streams, max(count, 1), block_ms), self._deadline_seconds
+            lambda: self._scripts.client.xread(streams, max(count, 1), block_ms),
+            self._deadline_seconds,
         )
         entries = []
         for entry_id, fields in reply[0][1] if reply else ():

@@ -46,7 +46,7 @@ class Session:
         self._closed: Refused | None = None
         self._next_read: Reply | None = None
         outbox = scripts.keys.pipeline(partition.pipeline, "outbox")
-        self._reader = Reader(scripts.client, outbox, deadline_seconds)
+        self._reader = Reader(scripts, outbox, deadline_seconds)
         self._has_staged = False
         self._pin: dict[str, Any] = {"pipeline": partition.pipeline, "role": partition.role}
         self._pin |= self._run("open")
