@@ -15,6 +15,8 @@ _COLUMN = re.compile(rf"((?:{_PART}\.)?{_PART})\.{_PART}")
 _WORD = re.compile(r"""'[^']*'|"((?:[^"]|"")+)"|([\w$]+)""")
 _FIELD = re.compile(r"\{(pipeline|schema|table)\}")
 _PLAIN = re.compile(r"[a-z_][a-z0-9_]*")
+# How pt-online-schema-change and gh-ost name their copies. Each adds at least one underscore.
+_WORKING_COPY = re.compile(r"_(_*)(.+?)(?:_\d{14})?_(?:new|old|gho|del)")
 _FOLD = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 
 
@@ -30,6 +32,12 @@ def _spelt(part: str) -> str:
 def names_in(expression: str) -> set[str]:
     """Every word of an SQL expression that could be a column's name."""
     return {quoted.replace('""', '"') or plain for quoted, plain in _WORD.findall(expression)}
+
+
+def with_originals(name: str) -> list[str]:
+    """A table's name, and those that it may be an online schema change's copy of."""
+    copy = _WORKING_COPY.fullmatch(name)
+    return [name, *("_" * n + copy[2] for n in range(len(copy[1]) + 1))] if copy else [name]
 
 
 @dataclass(frozen=True)
@@ -114,8 +122,13 @@ class ColumnPattern:
     def exact(self) -> bool:
         return bool(self.table.exact) and not self._column.wild
 
+    def covers(self, table: _Named) -> bool:
+        """Its own tables, and the copies of them that an online schema change makes."""
+        names = with_originals(table.name)
+        return any(self.table.matches(table.schema, each, table.default_schema) for each in names)
+
     def takes(self, table: _Named, column: str) -> bool:
-        return self._column.matches(column, bool(table.default_schema)) and self.table.takes(table)
+        return self._column.matches(column, bool(table.default_schema)) and self.covers(table)
 
 
 def check_fields(target: str) -> str:

@@ -1,8 +1,9 @@
 import pytest
 
 from pumphouse import BadInput, Blocked, pipeline_file
-from pumphouse.names import TablePattern
+from pumphouse.names import ColumnPattern, TablePattern
 from pumphouse.secrets import Secrets, redact
+from pumphouse.tables import Table
 
 CLEAN = """
 [pipelines.shop.source]
@@ -91,6 +92,24 @@ def test_a_bad_file_is_refused_with_its_name_and_the_cause(load, content, said):
 )
 def test_table_names_are_spelt_as_in_sql(written, name, matches):
     assert TablePattern(written).matches(*name) == matches
+
+
+@pytest.mark.parametrize(
+    ("rule", "name", "covered"),
+    [
+        ("person.ssn", "_person_new", True),
+        ("person.ssn", "___person_old", True),
+        ("person.ssn", "_person_gho", True),
+        ("person.ssn", "_person_20261231120000_del", True),
+        ("_person.ssn", "__person_new", True),
+        ("per*.ssn", "_person_new", True),
+        ("person.ssn", "person_new", False),
+        ("person.ssn", "_persons_new", False),
+        ("hr.person.ssn", "_person_new", False),
+    ],
+)
+def test_a_rule_covers_the_copies_of_an_online_schema_change(rule, name, covered):
+    assert ColumnPattern(rule).takes(Table("public", name, (), ()), "ssn") == covered
 
 
 def test_a_password_may_hold_any_character(monkeypatch, tmp_path):

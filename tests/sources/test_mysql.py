@@ -201,6 +201,48 @@ def test_a_locked_table_holds_up_no_other_and_a_renamed_one_leaks_nothing(rig, o
     assert f"{origin.name}.old" not in rig.sink.tables()
 
 
+@pytest.mark.parametrize(
+    ("new", "old"), [("_items_new", "_items_old"), ("_items_gho", "_items_del")]
+)
+def test_an_online_schema_change_goes_through_and_leaks_nothing(rig, origin, new, old):
+    def copied():
+        rig.wait()
+        tables = [each for each in rig.sink.tables() if each.startswith(f"{origin.name}.")]
+        return str([rig.sink.run(f"select * from {each}") for each in tables])
+
+    origin.run("insert into items values (1, 1, 'PRIVATE')")
+    rig.start_worker()
+    every_table(rig, origin, exclude_columns=["items.secret"])
+    rig.wait()
+    origin.run(
+        f"create table {new} like items; alter table {new} add more int; "
+        f"insert into {new} select *, 7 from items"
+    )
+    eventually(lambda: "(1, 1, 7)" in copied() or "PRIVATE" in copied())
+    assert "PRIVATE" not in copied()
+
+    origin.run(
+        f"rename table items to {old}, {new} to items; insert into items values (2, 2, "
+        "'PRIVATE', 8)"
+    )
+    eventually(lambda: copied() and f"{origin.name}.{old}" in rig.sink.tables())
+    assert "PRIVATE" not in copied()
+    assert rig.sink.run(f"select * from {origin.name}.items order by id") == [(1, 1, 7), (2, 2, 8)]
+
+
+def test_a_ruled_column_that_is_renamed_in_an_uncaptured_copy_blocks(rig, origin):
+    start(rig, origin, exclude=["*.*.secret"])
+    origin.run(
+        "create table _items_new like items; alter table _items_new rename column secret to "
+        "plain; rename table items to _items_old, _items_new to items; insert into items "
+        "values (1, 1, 'PRIVATE')"
+    )
+    assert rig.until_state(CAPTURE, "blocked").error_code == "column_renamed"
+    apply(rig, origin, exclude=["*.*.secret", "items.plain"])
+    rig.wait()
+    assert rig.sink.run(f"select * from {origin.name}.items") == [(1, 1)]
+
+
 def test_a_sink_whose_checkpoint_went_with_redis_blocks_until_a_backfill(
     make_rig, origin, receiver
 ):

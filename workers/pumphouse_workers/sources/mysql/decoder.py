@@ -10,7 +10,7 @@ from uuid import UUID
 
 from pumphouse.changes import DELETE, INSERT, TRUNCATE, UPDATE, Change
 from pumphouse.errors import Transient
-from pumphouse.names import qualified
+from pumphouse.names import qualified, with_originals
 from pumphouse.tables import Table
 from pumphouse_workers.sources.mysql import statements, table_map
 from pumphouse_workers.sources.mysql.catalog import Catalog
@@ -215,7 +215,8 @@ class Decoder:
 
     def _follow(self, effect: statements.Effect) -> None:
         for name, old, new in effect.renames:
-            if self._catalog.takes(*self._catalog.folded(name)):
+            schema, altered = self._catalog.folded(name)
+            if any(self._catalog.takes(schema, each) for each in with_originals(altered)):
                 self._selection.check_rename(self._selection.shape(*name), old, new)
         for before, after in effect.moves:
             self._selection.check_table_rename(before, after)

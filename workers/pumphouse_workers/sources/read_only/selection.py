@@ -98,9 +98,9 @@ class Selection:
 
     def check_table_rename(self, old: tuple[str, str], new: tuple[str, str]) -> None:
         before, after = self.shape(*old), self.shape(*new)
-        kept = {each.column for each in self._rules if each.table.takes(after)}
+        kept = {each.column for each in self._rules if each.covers(after)}
         for rule in self._rules if self.takes(*new) else ():
-            if rule.table.takes(before) and rule.column not in kept:
+            if rule.covers(before) and rule.column not in kept:
                 raise Blocked(
                     "column_renamed",
                     f"{before.qualified} has the rule {rule.written}, and was renamed to "
