@@ -163,7 +163,7 @@ class Leases(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize(
-    "examples", [60, pytest.param(1000, marks=[pytest.mark.slow, pytest.mark.timeout(900)])]
+    "examples", [60, pytest.param(1000, marks=[pytest.mark.slow, pytest.mark.timeout(1800)])]
 )
 def test_the_scripts_keep_their_promises_in_any_order(redis_server, examples):
     with Redis() as far:

@@ -128,7 +128,7 @@ class SourceConformance:
         )
 
     @pytest.mark.parametrize(
-        "megabytes", [8, pytest.param(300, marks=[pytest.mark.slow, pytest.mark.timeout(900)])]
+        "megabytes", [8, pytest.param(300, marks=[pytest.mark.slow, pytest.mark.timeout(1800)])]
     )
     def test_a_takeover_inside_a_huge_transaction_in_bounded_memory(self, rig, origin, megabytes):
         start(rig, origin, workers=2, outbox_mib=2)

@@ -40,11 +40,7 @@ class Origin:
     def fill(self, ids, size):
         if len(ids) * size > 10**8:
             self.client.admin.command("replSetResizeOplog", size=2000.0)
-            self.client.admin.command(
-                "setParameter",
-                wiredTigerEngineRuntimeConfig="cache_size=6G",
-                transactionLifetimeLimitSeconds=600,
-            )
+            self.client.admin.command("setParameter", transactionLifetimeLimitSeconds=1800)
         rows = [{"_id": key, "n": 0, "secret": "x" * size} for key in ids]
         with self.client.start_session() as session, session.start_transaction():
             self.items.insert_many(rows, session=session)

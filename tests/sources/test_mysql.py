@@ -259,7 +259,9 @@ def test_a_sink_whose_checkpoint_went_with_redis_blocks_until_a_backfill(
     assert [each["op"] for each in receiver.changes][-2:] == ["gap", "read"]
 
 
-@pytest.mark.parametrize("kind", ["mariadb", pytest.param("mysql", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "kind", ["mariadb", pytest.param("mysql", marks=[pytest.mark.slow, pytest.mark.timeout(900)])]
+)
 def test_a_new_primary_is_followed_only_if_it_has_all_that_a_sink_has(rig, kind):
     with new_server(kind) as primary, new_server(kind) as replica:
         origin, standby = Origin(primary), Origin(replica)

@@ -30,12 +30,13 @@ class MongoDb(Server):
 
     def _command(self):
         listen = ["--bind_ip=127.0.0.1", f"--port={self.port}", "--nounixsocket"]
-        small = [
-            "--wiredTigerCacheSizeGB=6",
+        sizes = [
+            # Only a cap. A transaction and its oplog entries must fit in a tenth of it.
+            "--wiredTigerCacheSizeGB=16",
             "--oplogSize=40",
             "--setParameter=diagnosticDataCollectionEnabled=false",
         ]
-        return [self.program, "--dbpath=data", "--replSet=test", *listen, *small]
+        return [self.program, "--dbpath=data", "--replSet=test", *listen, *sizes]
 
     def _answers(self):
         with self.client(serverSelectionTimeoutMS=500) as client:
