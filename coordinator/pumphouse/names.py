@@ -16,7 +16,7 @@ _WORD = re.compile(r"""'[^']*'|"((?:[^"]|"")+)"|([\w$]+)""")
 _FIELD = re.compile(r"\{(pipeline|schema|table)\}")
 _PLAIN = re.compile(r"[a-z_][a-z0-9_]*")
 # How pt-online-schema-change and gh-ost name their copies. Each adds at least one underscore.
-_WORKING_COPY = re.compile(r"_(_*)(.+?)(?:_\d{14})?_(?:new|old|gho|del)")
+_WORKING_COPY = re.compile(r"_(_*)(.+?)(_\d{14})?_(?:new|old|gho|del)")
 _FOLD = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 
 
@@ -36,8 +36,11 @@ def names_in(expression: str) -> set[str]:
 
 def with_originals(name: str) -> list[str]:
     """A table's name, and those that it may be an online schema change's copy of."""
-    copy = _WORKING_COPY.fullmatch(name)
-    return [name, *("_" * n + copy[2] for n in range(len(copy[1]) + 1))] if copy else [name]
+    if not (copy := _WORKING_COPY.fullmatch(name)):
+        return [name]
+    underscores, stem, time = copy.groups("")
+    starts = [underscores[:count] + stem for count in range(len(underscores) + 1)]
+    return [name, *starts, *(each + time for each in starts if time)]
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,8 @@ class _Named(Protocol):
     def name(self) -> str: ...
     @property
     def default_schema(self) -> str: ...
+    @property
+    def dialect(self) -> str: ...
 
 
 class TablePattern:
@@ -124,7 +129,8 @@ class ColumnPattern:
 
     def covers(self, table: _Named) -> bool:
         """Its own tables, and the copies of them that an online schema change makes."""
-        names = with_originals(table.name)
+        is_mysql = table.dialect in ("mysql", "mariadb")
+        names = with_originals(table.name) if is_mysql else [table.name]
         return any(self.table.matches(table.schema, each, table.default_schema) for each in names)
 
     def takes(self, table: _Named, column: str) -> bool:

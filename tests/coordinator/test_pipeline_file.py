@@ -101,6 +101,7 @@ def test_table_names_are_spelt_as_in_sql(written, name, matches):
         ("person.ssn", "___person_old", True),
         ("person.ssn", "_person_gho", True),
         ("person.ssn", "_person_20261231120000_del", True),
+        ("person_20261231120000.ssn", "_person_20261231120000_new", True),
         ("_person.ssn", "__person_new", True),
         ("per*.ssn", "_person_new", True),
         ("person.ssn", "person_new", False),
@@ -109,7 +110,10 @@ def test_table_names_are_spelt_as_in_sql(written, name, matches):
     ],
 )
 def test_a_rule_covers_the_copies_of_an_online_schema_change(rule, name, covered):
-    assert ColumnPattern(rule).takes(Table("public", name, (), ()), "ssn") == covered
+    assert (
+        ColumnPattern(rule).takes(Table("public", name, (), (), dialect="mysql"), "ssn") == covered
+    )
+    assert not ColumnPattern(rule).takes(Table("public", name, (), ()), "ssn")
 
 
 def test_a_password_may_hold_any_character(monkeypatch, tmp_path):

@@ -243,6 +243,24 @@ def test_a_ruled_column_that_is_renamed_in_an_uncaptured_copy_blocks(rig, origin
     assert rig.sink.run(f"select * from {origin.name}.items") == [(1, 1)]
 
 
+def test_a_copy_that_renamed_a_ruled_column_blocks_only_while_it_is_captured(rig, origin):
+    start(rig, origin, exclude=["items.secret"])
+    origin.run(
+        "create table _items_gho like items; alter table _items_gho rename column secret to "
+        "plain; insert into _items_gho values (1, 1, 'PRIVATE')"
+    )
+    origin.write({2: 2})
+    rig.wait()
+    assert origin.copied(rig.sink) == {2: 2}
+
+    every_table(rig, origin, exclude_columns=["items.secret"])
+    assert "_items_gho lacks the column" in rig.until_state(CAPTURE, "blocked").error
+    origin.run("drop table _items_gho")
+    origin.write({3: 3})
+    eventually(lambda: origin.copied(rig.sink) == {2: 2, 3: 3})
+    assert f"{origin.name}._items_gho" not in rig.sink.tables()
+
+
 def test_a_sink_whose_checkpoint_went_with_redis_blocks_until_a_backfill(
     make_rig, origin, receiver
 ):

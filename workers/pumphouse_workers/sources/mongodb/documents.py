@@ -28,7 +28,7 @@ def parse_id(text: str) -> Any:
 class Encoder:
     def __init__(self, table: Table, excluded: Sequence[ColumnPattern]) -> None:
         self.table = table
-        self.rules = [each for each in excluded if each.covers(table)]
+        self.rules = [each for each in excluded if each.table.takes(table)]
         self._hides = lru_cache(4096)(
             lambda name: any(each.takes(table, name) for each in self.rules)
         )

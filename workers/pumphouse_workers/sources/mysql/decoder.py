@@ -216,8 +216,11 @@ class Decoder:
     def _follow(self, effect: statements.Effect) -> None:
         for name, old, new in effect.renames:
             schema, altered = self._catalog.folded(name)
-            if any(self._catalog.takes(schema, each) for each in with_originals(altered)):
-                self._selection.check_rename(self._selection.shape(*name), old, new)
+            shape = self._selection.shape(schema, altered)
+            if self._catalog.takes(schema, altered):
+                self._selection.check_rename(shape, old, new)
+            elif any(self._catalog.takes(schema, each) for each in with_originals(altered)):
+                self._selection.check_rename_in_copy(shape, old, new)
         for before, after in effect.moves:
             self._selection.check_table_rename(before, after)
         if "\ufffd" in repr((effect.changed, effect.truncated)):

@@ -74,16 +74,16 @@ class Selection:
         for rule in () if table.has_documents else self._rules:
             if (
                 rule.exact
-                and rule.table.takes(table)
+                and rule.covers(table)
                 and not any(rule.takes(table, each.name) for each in table.columns)
             ):
-                cause = f"{table.qualified} no longer has the column of the rule {rule.written}."
-                return Blocked(
-                    "column_missing",
-                    cause,
-                    "Give the rule its new name, or take it out.",
-                    recheck=True,
-                )
+                if rule.table.takes(table):
+                    cause = f"{table.qualified} no longer has the column of the rule"
+                    remedy = "Give the rule its new name, or take it out."
+                else:
+                    cause = f"The copy {table.qualified} lacks the column of the rule"
+                    remedy = "Finish the schema change and drop it, or take it out of `tables`."
+                return Blocked("column_missing", f"{cause} {rule.written}.", remedy, recheck=True)
         return None
 
     def check_rename(self, table: Table, old: str, new: str) -> None:
@@ -92,9 +92,14 @@ class Selection:
                 "column_renamed",
                 f"Column {old} of {table.qualified} is excluded or masked, and was renamed to "
                 f"{new}.",
-                "Add a rule for the new name. Take the old one out only if it has no `*`, "
-                "and apply.",
+                "Add a rule for the new name, with a `*` if no captured table has it yet. "
+                "Take the old one out only if it has no `*`, and apply.",
             )
+
+    def check_rename_in_copy(self, table: Table, old: str, new: str) -> None:
+        """For one that is not captured. After the swap, `unruled` notices only exact rules."""
+        if any(each.takes(table, old) and not each.exact for each in self._rules):
+            self.check_rename(table, old, new)
 
     def check_table_rename(self, old: tuple[str, str], new: tuple[str, str]) -> None:
         before, after = self.shape(*old), self.shape(*new)
