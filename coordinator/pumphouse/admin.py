@@ -10,19 +10,33 @@ from itertools import chain, groupby
 from operator import attrgetter
 from typing import Any
 
-from pumphouse import flat_books, relocation
+from pumphouse.coordination import relocation
+from pumphouse.coordination.group import Group
+from pumphouse.coordination.keys import (
+    HOME,
+    Partition,
+    check_name,
+    is_service,
+    own_id,
+    sink_service_name,
+)
+from pumphouse.coordination.topology import Place, Topology
 from pumphouse.decisions import Decisions, settings_of
-from pumphouse.describing import unreachable_pipeline
 from pumphouse.errors import BadInput, PumphouseError, Transient
-from pumphouse.group import Group
-from pumphouse.keys import HOME, Partition, check_name, is_service, own_id, sink_service_name
+from pumphouse.formats import checkpoint_codec
+from pumphouse.monitoring.status import (
+    GroupStatus,
+    HistoryEvent,
+    PipelineStatus,
+    WorkerStatus,
+    parse_spec,
+)
+from pumphouse.monitoring.status_builder import unreachable_pipeline
 from pumphouse.positions import Mark
 from pumphouse.progress import LostCheckpoint, Order
 from pumphouse.schema import LoggedChange
 from pumphouse.secrets import redact
 from pumphouse.specs import DEFAULT_OUTBOX_MIB, STORED_SPEC, PipelineSpec
-from pumphouse.status import GroupStatus, HistoryEvent, PipelineStatus, WorkerStatus, parse_spec
-from pumphouse.topology import Place, Topology
 
 CLUSTER = ""
 _MOVES_FOLLOWED = 3
@@ -74,7 +88,8 @@ class Admin:
         tables = spec.source.tables if read_only else []
         excluded = " ".join(sorted([*spec.source.exclude_columns, *tables]))
         books = {
-            Partition(name, sink).role: flat_books.order_fields([LostCheckpoint()]) for sink in lost
+            Partition(name, sink).role: checkpoint_codec.order_fields([LostCheckpoint()])
+            for sink in lost
         }
         restored = decided and {
             "revision": decided.revision,
@@ -222,13 +237,13 @@ class Admin:
     def place_orders(self, name: str, sink: str, orders: Sequence[Order]) -> None:
         """For a sink whose checkpoint is kept in Redis."""
         role = Partition(name, sink).role
-        self._run("order", name, role=role, fields=flat_books.order_fields(orders))
+        self._run("order", name, role=role, fields=checkpoint_codec.order_fields(orders))
 
     def schema_log(self, name: str, sink: str) -> list[LoggedChange]:
         """For a sink whose checkpoint is kept in Redis."""
         group = self._topology.locate(name)
         key = group.scripts.keys.pipeline(name, f"books:{Partition(name, sink).role}")
-        return flat_books.schema_log(flat_books.decoded(group.command("HGETALL", key)))
+        return checkpoint_codec.schema_log(checkpoint_codec.decoded(group.command("HGETALL", key)))
 
     def find(self, name: str) -> PipelineStatus | None:
         if not is_service(name):

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import redis
 
-from pumphouse import connection
 from pumphouse.admin import Admin
+from pumphouse.coordination import connection
+from pumphouse.coordination.keys import DEFAULT_NAMESPACE, Partition
+from pumphouse.coordination.topology import Topology
 from pumphouse.errors import BadInput
 from pumphouse.external.registry import Registry
 from pumphouse.functions.queues import Queues
-from pumphouse.keys import DEFAULT_NAMESPACE, Partition
 from pumphouse.secrets import Secrets
 from pumphouse.session import Session
-from pumphouse.topology import Topology
 
 
 class Cluster:

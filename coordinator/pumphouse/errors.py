@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from typing import Self
 
-from pumphouse.passwords import hide_passwords
+from pumphouse.config.passwords import hide_passwords
 
 
 class PumphouseError(Exception):

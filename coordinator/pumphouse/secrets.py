@@ -8,8 +8,8 @@ from difflib import get_close_matches
 from pathlib import Path
 from urllib.parse import quote
 
+from pumphouse.config.passwords import HIDDEN, hide_likely_passwords
 from pumphouse.errors import Blocked
-from pumphouse.passwords import HIDDEN, hide_likely_passwords
 
 PLACEHOLDER = re.compile(r"\$\{([^{}]*)\}")
 #: Stands for a secret that was written into a file. It is filled in when the file is read.

@@ -6,18 +6,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pumphouse import flat_books, positions
+from pumphouse import positions
 from pumphouse.changes import Batch
+from pumphouse.coordination.keys import Partition
+from pumphouse.coordination.outbox import REPORT, Entry, OutboxState, Reader, StagedBatch
+from pumphouse.coordination.presence import DEFAULT_LEASE_SECONDS, Presence
+from pumphouse.coordination.scripts import Reply, Scripts, refusal
 from pumphouse.errors import Blocked, Moved, OutboxBroken, Refused, Transient
 from pumphouse.fencing import Token
-from pumphouse.keys import Partition
-from pumphouse.outbox import REPORT, Entry, OutboxState, Reader, StagedBatch
+from pumphouse.formats import checkpoint_codec
+from pumphouse.monitoring.status import OwnerStatus
 from pumphouse.positions import Position
-from pumphouse.presence import DEFAULT_LEASE_SECONDS, Presence
 from pumphouse.progress import Bookkeeping, Checkpoint, SinkReport
-from pumphouse.scripts import Reply, Scripts, refusal
 from pumphouse.specs import STORED_SPEC, PipelineSpec
-from pumphouse.status import OwnerStatus
 
 MAX_READ_BYTES = 4 * 1024 * 1024
 
@@ -209,12 +210,12 @@ class Session:
         self._require("delivery")
         reply = self._run("books")
         self.books_may_be_old = reply["old"]
-        return flat_books.checkpoint(reply["fields"])
+        return checkpoint_codec.checkpoint(reply["fields"])
 
     def write_books(
         self, expected: Position | None, position: Position, bookkeeping: Bookkeeping
     ) -> None:
-        fields, dropped = flat_books.changed_fields(position, bookkeeping)
+        fields, dropped = checkpoint_codec.changed_fields(position, bookkeeping)
         reply = self._run("books", expected=expected or "", fields=fields, dropped=dropped)
         if reply.get("rolled_back"):
             raise Transient("fenced", "Redis has lost this sink's latest checkpoint.")

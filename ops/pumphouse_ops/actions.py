@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 
 from pumphouse.cluster import Cluster
 from pumphouse.errors import BadInput, PumphouseError
+from pumphouse.monitoring.status import PartitionStatus, PipelineStatus
 from pumphouse.progress import Approval
-from pumphouse.status import PartitionStatus, PipelineStatus
 from pumphouse_ops import deciding, letters, ordering, ownership, removing, steering
 
 

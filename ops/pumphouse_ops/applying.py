@@ -5,14 +5,14 @@ from contextlib import suppress
 from dataclasses import replace
 
 from pumphouse.admin import Admin, new_pipeline_id
+from pumphouse.coordination.keys import Partition
 from pumphouse.decisions import Decisions, settings_of
 from pumphouse.errors import Blocked, PumphouseError, Transient
-from pumphouse.keys import Partition
+from pumphouse.monitoring.status import PipelineStatus
 from pumphouse.positions import Mark
 from pumphouse.progress import BackfillOrder, Recopy
 from pumphouse.secrets import Secrets
 from pumphouse.specs import PipelineSpec
-from pumphouse.status import PipelineStatus
 from pumphouse_ops import filter_changes, records
 from pumphouse_ops.checking import Checked
 from pumphouse_workers import connectors, decision_stores

@@ -7,11 +7,11 @@ from functools import reduce
 
 from pumphouse import decisions
 from pumphouse.admin import Admin
+from pumphouse.coordination.keys import CONNECTOR
 from pumphouse.decisions import Decisions
 from pumphouse.errors import Blocked, PumphouseError, Transient, suggest
 from pumphouse.external.connect import violations
 from pumphouse.external.specs import ConnectorSpec
-from pumphouse.keys import CONNECTOR
 from pumphouse.names import qualified, spelt
 from pumphouse.secrets import Secrets
 from pumphouse.specs import PipelineSpec

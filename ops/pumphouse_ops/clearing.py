@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from pumphouse.changes import Chunk
 from pumphouse.cluster import Cluster
+from pumphouse.monitoring.status import PipelineStatus
 from pumphouse.names import spelt
 from pumphouse.progress import ClearColumns
-from pumphouse.status import PipelineStatus
 from pumphouse_ops import filter_changes, ordering, records
 from pumphouse_ops.checking import Checked
 from pumphouse_workers import connectors

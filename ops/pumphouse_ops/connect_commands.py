@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from pumphouse.cluster import Cluster
+from pumphouse.coordination.keys import CONNECTOR
 from pumphouse.errors import PumphouseError
 from pumphouse.external import commands, connect
 from pumphouse.external.commands import Command, ConnectorRecord
 from pumphouse.external.connect import Action, Plan
 from pumphouse.external.registry import parse_record
 from pumphouse.external.specs import ConnectorSpec
-from pumphouse.keys import CONNECTOR
 from pumphouse.polling import attempts
 
 T = TypeVar("T")

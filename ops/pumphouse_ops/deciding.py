@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from pumphouse.cluster import Cluster
-from pumphouse.status import PipelineStatus
+from pumphouse.monitoring.status import PipelineStatus
 from pumphouse_workers import decision_stores
 from pumphouse_workers.decision_stores import SOURCE, DecisionStores
 

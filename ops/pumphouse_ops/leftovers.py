@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from pumphouse.cluster import Cluster
+from pumphouse.config.pipeline_file import File
 from pumphouse.external.registry import by_service
-from pumphouse.pipeline_file import File
 
 
 def match_files(cluster: Cluster, file: File) -> Iterator[str]:

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from pumphouse import waiting
 from pumphouse.cluster import Cluster
 from pumphouse.errors import BadInput
+from pumphouse.monitoring import wait
+from pumphouse.monitoring.status import PipelineStatus
 from pumphouse.names import ColumnPattern
 from pumphouse.progress import BackfillOrder, Order, Resend
-from pumphouse.status import PipelineStatus
 from pumphouse_ops import ordering, records
 from pumphouse_ops.failed_calls import FailedCalls
 from pumphouse_workers import connectors
@@ -74,7 +74,7 @@ class Held:
             self._change([Resend(tuple(each.id for each in self.letters))], discard=False)
         else:
             self._change(self._rereads, discard=True)
-        waiting.wait(self.cluster.admin, self.name, timeout_seconds)
+        wait.wait(self.cluster.admin, self.name, timeout_seconds)
         rows = {(each.table, key) for each in self.letters for key in each.keys or [()]}
         return [e for e in self.every() if any((e.table, key) in rows for key in e.keys or [()])]
 

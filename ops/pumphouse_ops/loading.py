@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from pumphouse import pipeline_file
+from pumphouse.config import pipeline_file
+from pumphouse.config.pipeline_file import File
 from pumphouse.errors import BadInput, Blocked
 from pumphouse.external.registry import check_owners
 from pumphouse.external.specs import RuntimeSpec
-from pumphouse.pipeline_file import File
 from pumphouse.secrets import Secrets
 from pumphouse.specs import Spec
 from pumphouse_workers import connectors

@@ -4,7 +4,7 @@ import json
 import logging
 from datetime import UTC, datetime
 
-from pumphouse.passwords import hide_passwords
+from pumphouse.config.passwords import hide_passwords
 
 #: What steers a terminal, ends a line, or changes the order in which text is shown.
 UNPRINTABLE = (

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pumphouse.admin import Admin
 from pumphouse.cluster import Cluster
 from pumphouse.errors import BadInput, suggest
+from pumphouse.monitoring.status import PipelineStatus
 from pumphouse.names import TablePattern
 from pumphouse.positions import Mark
 from pumphouse.progress import BackfillOrder, Order
 from pumphouse.schema import SchemaPlan
-from pumphouse.status import PipelineStatus
 from pumphouse.tables import Table
 from pumphouse_ops import applying, checking, records, steering
 from pumphouse_workers import connectors, decision_stores

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 
 from pumphouse.admin import Admin
 from pumphouse.cluster import Cluster
+from pumphouse.coordination.keys import HOME, Partition
 from pumphouse.errors import BadInput, PumphouseError, suggest
-from pumphouse.keys import HOME, Partition
+from pumphouse.monitoring.status import PartitionStatus, WorkerStatus
 from pumphouse.polling import attempts
-from pumphouse.status import PartitionStatus, WorkerStatus
 from pumphouse_ops import steering
 
 _ANSWER_SECONDS = 5

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pumphouse.admin import Admin
 from pumphouse.cluster import Cluster
 from pumphouse.errors import BadInput
+from pumphouse.monitoring.status import PipelineStatus
 from pumphouse.progress import Order
 from pumphouse.schema import LoggedChange
 from pumphouse.secrets import Secrets
 from pumphouse.specs import PipelineSpec, SinkSpec
-from pumphouse.status import PipelineStatus
 from pumphouse_workers import connectors
 from pumphouse_workers.protocols import Records
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from pumphouse.cluster import Cluster
+from pumphouse.coordination.keys import Partition
 from pumphouse.errors import BadInput, Blocked, PumphouseError, Transient
-from pumphouse.keys import Partition
-from pumphouse.status import PipelineStatus
+from pumphouse.monitoring.status import PipelineStatus
 from pumphouse_ops import deciding, records
 from pumphouse_workers import connectors, decision_stores
 

@@ -8,9 +8,9 @@ from typing import NoReturn
 
 from pumphouse.admin import Admin
 from pumphouse.cluster import Cluster
+from pumphouse.coordination.keys import RUNTIME
 from pumphouse.errors import BadInput, PumphouseError
 from pumphouse.external.registry import by_service
-from pumphouse.keys import RUNTIME
 from pumphouse.secrets import Secrets
 from pumphouse.specs import PipelineSpec
 from pumphouse_ops import applying, checking, loading

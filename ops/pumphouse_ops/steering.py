@@ -7,10 +7,10 @@ from fnmatch import fnmatchcase
 from operator import attrgetter
 
 from pumphouse.admin import CLUSTER, Admin
+from pumphouse.coordination.keys import shown
 from pumphouse.errors import BadInput, PumphouseError, suggest
-from pumphouse.keys import shown
+from pumphouse.monitoring.status import HistoryEvent, PartitionStatus, PipelineStatus
 from pumphouse.polling import attempts
-from pumphouse.status import HistoryEvent, PartitionStatus, PipelineStatus
 
 _PATIENCE_SECONDS = 60
 

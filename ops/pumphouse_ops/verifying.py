@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from pumphouse import jobs, waiting
 from pumphouse.cluster import Cluster
+from pumphouse.coordination import jobs
 from pumphouse.errors import PumphouseError
+from pumphouse.monitoring import wait
+from pumphouse.monitoring.status import PipelineStatus
 from pumphouse.progress import BackfillOrder
-from pumphouse.status import PipelineStatus
 from pumphouse.tables import Table
 from pumphouse_ops import checking, ordering, records
 from pumphouse_workers import comparison, connectors
@@ -42,7 +43,7 @@ class Verifier:
             if partition.state in ("paused", "frozen"):
                 cause = f"{partition.id} is {partition.state}, so its sink cannot be compared."
                 raise PumphouseError("not_running", cause, "Let it run first.")
-        waiting.wait(self._cluster.admin, self._pipeline.name, timeout_seconds)
+        wait.wait(self._cluster.admin, self._pipeline.name, timeout_seconds)
 
     def targets(self, written: Sequence[str], only_sink: str | None) -> list[Result]:
         """Masked columns are left out. What cannot be compared at all is noted in `skipped`."""

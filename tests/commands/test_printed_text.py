@@ -7,7 +7,8 @@ import tomli_w
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pumphouse import BadInput, Transient, pipeline_file
+from pumphouse import BadInput, Transient
+from pumphouse.config import pipeline_file
 from pumphouse.secrets import redact
 
 SECRET = "hunter2"

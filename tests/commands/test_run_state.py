@@ -10,7 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from pumphouse import Cluster, waiting
+from pumphouse import Cluster
+from pumphouse.monitoring import wait
 from pumphouse_ops.local.embedded_redis import default_state_folder
 from tests.functions.conftest import Bench
 from tests.support.rig import eventually
@@ -36,7 +37,7 @@ class Run:
 
     def wait(self, pipeline="shop"):
         with Cluster(self.url, self._rig.namespace) as cluster:
-            waiting.wait(cluster.admin, pipeline, 60)
+            wait.wait(cluster.admin, pipeline, 60)
 
     def end(self, number=signal.SIGINT):
         """Returns the processes that it had started."""

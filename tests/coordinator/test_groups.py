@@ -2,8 +2,9 @@
 
 import pytest
 
-from pumphouse import Cluster, Frozen, Moved, PipelineSpec, PumphouseError, Transient, relocation
-from pumphouse.topology import Place
+from pumphouse import Cluster, Frozen, Moved, PipelineSpec, PumphouseError, Transient
+from pumphouse.coordination import relocation
+from pumphouse.coordination.topology import Place
 from pumphouse_ops.local.servers import Redis
 from tests.support.samples import at, batch
 

@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from pumphouse import health
-from pumphouse.describing import pipeline_status
+from pumphouse.monitoring import health
+from pumphouse.monitoring.status import OwnerStatus
+from pumphouse.monitoring.status_builder import pipeline_status
 from pumphouse.secrets import redact_message
-from pumphouse.status import OwnerStatus
 from pumphouse_workers.capture_lag import CaptureLag
 
 NOW_MS = 10**9

@@ -8,8 +8,8 @@ from pumphouse import Cluster
 from pumphouse.changes import Batch
 from pumphouse.external.runtimes import Report
 from pumphouse.external.specs import RuntimeSpec
+from pumphouse.monitoring.status import WorkerStatus
 from pumphouse.progress import SinkReport
-from pumphouse.status import WorkerStatus
 from pumphouse_ops.local.servers import Redis
 from tests.support.rig import eventually
 from tests.support.samples import at

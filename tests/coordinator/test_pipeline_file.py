@@ -1,6 +1,7 @@
 import pytest
 
-from pumphouse import BadInput, Blocked, pipeline_file
+from pumphouse import BadInput, Blocked
+from pumphouse.config import pipeline_file
 from pumphouse.names import ColumnPattern, TablePattern
 from pumphouse.secrets import Secrets, redact
 from pumphouse.tables import Table

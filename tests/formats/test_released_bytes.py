@@ -9,9 +9,9 @@ import pytest
 
 from pumphouse import Blocked
 from pumphouse.changes import Batch
+from pumphouse.coordination.outbox import REPORT
 from pumphouse.formats import JsonCodec, stored
 from pumphouse.functions.calls import Call
-from pumphouse.outbox import REPORT
 from pumphouse.progress import ORDER, TABLE_STATE
 from pumphouse.tables import decode_table
 from pumphouse_workers.events.event import Event

@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 import redis
 
-from pumphouse import Batch, Blocked, Cluster, Token, flat_books
+from pumphouse import Batch, Blocked, Cluster, Token
+from pumphouse.formats import checkpoint_codec
 from pumphouse.specs import SinkSpec
 from pumphouse_ops import records
 from pumphouse_ops.local.servers import Redis
@@ -101,13 +102,13 @@ def test_each_sinks_checkpoint_opens(rig, streams):
         (streams, f"pumphouse-sink:{PIPELINE_ID}:stream"),
         (rig.redis, "released:v1:home:{shop}:books:delivery/hook"),
     ):
-        fields = flat_books.decoded(server.command("HGETALL", key))
-        assert flat_books.checkpoint(fields).position == AFTER_THE_INSERT
-        assert_has_the_table_and_the_order(flat_books.checkpoint(fields))
+        fields = checkpoint_codec.decoded(server.command("HGETALL", key))
+        assert checkpoint_codec.checkpoint(fields).position == AFTER_THE_INSERT
+        assert_has_the_table_and_the_order(checkpoint_codec.checkpoint(fields))
         with pytest.raises(Blocked, match="the key 'later:'"):
-            flat_books.checkpoint(fields | {"later:1": "{}"})
+            checkpoint_codec.checkpoint(fields | {"later:1": "{}"})
         with pytest.raises(Blocked, match="format version 99"):
-            flat_books.checkpoint(fields | {"format": "99"})
+            checkpoint_codec.checkpoint(fields | {"format": "99"})
 
 
 def test_its_pending_call_runs(rig):

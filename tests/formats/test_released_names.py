@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from pumphouse import keys, positions, schema
+from pumphouse import positions, schema
+from pumphouse.coordination import keys
 from pumphouse.external import connect, runtimes
 from pumphouse.external.specs import ConnectorSpec
 from pumphouse.functions.calls import time_mark

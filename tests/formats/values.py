@@ -11,6 +11,7 @@ from pumphouse.external import commands, connect, runtimes
 from pumphouse.external.specs import ConnectorSpec, RuntimeSpec
 from pumphouse.fencing import Token
 from pumphouse.functions.calls import Call, Queue
+from pumphouse.monitoring.status import OwnerStatus
 from pumphouse.progress import (
     Approval,
     BackfillOrder,
@@ -22,7 +23,6 @@ from pumphouse.progress import (
 )
 from pumphouse.schema import LoggedChange, SchemaChange, SchemaPlan
 from pumphouse.specs import PipelineSpec
-from pumphouse.status import OwnerStatus
 from pumphouse.tables import (
     Catalog,
     CatalogEntry,

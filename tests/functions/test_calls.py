@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from pumphouse import BadInput, CallFailed, PumphouseError, function, jobs
+from pumphouse import BadInput, CallFailed, PumphouseError, function
+from pumphouse.coordination import jobs
 from pumphouse_ops.local.servers import Redis
 from tests.functions.conftest import Bench
 from tests.support.rig import ROOT, eventually

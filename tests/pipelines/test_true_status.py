@@ -1,6 +1,6 @@
 """A figure that cannot be measured is unknown, and a sink that stands still is never ready."""
 
-from pumphouse import overview
+from pumphouse.monitoring import overview
 from pumphouse_ops.local.servers import Postgres, Redis
 from tests.support.rig import SERVER_SETTINGS, eventually
 

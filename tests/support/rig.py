@@ -12,7 +12,8 @@ from pathlib import Path
 import psycopg
 import tomli_w
 
-from pumphouse import Cluster, waiting
+from pumphouse import Cluster
+from pumphouse.monitoring import wait
 from pumphouse_ops import steering
 from pumphouse_workers.postgres.connection import connect
 from tests.support.forked import Forked
@@ -228,7 +229,7 @@ class Rig:
         return eventually(lambda: (now := self.partition(partition_id)).state in states and now)
 
     def wait(self, name="shop", seconds=90):
-        waiting.wait(self.admin, name, seconds)
+        wait.wait(self.admin, name, seconds)
 
     @contextmanager
     def capture_behind(self):

@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from pumphouse.external.runtimes import Report
 from pumphouse.external.specs import ConnectorSpec, RuntimeSpec
-from pumphouse.status import OwnerStatus
+from pumphouse.monitoring.status import OwnerStatus
 from pumphouse_ops.local.servers import Redis
 from tests.support.programs import program
 from tests.web.conftest import READ_TOKEN, TOKEN

@@ -4,7 +4,7 @@ import pytest
 
 from pumphouse.changes import Batch, Chunk
 from pumphouse.column_types import holds
-from pumphouse.outbox import Entry, OutboxState
+from pumphouse.coordination.outbox import Entry, OutboxState
 from pumphouse.progress import Checkpoint, Copy, SinkReport
 from pumphouse_workers.chain import Verdict, judge
 from pumphouse_workers.copy_plan import CopyPlan

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from pumphouse.changes import Batch
+from pumphouse.coordination.outbox import StagedBatch
 from pumphouse.errors import Blocked, OutboxBroken, PumphouseError, Transient
-from pumphouse.outbox import StagedBatch
+from pumphouse.monitoring.status import OwnerStatus
 from pumphouse.positions import Mark, Position
 from pumphouse.session import Claim, Session
-from pumphouse.status import OwnerStatus
 from pumphouse.tables import Catalog
 from pumphouse_workers import garbage
 from pumphouse_workers.capture_lag import CaptureLag

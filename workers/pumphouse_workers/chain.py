@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 
-from pumphouse.outbox import Entry
+from pumphouse.coordination.outbox import Entry
 from pumphouse.positions import Position
 
 

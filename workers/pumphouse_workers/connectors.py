@@ -4,8 +4,8 @@ from functools import cache
 from importlib.metadata import EntryPoints, entry_points
 from typing import Any
 
+from pumphouse.config.pipeline_file import check_options
 from pumphouse.errors import Blocked, suggest
-from pumphouse.pipeline_file import check_options
 from pumphouse.secrets import Secrets
 from pumphouse.specs import EndpointSpec, SinkSpec, SourceSpec, Spec
 from pumphouse_workers.protocols import SinkConnector, SourceConnector

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from pumphouse.changes import Batch
-from pumphouse.outbox import OutboxState
+from pumphouse.coordination.outbox import OutboxState
 from pumphouse.positions import Position
 from pumphouse.progress import Copy
 from pumphouse.tables import Catalog

@@ -8,13 +8,13 @@ from weakref import WeakSet
 
 from pumphouse import positions
 from pumphouse.changes import Batch, Chunk
+from pumphouse.coordination.outbox import Entry
 from pumphouse.errors import Blocked
-from pumphouse.outbox import Entry
+from pumphouse.monitoring.status import OwnerStatus
 from pumphouse.positions import Mark, Position
 from pumphouse.progress import LostCheckpoint, SinkReport
 from pumphouse.session import Session
 from pumphouse.specs import SinkSpec
-from pumphouse.status import OwnerStatus
 from pumphouse.tables import Table
 from pumphouse_workers import garbage, relaying
 from pumphouse_workers.chain import Verdict, judge

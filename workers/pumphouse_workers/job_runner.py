@@ -9,10 +9,10 @@ import sys
 from collections.abc import Mapping
 from functools import partial
 
-from pumphouse import jobs
 from pumphouse.cluster import Cluster
+from pumphouse.coordination import jobs
+from pumphouse.coordination.group import Group
 from pumphouse.errors import PumphouseError
-from pumphouse.group import Group
 from pumphouse_workers import comparison, parent
 from pumphouse_workers.connect import sending
 

@@ -10,12 +10,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
+from pumphouse.coordination.group import Group, Holding
+from pumphouse.coordination.keys import HOME
+from pumphouse.coordination.presence import Presence
 from pumphouse.errors import BadInput, PumphouseError
-from pumphouse.group import Group, Holding
-from pumphouse.keys import HOME
-from pumphouse.presence import Presence
+from pumphouse.monitoring.status import WorkerStatus
 from pumphouse.session import renew_all
-from pumphouse.status import WorkerStatus
 from pumphouse_workers.balance import assign
 from pumphouse_workers.reachability import Reachability
 from pumphouse_workers.settings import Equipment

@@ -4,10 +4,10 @@ import time
 
 from pumphouse.errors import Transient
 from pumphouse.functions.queues import Queues
+from pumphouse.monitoring.status import OwnerStatus
 from pumphouse.positions import Position
 from pumphouse.progress import Bookkeeping, Checkpoint
 from pumphouse.session import Session
-from pumphouse.status import OwnerStatus
 from pumphouse_workers.protocols import Ownership
 from pumphouse_workers.pulse import Pulse
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from pumphouse.monitoring.status import OwnerStatus
 from pumphouse.session import Session
-from pumphouse.status import OwnerStatus
 
 
 def log_of(session: Session) -> logging.LoggerAdapter[logging.Logger]:

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 
+from pumphouse.coordination.group import Group, Holding
+from pumphouse.coordination.keys import Partition
 from pumphouse.errors import PumphouseError
-from pumphouse.group import Group, Holding
-from pumphouse.keys import Partition
 from pumphouse.specs import PipelineSpec
 from pumphouse_workers import connectors
 from pumphouse_workers.settings import WorkerSettings

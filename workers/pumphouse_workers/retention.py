@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from pumphouse.errors import Blocked, Transient
-from pumphouse.status import OwnerStatus
+from pumphouse.monitoring.status import OwnerStatus
 from pumphouse_workers.protocols import Retention
 
 _SAMPLES = 60

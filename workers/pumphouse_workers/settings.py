@@ -6,10 +6,10 @@ import socket
 from dataclasses import dataclass, field
 
 from pumphouse.admin import Admin
+from pumphouse.coordination.keys import check_name
+from pumphouse.coordination.presence import DEFAULT_LEASE_SECONDS
 from pumphouse.external.registry import Registry
 from pumphouse.functions.queues import Queues
-from pumphouse.keys import check_name
-from pumphouse.presence import DEFAULT_LEASE_SECONDS
 from pumphouse.secrets import Secrets
 from pumphouse_workers.functions.pool import Pool
 

@@ -9,15 +9,15 @@ from functools import partial
 
 from tenacity import RetryCallState, Retrying, retry_if_exception_type
 
+from pumphouse.coordination.group import Group
+from pumphouse.coordination.keys import CONNECTOR, Partition
+from pumphouse.coordination.presence import Presence
 from pumphouse.errors import Blocked, PumphouseError, Transient
 from pumphouse.fencing import Outbid
 from pumphouse.functions.queues import parse_queue
-from pumphouse.group import Group
-from pumphouse.keys import CONNECTOR, Partition
-from pumphouse.presence import Presence
+from pumphouse.monitoring.status import OwnerStatus, State
 from pumphouse.schema import AwaitingApproval
 from pumphouse.session import Claim, Session
-from pumphouse.status import OwnerStatus, State
 from pumphouse_workers import connectors, decision_stores
 from pumphouse_workers.capture import Capture
 from pumphouse_workers.connect.pump import watch

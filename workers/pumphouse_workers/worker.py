@@ -11,12 +11,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from pumphouse import __version__, relocation
+from pumphouse import __version__
 from pumphouse.cluster import Cluster
+from pumphouse.coordination import relocation
+from pumphouse.coordination.group import Group
+from pumphouse.coordination.keys import HOME
 from pumphouse.errors import PumphouseError, Transient
-from pumphouse.group import Group
-from pumphouse.keys import HOME
-from pumphouse.status import WorkerStatus
+from pumphouse.monitoring.status import WorkerStatus
 from pumphouse_workers.functions.pool import Pool
 from pumphouse_workers.job_runner import JobRunner
 from pumphouse_workers.member import Member

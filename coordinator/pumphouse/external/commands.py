@@ -14,7 +14,7 @@ from pumphouse.errors import PumphouseError
 from pumphouse.external import connect
 from pumphouse.external.connect import Action, Plan, Seen
 from pumphouse.external.specs import ConnectorSpec
-from pumphouse.health import Cause, Health
+from pumphouse.monitoring.health import Cause, Health
 
 State: TypeAlias = Literal[
     "awaiting_approval", "queued", "sending", "sent", "done", "failed", "dropped"

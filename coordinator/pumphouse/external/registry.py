@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from pumphouse.admin import Admin
+from pumphouse.coordination.group import Group
+from pumphouse.coordination.keys import CONNECTOR, RUNTIME, Partition, check_name, own_id
 from pumphouse.errors import (
     BadInput,
     Moved,
@@ -20,11 +22,9 @@ from pumphouse.external.commands import ConnectorRecord
 from pumphouse.external.runtimes import Report, RuntimeRecord
 from pumphouse.external.specs import ConnectorSpec, RuntimeSpec
 from pumphouse.formats import JsonCodec, stored
-from pumphouse.group import Group
-from pumphouse.keys import CONNECTOR, RUNTIME, Partition, check_name, own_id
+from pumphouse.monitoring.status import PipelineStatus
 from pumphouse.secrets import redact
 from pumphouse.session import Session
-from pumphouse.status import PipelineStatus
 
 R = TypeVar("R", bound=BaseModel)
 T = TypeVar("T")

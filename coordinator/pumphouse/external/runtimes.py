@@ -9,7 +9,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, field_validato
 
 from pumphouse.errors import PumphouseError
 from pumphouse.external.specs import Label, RuntimeSpec
-from pumphouse.health import LAGGING_SECONDS, Cause, Health
+from pumphouse.monitoring.health import LAGGING_SECONDS, Cause, Health
 from pumphouse.secrets import redact_message
 
 Coverage: TypeAlias = Literal["not-bound", "unreported", "partially-reported", "fully-reported"]

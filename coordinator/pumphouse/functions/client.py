@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Generic, NoReturn, TypeVar
 
+from pumphouse.coordination.keys import shown
 from pumphouse.errors import BadInput, PumphouseError, Transient
 from pumphouse.functions.calls import MAX_DEAD_CALLS, MAX_VALUE_BYTES, Call, Queue, State
 from pumphouse.functions.queues import Queues
-from pumphouse.keys import shown
 from pumphouse.polling import attempts
 
 R = TypeVar("R")

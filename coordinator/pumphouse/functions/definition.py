@@ -27,11 +27,11 @@ from typing import (
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, create_model
 
 from pumphouse.cluster import Cluster
+from pumphouse.coordination.keys import check_service_name
 from pumphouse.errors import BadInput
 from pumphouse.functions import encoding
 from pumphouse.functions.calls import MAX_PENDING_CALLS
 from pumphouse.functions.client import Caller, Submitted
-from pumphouse.keys import check_service_name
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from importlib.metadata import entry_points
 
+from pumphouse.coordination.group import Group
+from pumphouse.coordination.keys import Partition, shown
 from pumphouse.errors import BadInput, Transient, suggest
 from pumphouse.formats import JsonCodec
 from pumphouse.formats.stored import QUEUE
 from pumphouse.functions.calls import SHARDS, CallStore, Queue
 from pumphouse.functions.redis_store import RedisCallStore
-from pumphouse.group import Group
-from pumphouse.keys import Partition, shown
 from pumphouse.polling import attempts
 from pumphouse.secrets import Secrets
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import msgpack
 
+from pumphouse.coordination.group import Group
+from pumphouse.coordination.keys import Partition, own_id
+from pumphouse.coordination.scripts import Reply, refusal
 from pumphouse.errors import Transient
 from pumphouse.fencing import Token
 from pumphouse.functions import calls as limits
 from pumphouse.functions.calls import FAILED, QUEUED, Call, Counts, Queue
-from pumphouse.group import Group
-from pumphouse.keys import Partition, own_id
-from pumphouse.scripts import Reply, refusal
 
 
 class RedisCallStore:

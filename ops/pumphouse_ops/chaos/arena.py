@@ -14,14 +14,14 @@ from pathlib import Path
 
 import psycopg
 
-from pumphouse import pipeline_file
 from pumphouse.cluster import Cluster
+from pumphouse.config import pipeline_file
+from pumphouse.coordination.keys import HOME
 from pumphouse.errors import PumphouseError, Transient
-from pumphouse.keys import HOME
+from pumphouse.monitoring.status import PartitionStatus
 from pumphouse.polling import attempts
 from pumphouse.secrets import Secrets
 from pumphouse.specs import PipelineSpec
-from pumphouse.status import PartitionStatus
 from pumphouse_ops import ownership
 from pumphouse_ops.actions import Operator
 from pumphouse_ops.chaos import outlets, sources

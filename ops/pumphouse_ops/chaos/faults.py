@@ -11,10 +11,10 @@ from contextlib import suppress
 from random import Random
 
 from pumphouse.cluster import Cluster
+from pumphouse.coordination.keys import HOME
+from pumphouse.coordination.presence import DEFAULT_LEASE_SECONDS
 from pumphouse.errors import PumphouseError
-from pumphouse.keys import HOME
-from pumphouse.presence import DEFAULT_LEASE_SECONDS
-from pumphouse.status import PartitionStatus
+from pumphouse.monitoring.status import PartitionStatus
 from pumphouse_ops import ownership
 from pumphouse_ops.chaos.arena import (
     FAR,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
 
-from pumphouse.keys import HOME
+from pumphouse.coordination.keys import HOME
 from pumphouse_ops.chaos import actions, faults
 from pumphouse_ops.chaos.arena import FAR, Arena
 

@@ -8,9 +8,9 @@ from typing import Self
 import psycopg
 from psycopg.rows import dict_row
 
-from pumphouse import overview
 from pumphouse.admin import Admin
 from pumphouse.errors import PumphouseError
+from pumphouse.monitoring import overview
 from pumphouse_ops.chaos.history import SCHEMA, Read, Row, SinkHistory, StatusSample, Write
 from pumphouse_ops.local import bank
 

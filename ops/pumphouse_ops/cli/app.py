@@ -19,11 +19,12 @@ from pydantic_core import to_jsonable_python
 from rich.console import Console
 from rich.text import Text
 
-from pumphouse import __version__, connection
+from pumphouse import __version__
 from pumphouse.admin import Admin
 from pumphouse.cluster import Cluster
+from pumphouse.coordination import connection
+from pumphouse.coordination.keys import DEFAULT_NAMESPACE, check_name
 from pumphouse.errors import BadInput, Blocked, PumphouseError
-from pumphouse.keys import DEFAULT_NAMESPACE, check_name
 from pumphouse.secrets import Secrets, redact_message
 from pumphouse_ops.actions import Operator
 from pumphouse_ops.logs import UNPRINTABLE, printable

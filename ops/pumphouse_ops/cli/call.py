@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
+from pumphouse.coordination.keys import check_service_name
 from pumphouse.errors import BadInput
 from pumphouse.functions.calls import MAX_VALUE_BYTES
 from pumphouse.functions.client import Caller
-from pumphouse.keys import check_service_name
 from pumphouse_ops.cli.app import Json, Shared, command, print_json, print_json_text
 
 #: For a worker that was started a moment ago to register its functions.

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from pumphouse import overview
+from pumphouse.coordination.keys import CONNECTOR
 from pumphouse.errors import BadInput, suggest
 from pumphouse.external.connect import Action, Plan
-from pumphouse.keys import CONNECTOR
+from pumphouse.monitoring import overview
 from pumphouse_ops.actions import check_person
 from pumphouse_ops.cli import status_view, views
 from pumphouse_ops.cli.app import Json, Shared, Yes, app, command, print_json, say

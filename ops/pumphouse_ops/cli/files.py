@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
-from pumphouse import pipeline_file
+from pumphouse.config import pipeline_file
+from pumphouse.config.pipeline_file import File
 from pumphouse.errors import PumphouseError
 from pumphouse.external.registry import by_service
-from pumphouse.pipeline_file import File
 from pumphouse_ops import applying, checking, clearing, loading, steering
 from pumphouse_ops.checking import Problem
 from pumphouse_ops.cli.app import (

@@ -10,10 +10,10 @@ from typing import Annotated
 
 import typer
 
-from pumphouse import jobs
 from pumphouse.cluster import Cluster
+from pumphouse.coordination import jobs
+from pumphouse.coordination.presence import DEFAULT_LEASE_SECONDS
 from pumphouse.errors import BadInput, Blocked, Transient
-from pumphouse.presence import DEFAULT_LEASE_SECONDS
 from pumphouse_ops import leftovers, loading, restoring, supervisor
 from pumphouse_ops.cli.app import Shared, Yes, command, out, say
 from pumphouse_ops.cli.files import Adopt, Files, apply_files

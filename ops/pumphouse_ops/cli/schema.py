@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
+from pumphouse.monitoring.status import PipelineStatus
 from pumphouse.schema import SchemaChange, SchemaPlan, classify
-from pumphouse.status import PipelineStatus
 from pumphouse_ops import ordering, records
 from pumphouse_ops.cli import views
 from pumphouse_ops.cli.app import Json, Shared, Yes, app, command, print_json, say, say_each

@@ -11,8 +11,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from pumphouse.overview import PipelineView, Snapshot
-from pumphouse.status import PartitionStatus
+from pumphouse.monitoring.overview import PipelineView, Snapshot
+from pumphouse.monitoring.status import PartitionStatus
 from pumphouse_ops.cli.app import out
 from pumphouse_ops.cli.views import new_table
 from pumphouse_ops.logs import printable

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from pumphouse import listening
 from pumphouse.changes import Batch
+from pumphouse.coordination import tail as listening
 from pumphouse.errors import BadInput
 from pumphouse.specs import SinkSpec
 from pumphouse_ops import records, steering

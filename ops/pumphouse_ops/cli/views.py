@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from pumphouse.status import GroupStatus, HistoryEvent
+from pumphouse.monitoring.status import GroupStatus, HistoryEvent
 from pumphouse_ops.cli.app import Terminal, out
 
 

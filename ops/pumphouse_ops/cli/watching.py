@@ -9,9 +9,10 @@ from rich.console import RenderableType
 from rich.live import Live
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
 
-from pumphouse import overview, waiting
-from pumphouse.overview import Snapshot
-from pumphouse.status import PipelineStatus
+from pumphouse.monitoring import overview
+from pumphouse.monitoring import wait as waiting
+from pumphouse.monitoring.overview import Snapshot
+from pumphouse.monitoring.status import PipelineStatus
 from pumphouse_ops import steering
 from pumphouse_ops.cli import status_view, views
 from pumphouse_ops.cli.app import Json, Shared, command, err, out, print_json, say

@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from pumphouse.errors import PumphouseError
+from pumphouse.monitoring.status import PipelineStatus
 from pumphouse.positions import Position
 from pumphouse.specs import type_of_scheme
-from pumphouse.status import PipelineStatus
 from pumphouse_ops import records
 from pumphouse_ops.evidence import certification, evolution, gate, observability, recovery
 from pumphouse_ops.evidence.evolution import SchemaPolicy

@@ -7,13 +7,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from pumphouse import overview, positions, waiting
+from pumphouse import positions
 from pumphouse.cluster import Cluster
 from pumphouse.errors import Blocked, PumphouseError, Transient
-from pumphouse.overview import PipelineView
+from pumphouse.monitoring import overview, wait
+from pumphouse.monitoring.overview import PipelineView
+from pumphouse.monitoring.status import OwnerStatus, PipelineStatus
 from pumphouse.polling import attempts
 from pumphouse.positions import Position
-from pumphouse.status import OwnerStatus, PipelineStatus
 from pumphouse_ops import checking, ordering, records, steering
 from pumphouse_ops.evidence import evolution
 from pumphouse_ops.evidence.evolution import Planned
@@ -167,7 +168,7 @@ class Meter:
                 admin, before.partitions, lambda now: bool(now.owner) and now.epoch > epochs[now.id]
             )
             moves = [f"{each.id} went to {each.owner} at epoch {each.epoch}" for each in taken]
-            waiting.wait(admin, self._name, self._timeout_seconds)
+            wait.wait(admin, self._name, self._timeout_seconds)
             after = self._view().checkpoint
         finally:
             replayed = self._pipeline().totals.replayed - before.totals.replayed

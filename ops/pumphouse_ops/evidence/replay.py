@@ -20,7 +20,7 @@ from pumphouse.changes import (
     row_of,
     values_of,
 )
-from pumphouse.outbox import Entry
+from pumphouse.coordination.outbox import Entry
 from pumphouse.tables import Column, Table
 from pumphouse_ops.evidence.inputs import Input, Offset, Word, offset_number
 from pumphouse_workers.chain import Verdict, judge

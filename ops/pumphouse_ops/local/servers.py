@@ -14,7 +14,7 @@ from typing import Any, Self
 import psycopg
 import redis
 
-from pumphouse import connection
+from pumphouse.coordination import connection
 from pumphouse.errors import PumphouseError
 from pumphouse.polling import attempts
 from pumphouse_ops.local import programs

@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TypeVar
 
-from pumphouse import waiting
 from pumphouse.cluster import Cluster
+from pumphouse.coordination.keys import DEFAULT_NAMESPACE
 from pumphouse.errors import PumphouseError
-from pumphouse.keys import DEFAULT_NAMESPACE
+from pumphouse.monitoring import wait
+from pumphouse.monitoring.status import PartitionStatus
 from pumphouse.polling import attempts
 from pumphouse.secrets import Secrets
 from pumphouse.specs import PipelineSpec
-from pumphouse.status import PartitionStatus
 from pumphouse_ops import applying, checking, steering, supervisor
 from pumphouse_ops.local.servers import Postgres, Redis
 
@@ -71,7 +71,7 @@ class LocalCluster:
         return steering.partitions_of(self.admin.pipelines())
 
     def wait(self, name: str, seconds: float = PATIENCE_SECONDS) -> None:
-        waiting.wait(self.admin, name, seconds)
+        wait.wait(self.admin, name, seconds)
 
 
 class Stand(LocalCluster):

@@ -6,10 +6,10 @@ from typing import Any, get_args
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from pumphouse import health
 from pumphouse.errors import PumphouseError
-from pumphouse.overview import Snapshot
-from pumphouse.status import State
+from pumphouse.monitoring import health
+from pumphouse.monitoring.overview import Snapshot
+from pumphouse.monitoring.status import State
 
 #: By name: the path of its field, and its help.
 _OF_PARTITIONS = {

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from fastapi import APIRouter, Depends, Query, Request
 
+from pumphouse.coordination.keys import sink_service_name
 from pumphouse.errors import BadInput
-from pumphouse.health import Health
-from pumphouse.keys import sink_service_name
-from pumphouse.overview import PipelineView, Snapshot, WorkerView
-from pumphouse.status import HistoryEvent, PartitionStatus, State
+from pumphouse.monitoring.health import Health
+from pumphouse.monitoring.overview import PipelineView, Snapshot, WorkerView
+from pumphouse.monitoring.status import HistoryEvent, PartitionStatus, State
 from pumphouse_ops import letters, steering
 from pumphouse_ops.web.access import Role
 from pumphouse_ops.web.watcher import ALL, Sample, Watcher

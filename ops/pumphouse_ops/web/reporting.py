@@ -6,10 +6,10 @@ from typing import Literal
 
 from fastapi import APIRouter, Request
 
+from pumphouse.coordination.keys import RUNTIME
 from pumphouse.errors import BadInput, Blocked
 from pumphouse.external.runtimes import Report
 from pumphouse.external.specs import RuntimeSpec
-from pumphouse.keys import RUNTIME
 from pumphouse_ops.loading import runtime_token
 from pumphouse_ops.web.access import Access, Denied
 from pumphouse_ops.web.reading import Watching

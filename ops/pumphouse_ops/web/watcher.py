@@ -7,10 +7,10 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
-from pumphouse import overview
 from pumphouse.cluster import Cluster
 from pumphouse.errors import PumphouseError
-from pumphouse.overview import PipelineView, Snapshot
+from pumphouse.monitoring import overview
+from pumphouse.monitoring.overview import PipelineView, Snapshot
 
 _FRESH_SECONDS = 0.5
 SAMPLE_SECONDS = 2

@@ -4,14 +4,14 @@ import threading
 import time
 from functools import partial
 
-from pumphouse import jobs
+from pumphouse.coordination import jobs
+from pumphouse.coordination.group import Group
 from pumphouse.external import commands
 from pumphouse.external.commands import ConnectorRecord
 from pumphouse.external.connect import Seen
 from pumphouse.external.specs import ConnectorSpec
-from pumphouse.group import Group
+from pumphouse.monitoring.status import OwnerStatus
 from pumphouse.session import Claim, Session
-from pumphouse.status import OwnerStatus
 from pumphouse_workers.connect import sending
 from pumphouse_workers.connect.client import ConnectClient
 from pumphouse_workers.pulse import Pulse

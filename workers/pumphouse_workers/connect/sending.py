@@ -4,10 +4,10 @@ import time
 from typing import Any
 
 from pumphouse.cluster import Cluster
+from pumphouse.coordination.keys import CONNECTOR
 from pumphouse.external import commands
 from pumphouse.external.commands import ConnectorRecord
 from pumphouse.external.specs import ConnectorSpec
-from pumphouse.keys import CONNECTOR
 from pumphouse_workers.connect.client import ConnectClient
 
 JOB = "connector"

@@ -15,10 +15,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from pumphouse import jobs
+from pumphouse.coordination import jobs
+from pumphouse.coordination.group import Group
 from pumphouse.errors import BadInput, PumphouseError, Transient
 from pumphouse.functions.definition import Settings
-from pumphouse.group import Group
 from pumphouse_workers.functions import runner
 from pumphouse_workers.functions.turn import Turn
 

@@ -17,8 +17,8 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from pumphouse import jobs
 from pumphouse.cluster import Cluster
+from pumphouse.coordination import jobs
 from pumphouse.errors import PumphouseError
 from pumphouse.functions.calls import Call
 from pumphouse.functions.definition import REGISTERED

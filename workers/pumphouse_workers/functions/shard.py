@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from pumphouse.errors import Transient
 from pumphouse.functions.calls import Call, CallStore, Queue, time_mark
+from pumphouse.monitoring.status import OwnerStatus
 from pumphouse.session import Session
-from pumphouse.status import OwnerStatus
 from pumphouse_workers.functions import policy
 from pumphouse_workers.functions.pool import Died, Pool
 from pumphouse_workers.functions.turn import Turn, ready_calls

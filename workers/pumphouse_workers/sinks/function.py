@@ -4,9 +4,9 @@ import time
 from collections.abc import Iterator, Sequence
 
 from pumphouse.changes import Row, key_text
+from pumphouse.coordination.keys import check_service_name, sink_service_name
 from pumphouse.errors import BadInput, Blocked, RowRefused, Transient
 from pumphouse.functions.calls import MAX_PENDING_CALLS, MAX_READ_BYTES, Call, Counts, Queue, afresh
-from pumphouse.keys import check_service_name, sink_service_name
 from pumphouse.secrets import Secrets
 from pumphouse.specs import DEFAULT_TARGET, SinkSpec, Spec
 from pumphouse.tables import Table

@@ -9,9 +9,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from pumphouse import flat_books
 from pumphouse.fencing import Outbid, Token
-from pumphouse.formats import Format, JsonCodec
+from pumphouse.formats import Format, JsonCodec, checkpoint_codec
 from pumphouse.positions import Position
 from pumphouse.progress import Bookkeeping, Checkpoint, Order
 from pumphouse.schema import AppliedChange, LoggedChange
@@ -107,7 +106,7 @@ class Shelf:
 
     def follows(self, source: str) -> bool:
         state = STATE.validate_json(self.read("state").get("state", "{}"))
-        table = flat_books.checkpoint(state.tables).tables.get(source)
+        table = checkpoint_codec.checkpoint(state.tables).tables.get(source)
         return table is not None and table.status != "retired"
 
     @property
@@ -115,10 +114,10 @@ class Shelf:
         return self
 
     def place_orders(self, orders: Sequence[Order]) -> None:
-        self.write(flat_books.order_fields(orders))
+        self.write(checkpoint_codec.order_fields(orders))
 
     def schema_log(self) -> list[LoggedChange]:
-        return flat_books.schema_log(
+        return checkpoint_codec.schema_log(
             {name: each.decode() for name, each in self.read("change:").items()}
         )
 
@@ -183,7 +182,7 @@ class ClickHouseBooks:
         self._save({}, whole=True)
         self._shelf.write(dict.fromkeys(finished, ""))
         orders = {name: each for name, each in fields.items() if name not in finished}
-        checkpoint = flat_books.checkpoint(state.tables | orders)
+        checkpoint = checkpoint_codec.checkpoint(state.tables | orders)
         checkpoint.position, checkpoint.resume = self._head.position, self._head.resume
         return checkpoint
 
@@ -194,7 +193,7 @@ class ClickHouseBooks:
 
     def advance(self, position: Position, bookkeeping: Bookkeeping) -> None:
         self.check_owner()
-        fields, finished = flat_books.changed_fields(position, bookkeeping)
+        fields, finished = checkpoint_codec.changed_fields(position, bookkeeping)
         self.state.tables |= {n: each for n, each in fields.items() if n.startswith("table:")}
         self.state.finished_orders += finished
         self._head.position, self._head.resume = position, bookkeeping.resume
@@ -204,7 +203,7 @@ class ClickHouseBooks:
         """Adds to the history at once, for a change that a replay would not see again."""
         self.check_owner()
         change = applied.change
-        fields, _ = flat_books.changed_fields(
+        fields, _ = checkpoint_codec.changed_fields(
             change.position, Bookkeeping(schema_changes=[applied])
         )
         logged = {f"{n}:{change.id}": each for n, each in fields.items() if n.startswith("change:")}

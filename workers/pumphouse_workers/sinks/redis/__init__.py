@@ -9,9 +9,10 @@ from typing import Any
 import redis
 from pydantic import Field
 
-from pumphouse import connection, flat_books
+from pumphouse.coordination import connection
 from pumphouse.decisions import DECISIONS, Decisions
 from pumphouse.errors import BadInput, Blocked
+from pumphouse.formats import checkpoint_codec
 from pumphouse.progress import Order
 from pumphouse.schema import LoggedChange
 from pumphouse.secrets import Secrets, redact
@@ -126,11 +127,11 @@ class _Records:
         self._key = books_key(pipeline_id, sink)
 
     def place_orders(self, orders: Sequence[Order]) -> None:
-        fields: Any = flat_books.order_fields(orders)
+        fields: Any = checkpoint_codec.order_fields(orders)
         call(lambda: self._client.hset(self._key, mapping=fields))
 
     def schema_log(self) -> list[LoggedChange]:
-        return flat_books.schema_log(read_fields(self._client, self._key))
+        return checkpoint_codec.schema_log(read_fields(self._client, self._key))
 
     def forget(self) -> None:
         call(lambda: self._client.delete(self._key))

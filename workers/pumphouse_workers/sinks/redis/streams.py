@@ -9,9 +9,11 @@ from typing import Any, TypeVar
 import msgpack
 import redis
 
-from pumphouse import connection, flat_books, positions
+from pumphouse import positions
+from pumphouse.coordination import connection
 from pumphouse.errors import Blocked, Transient
 from pumphouse.fencing import Outbid, Token
+from pumphouse.formats import checkpoint_codec
 from pumphouse.positions import Position
 from pumphouse.progress import Bookkeeping, Checkpoint
 from pumphouse.tables import Table
@@ -41,12 +43,12 @@ def books_key(pipeline_id: str, sink: str) -> str:
     return f"pumphouse-sink:{pipeline_id}:{sink}"
 
 
-def read_fields(client: redis.Redis, key: str | bytes) -> flat_books.Fields:
+def read_fields(client: redis.Redis, key: str | bytes) -> checkpoint_codec.Fields:
     fields: Any = call(partial(client.hgetall, key))
-    return flat_books.decoded(fields)
+    return checkpoint_codec.decoded(fields)
 
 
-def token_of(fields: flat_books.Fields) -> Token | None:
+def token_of(fields: checkpoint_codec.Fields) -> Token | None:
     return Token(*json.loads(fields["token"])) if "token" in fields else None
 
 
@@ -81,7 +83,7 @@ class Streams(Transport):
 
     def fence(self) -> Checkpoint:
         fields, token = read_fields(self._client, self._key), self._ownership.token
-        checkpoint, stored = flat_books.checkpoint(fields), token_of(fields)
+        checkpoint, stored = checkpoint_codec.checkpoint(fields), token_of(fields)
         if stored and not token.may_replace(stored):
             raise Outbid(stored)
         self._ownership.confirm()
@@ -92,7 +94,7 @@ class Streams(Transport):
 
     def advance(self, position: Position, bookkeeping: Bookkeeping) -> None:
         held, self._held = self._held, []
-        self._run(held, *flat_books.changed_fields(position, bookkeeping))
+        self._run(held, *checkpoint_codec.changed_fields(position, bookkeeping))
 
     def encode(self, event: Event) -> list[Message]:
         if event.position <= self._seen["appended"] and not positions.is_boundary(event.position):

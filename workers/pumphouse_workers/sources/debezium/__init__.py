@@ -8,7 +8,8 @@ from typing import Any
 
 from pydantic import Field
 
-from pumphouse import connection, positions
+from pumphouse import positions
+from pumphouse.coordination import connection
 from pumphouse.errors import BadInput, Blocked, suggest
 from pumphouse.positions import Mark, Position
 from pumphouse.secrets import Secrets, redact

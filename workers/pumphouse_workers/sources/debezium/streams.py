@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from pumphouse import connection
+from pumphouse.coordination import connection
 from pumphouse.errors import Transient
 from pumphouse.secrets import redact
 from pumphouse_workers.relaying import Lane

@@ -7,9 +7,9 @@ from typing import Annotated, Literal, TypeAlias
 
 from pydantic import BeforeValidator
 
+from pumphouse.coordination.keys import RUNTIME
 from pumphouse.errors import PumphouseError
 from pumphouse.formats import JsonCodec, stored
-from pumphouse.keys import RUNTIME
 from pumphouse.positions import Position
 from pumphouse.progress import SinkReport
 from pumphouse.schema import SchemaPlan

@@ -9,9 +9,9 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from pumphouse import connection
+from pumphouse.coordination import connection
+from pumphouse.coordination.group import Group
 from pumphouse.errors import PumphouseError, Transient
-from pumphouse.group import Group
 
 SHARED_QUEUE = "jobs"
 _JOBS_PER_WORKER = 3

@@ -12,10 +12,10 @@ from typing import TypeVar
 
 import redis
 
-from pumphouse import connection
+from pumphouse.coordination import connection
+from pumphouse.coordination.group import Group, Resident
+from pumphouse.coordination.keys import HOME, KEY_FORMAT, Keys, check_name, is_service, shown
 from pumphouse.errors import BadInput, PumphouseError, Transient, suggest
-from pumphouse.group import Group, Resident
-from pumphouse.keys import HOME, KEY_FORMAT, Keys, check_name, is_service, shown
 from pumphouse.secrets import Secrets
 
 # Stays in the list, so that a worker that remembers the group does not put it back.

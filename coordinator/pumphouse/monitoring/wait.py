@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from pumphouse.admin import Admin
 from pumphouse.errors import BadInput, PumphouseError, Transient
+from pumphouse.monitoring.status import PipelineStatus
 from pumphouse.polling import attempts
-from pumphouse.status import PipelineStatus
 
 _FIRST_POLL_SECONDS = 0.01
 _MAX_POLL_SECONDS = 0.1

@@ -6,10 +6,10 @@ Every step is conditional on the placement and can be repeated, so anybody may f
 from collections.abc import Mapping
 from contextlib import suppress
 
+from pumphouse.coordination.group import Group, Resident
+from pumphouse.coordination.scripts import Reply
+from pumphouse.coordination.topology import Place, Topology
 from pumphouse.errors import BadInput, PumphouseError
-from pumphouse.group import Group, Resident
-from pumphouse.scripts import Reply
-from pumphouse.topology import Place, Topology
 
 
 def move(topology: Topology, pipeline: str, target: Group) -> None:

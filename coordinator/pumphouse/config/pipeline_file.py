@@ -12,8 +12,8 @@ import tomli_w
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from pumphouse.config.export import URL_KEYS, Placeholders
 from pumphouse.errors import BadInput, Blocked, suggest
-from pumphouse.exporting import URL_KEYS, Placeholders
 from pumphouse.external.specs import ConnectorSpec, RuntimeSpec
 from pumphouse.secrets import fill_inline
 from pumphouse.specs import EndpointSpec, PipelineName, PipelineSpec, Spec

@@ -6,8 +6,8 @@ Text is shown only where its key is known to be harmless, since any other might 
 import re
 from typing import Any
 
+from pumphouse.config.passwords import SECRET_NAME, hide_likely_passwords
 from pumphouse.external.connect import is_public_key
-from pumphouse.passwords import SECRET_NAME, hide_likely_passwords
 from pumphouse.secrets import PLACEHOLDER, has_public_path, inline_placeholder
 from pumphouse.specs import SinkSpec, SourceSpec
 

@@ -10,9 +10,9 @@ from typing import Any
 import redis
 from redis.exceptions import NoScriptError
 
-from pumphouse import connection
+from pumphouse.coordination import connection
+from pumphouse.coordination.keys import Keys
 from pumphouse.errors import Frozen, Moved, Refused
-from pumphouse.keys import Keys
 
 Reply = dict[str, Any]
 
@@ -20,7 +20,7 @@ Reply = dict[str, Any]
 @cache
 def _load(name: str) -> tuple[str, str]:
     """A script's digest and text, with the shared functions put in after its first line."""
-    folder = files("pumphouse") / "lua"
+    folder = files(__package__) / "lua"
     shebang, _, body = (folder / f"{name}.lua").read_text("utf-8").partition("\n")
     text = "\n".join((shebang, (folder / "_shared.lua").read_text("utf-8"), body))
     return hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest(), text

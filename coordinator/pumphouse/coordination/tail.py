@@ -10,10 +10,10 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
-from pumphouse import connection
 from pumphouse.changes import Batch
+from pumphouse.coordination import connection
+from pumphouse.coordination.topology import Topology
 from pumphouse.errors import Transient
-from pumphouse.topology import Topology
 
 _LOOK_SECONDS = 1.0
 

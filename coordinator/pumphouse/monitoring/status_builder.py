@@ -6,12 +6,11 @@ A figure that cannot be measured now becomes None here, so no view can show an o
 from dataclasses import replace
 from datetime import UTC, datetime
 
+from pumphouse.coordination.keys import Partition
+from pumphouse.coordination.outbox import REPORT
+from pumphouse.coordination.scripts import Reply
 from pumphouse.errors import PumphouseError
-from pumphouse.keys import Partition
-from pumphouse.outbox import REPORT
-from pumphouse.progress import SinkReport
-from pumphouse.scripts import Reply
-from pumphouse.status import (
+from pumphouse.monitoring.status import (
     LOG_STALE_SECONDS,
     OWNER,
     Backfill,
@@ -23,6 +22,7 @@ from pumphouse.status import (
     Totals,
     parse_spec,
 )
+from pumphouse.progress import SinkReport
 
 _BEHIND_SECONDS = 5
 

@@ -9,14 +9,14 @@ from typing import Any
 import redis
 from pydantic import TypeAdapter
 
-from pumphouse import connection
-from pumphouse.describing import pipeline_status, service_status
+from pumphouse.coordination import connection
+from pumphouse.coordination.keys import HOME, KEY_FORMAT, Keys, Partition, own_id
+from pumphouse.coordination.presence import Presence
+from pumphouse.coordination.scripts import Scripts
 from pumphouse.errors import BadInput, Blocked, UnknownFormat
-from pumphouse.keys import HOME, KEY_FORMAT, Keys, Partition, own_id
-from pumphouse.presence import Presence
-from pumphouse.scripts import Scripts
+from pumphouse.monitoring.status import HistoryEvent, PipelineStatus, WorkerStatus
+from pumphouse.monitoring.status_builder import pipeline_status, service_status
 from pumphouse.session import Session
-from pumphouse.status import HistoryEvent, PipelineStatus, WorkerStatus
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from pumphouse import connection
 from pumphouse.changes import Batch
+from pumphouse.coordination import connection
+from pumphouse.coordination.scripts import Reply, Scripts
 from pumphouse.formats import JsonCodec, stored
 from pumphouse.positions import Mark, Position
 from pumphouse.progress import SinkReport
-from pumphouse.scripts import Reply, Scripts
 
 REPORT = JsonCodec[SinkReport](SinkReport, stored.SINK_REPORT)
 

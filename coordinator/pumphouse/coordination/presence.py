@@ -3,8 +3,8 @@
 import secrets
 from typing import Any
 
-from pumphouse import connection
-from pumphouse.scripts import Scripts
+from pumphouse.coordination import connection
+from pumphouse.coordination.scripts import Scripts
 
 # So that a flood of them cannot hold a renewal up.
 _MOST_MESSAGES = 1000

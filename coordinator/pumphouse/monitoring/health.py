@@ -5,8 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
+from pumphouse.monitoring.status import (
+    LOG_STALE_SECONDS,
+    PartitionStatus,
+    PipelineStatus,
+    WorkerStatus,
+)
 from pumphouse.names import TablePattern
-from pumphouse.status import LOG_STALE_SECONDS, PartitionStatus, PipelineStatus, WorkerStatus
 
 Health: TypeAlias = Literal["blocked", "attention", "ready"]
 RANKS: dict[Health, int] = {"blocked": 0, "attention": 1, "ready": 2}

@@ -6,18 +6,14 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Literal, TypeAlias, TypeVar
 
-from pumphouse import health
 from pumphouse.external import commands, runtimes
 from pumphouse.external.commands import ConnectorRecord, ConnectorView
 from pumphouse.external.registry import parse_record
 from pumphouse.external.runtimes import RuntimeRecord, RuntimeView
 from pumphouse.external.specs import ConnectorSpec, RuntimeSpec
-from pumphouse.health import Cause, Health
-from pumphouse.positions import Position
-from pumphouse.schema import SchemaPlan
-from pumphouse.secrets import redact
-from pumphouse.specs import EndpointSpec
-from pumphouse.status import (
+from pumphouse.monitoring import health
+from pumphouse.monitoring.health import Cause, Health
+from pumphouse.monitoring.status import (
     Backfill,
     LastError,
     PartitionStatus,
@@ -26,6 +22,10 @@ from pumphouse.status import (
     Totals,
     WorkerStatus,
 )
+from pumphouse.positions import Position
+from pumphouse.schema import SchemaPlan
+from pumphouse.secrets import redact
+from pumphouse.specs import EndpointSpec
 
 N = TypeVar("N", int, float)
 Outcome: TypeAlias = Literal["started", "captured", "idle", "failed"]

@@ -10,7 +10,7 @@ from redis.retry import Retry
 from redis.sentinel import MasterNotFoundError
 from tenacity import Retrying, retry_if_exception, stop_before_delay, wait_exponential
 
-from pumphouse import sentinel
+from pumphouse.coordination import sentinel
 from pumphouse.errors import BadInput, PumphouseError, Transient
 
 DEFAULT_DEADLINE_SECONDS = 3.0

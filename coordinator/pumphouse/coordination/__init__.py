@@ -1,0 +1,1 @@
+"""What lives in Redis: connections, keys, Lua scripts, groups, presence, the outbox and jobs."""
