@@ -15,8 +15,9 @@ from pumphouse.secrets import Secrets
 from pumphouse.specs import PipelineSpec
 from pumphouse_ops import filter_changes, records
 from pumphouse_ops.checking import Checked
-from pumphouse_workers import connectors, decision_stores
+from pumphouse_workers import connectors
 from pumphouse_workers.protocols import Installation, Installer, SinkCheck
+from pumphouse_workers.runtime import decision_stores
 
 
 def losses(checked: Checked, stored: PipelineStatus | None) -> Iterator[str]:

@@ -16,13 +16,14 @@ from pumphouse.names import qualified, spelt
 from pumphouse.secrets import Secrets
 from pumphouse.specs import PipelineSpec
 from pumphouse.tables import Table
-from pumphouse_workers import connectors, decision_stores
-from pumphouse_workers.column_rules import Bindings, ColumnRules, merged
-from pumphouse_workers.connect.client import ConnectClient
-from pumphouse_workers.decision_stores import SOURCE, DecisionStores
-from pumphouse_workers.held_tables import HeldTables
-from pumphouse_workers.masks import Masks
+from pumphouse_workers import connectors
+from pumphouse_workers.kafka_connect.client import ConnectClient
 from pumphouse_workers.protocols import Comparable, SinkCheck, SourceCheck
+from pumphouse_workers.runtime import decision_stores
+from pumphouse_workers.runtime.decision_stores import SOURCE, DecisionStores
+from pumphouse_workers.transforms.column_rules import Bindings, ColumnRules, merged
+from pumphouse_workers.transforms.held_tables import HeldTables
+from pumphouse_workers.transforms.masks import Masks
 
 
 @dataclass(frozen=True)

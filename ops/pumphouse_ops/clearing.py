@@ -11,11 +11,11 @@ from pumphouse.progress import ClearColumns
 from pumphouse_ops import filter_changes, ordering, records
 from pumphouse_ops.checking import Checked
 from pumphouse_workers import connectors
-from pumphouse_workers.column_rules import ColumnRules
+from pumphouse_workers.dead_letters.store import Letter, LetterBox
 from pumphouse_workers.events import plain
 from pumphouse_workers.events.event import Event
-from pumphouse_workers.letter_box import Letter, LetterBox
-from pumphouse_workers.masks import Masks
+from pumphouse_workers.transforms.column_rules import ColumnRules
+from pumphouse_workers.transforms.masks import Masks
 
 
 def old_values(cluster: Cluster, checked: Checked, stored: PipelineStatus | None) -> Iterator[str]:

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from pumphouse.cluster import Cluster
 from pumphouse.monitoring.status import PipelineStatus
-from pumphouse_workers import decision_stores
-from pumphouse_workers.decision_stores import SOURCE, DecisionStores
+from pumphouse_workers.runtime import decision_stores
+from pumphouse_workers.runtime.decision_stores import SOURCE, DecisionStores
 
 
 def decide(

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from pumphouse.errors import PumphouseError
 from pumphouse.functions.calls import QUEUED, Call, CallStore, afresh
 from pumphouse.polling import attempts
-from pumphouse_workers.letter_box import Letter
+from pumphouse_workers.dead_letters.store import Letter
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pumphouse.errors import Blocked
 from pumphouse.specs import PipelineSpec
 from pumphouse.tables import Table
 from pumphouse_ops.checking import Checked
-from pumphouse_workers.column_rules import DOCUMENTS_OF, ColumnRules
+from pumphouse_workers.transforms.column_rules import DOCUMENTS_OF, ColumnRules
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from pumphouse.progress import BackfillOrder, Order, Resend
 from pumphouse_ops import ordering, records
 from pumphouse_ops.failed_calls import FailedCalls
 from pumphouse_workers import connectors
+from pumphouse_workers.dead_letters.store import Letter
+from pumphouse_workers.delivery.table_tracker import MAX_STRAYS
 from pumphouse_workers.events import plain
 from pumphouse_workers.events.event import Event
-from pumphouse_workers.ledger import MAX_STRAYS
-from pumphouse_workers.letter_box import Letter
 
 
 @dataclass(frozen=True)

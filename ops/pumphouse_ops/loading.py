@@ -11,8 +11,8 @@ from pumphouse.external.specs import RuntimeSpec
 from pumphouse.secrets import Secrets
 from pumphouse.specs import Spec
 from pumphouse_workers import connectors
-from pumphouse_workers.connect.client import ConnectClient
-from pumphouse_workers.masks import Masks
+from pumphouse_workers.kafka_connect.client import ConnectClient
+from pumphouse_workers.transforms.masks import Masks
 
 MIN_TOKEN_LENGTH = 16
 # The cause of a bad option begins with its key.

@@ -13,8 +13,9 @@ from pumphouse.progress import BackfillOrder, Order
 from pumphouse.schema import SchemaPlan
 from pumphouse.tables import Table
 from pumphouse_ops import applying, checking, records, steering
-from pumphouse_workers import connectors, decision_stores
+from pumphouse_workers import connectors
 from pumphouse_workers.protocols import FindsGaps
+from pumphouse_workers.runtime import decision_stores
 
 #: Faults that lie in the log itself, so that only a new slot gets past them.
 _STUCK_IN_THE_LOG = ("gap", "row_too_large", "source_bad_text", "log_unreadable")

@@ -8,7 +8,8 @@ from pumphouse.coordination.keys import Partition
 from pumphouse.errors import BadInput, Blocked, PumphouseError, Transient
 from pumphouse.monitoring.status import PipelineStatus
 from pumphouse_ops import deciding, records
-from pumphouse_workers import connectors, decision_stores
+from pumphouse_workers import connectors
+from pumphouse_workers.runtime import decision_stores
 
 
 def remove(cluster: Cluster, pipeline: PipelineStatus, force: bool) -> list[str]:

@@ -11,10 +11,11 @@ from pumphouse.monitoring.status import PipelineStatus
 from pumphouse.progress import BackfillOrder
 from pumphouse.tables import Table
 from pumphouse_ops import checking, ordering, records
-from pumphouse_workers import comparison, connectors
-from pumphouse_workers.comparison import FINDINGS, TASK, Findings, Task
+from pumphouse_workers import connectors
 from pumphouse_workers.protocols import Comparable
-from pumphouse_workers.row_protocols import KeyRange
+from pumphouse_workers.verify import comparison
+from pumphouse_workers.verify.comparison import FINDINGS, TASK, Findings, Task
+from pumphouse_workers.verify.protocols import KeyRange
 
 
 @dataclass

@@ -9,7 +9,7 @@ from pumphouse.monitoring import health
 from pumphouse.monitoring.status import OwnerStatus
 from pumphouse.monitoring.status_builder import pipeline_status
 from pumphouse.secrets import redact_message
-from pumphouse_workers.capture_lag import CaptureLag
+from pumphouse_workers.capture.lag import CaptureLag
 
 NOW_MS = 10**9
 

@@ -9,7 +9,7 @@ import pytest
 from pumphouse import PumphouseError
 from pumphouse.changes import values_of
 from pumphouse.specs import SourceSpec
-from pumphouse_workers.relaying import Lanes
+from pumphouse_workers.delivery.upstream_offsets import Lanes
 from pumphouse_workers.sources.debezium.envelope import Decoder, Unreadable
 from pumphouse_workers.sources.debezium.lanes import Record
 from pumphouse_workers.sources.debezium.source import first_mark

@@ -14,7 +14,7 @@ from confluent_kafka import Producer
 
 from pumphouse import PumphouseError
 from pumphouse_ops.local.servers import Redis
-from pumphouse_workers.postgres.connection import connect
+from pumphouse_workers.drivers.postgres.connection import connect
 from tests.support.programs import missing, program
 from tests.support.rig import eventually
 

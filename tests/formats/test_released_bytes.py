@@ -14,10 +14,10 @@ from pumphouse.formats import JsonCodec, stored
 from pumphouse.functions.calls import Call
 from pumphouse.progress import ORDER, TABLE_STATE
 from pumphouse.tables import decode_table
+from pumphouse_workers.dead_letters.store import Letter
+from pumphouse_workers.delivery.upstream_offsets import LANES
 from pumphouse_workers.events.event import Event
-from pumphouse_workers.letter_box import Letter
-from pumphouse_workers.relaying import LANES
-from pumphouse_workers.sinks.clickhouse import books, targets
+from pumphouse_workers.sinks.clickhouse import checkpoint_store, targets
 from pumphouse_workers.sources.oracle import server as oracle
 from pumphouse_workers.sources.postgres.publication import RECORD
 from pumphouse_workers.sources.sqlserver import progress as sqlserver
@@ -52,8 +52,8 @@ CODECS = {
     "runtime-record": of_format("runtime-record.full.json", stored.RUNTIME_RECORD),
     "connector-record": of_format("connector-record.full.json", stored.CONNECTOR_RECORD),
     "publication": json_codec(RECORD),
-    "clickhouse-head": json_codec(books.HEAD),
-    "clickhouse-state": json_codec(books.STATE),
+    "clickhouse-head": json_codec(checkpoint_store.HEAD),
+    "clickhouse-state": json_codec(checkpoint_store.STATE),
     "clickhouse-owner": (targets.OWNER.dump_json, lambda text: targets.owner_in(text.decode())),
     "debezium-resume": json_codec(LANES),
     "sqlserver-resume": json_codec(sqlserver.RESUME),

@@ -14,15 +14,15 @@ from pumphouse.external.specs import ConnectorSpec
 from pumphouse.functions.calls import time_mark
 from pumphouse.functions.client import Caller
 from pumphouse.specs import PipelineSpec
+from pumphouse_workers.drivers.postgres.connection import connect as connect_to
 from pumphouse_workers.events import event
-from pumphouse_workers.postgres.connection import connect as connect_to
-from pumphouse_workers.sinks.postgres.checkpoints import notes_table
 from pumphouse_workers.sinks.redis.streams import books_key
-from pumphouse_workers.sinks.shared import fingerprint
 from pumphouse_workers.sources.mongodb import tokens
 from pumphouse_workers.sources.mysql.gtids import MariaDbGtids, MySqlGtids
 from pumphouse_workers.sources.postgres.catalog import CatalogReader
-from pumphouse_workers.sources.read_only.places import Point
+from pumphouse_workers.sources.read_only.offsets import Point
+from pumphouse_workers.stores.fencing import fingerprint
+from pumphouse_workers.stores.postgres.checkpoints import notes_table
 from tests.formats.values import CATALOG, COLUMN, LATE, NOON, PLAIN_CATALOG, SPECS, TABLE, VALUES
 from tests.support.rig import Database
 

@@ -32,14 +32,14 @@ from pumphouse.tables import (
     Table,
     UserType,
 )
-from pumphouse_workers.column_rules import Binding
+from pumphouse_workers.dead_letters.store import Letter
+from pumphouse_workers.delivery.upstream_offsets import Lane, Lanes
 from pumphouse_workers.events.event import Event
-from pumphouse_workers.letter_box import Letter
-from pumphouse_workers.relaying import Lane, Lanes
-from pumphouse_workers.sinks.clickhouse import books, targets
+from pumphouse_workers.sinks.clickhouse import checkpoint_store, targets
 from pumphouse_workers.sources.oracle import server as oracle
 from pumphouse_workers.sources.postgres.publication import Record
 from pumphouse_workers.sources.sqlserver import progress as sqlserver
+from pumphouse_workers.transforms.column_rules import Binding
 
 EARLY = "0000000100000000016b3748000000000000"
 LATE = "0000000100000000016b3800000000000000"
@@ -460,22 +460,24 @@ VALUES = {
         timeline=3,
         bindings={16384: Binding(columns={"id": 1, "ssn": 2}, rules={"*.*.ssn": (2, 4)})},
     ),
-    "clickhouse-head.plain.json": books.Head(
+    "clickhouse-head.plain.json": checkpoint_store.Head(
         pipeline="shop",
         token=Token(placement=1, epoch=2, nonce="n"),
         position=None,
         count=0,
         resume="",
     ),
-    "clickhouse-head.full.json": books.Head(
+    "clickhouse-head.full.json": checkpoint_store.Head(
         pipeline="shop",
         token=Token(placement=1, epoch=2, nonce="n"),
         position=LATE,
         count=3,
         resume="gtid 0-1-9",
     ),
-    "clickhouse-state.plain.json": books.State(tables={}, finished_orders=[], sweeps={}, types={}),
-    "clickhouse-state.full.json": books.State(
+    "clickhouse-state.plain.json": checkpoint_store.State(
+        tables={}, finished_orders=[], sweeps={}, types={}
+    ),
+    "clickhouse-state.full.json": checkpoint_store.State(
         tables={"table:public.items": "{}"},
         finished_orders=["order:b1"],
         sweeps={"public.items": EARLY},

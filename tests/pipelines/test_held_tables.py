@@ -5,8 +5,8 @@ import pytest
 from pumphouse.specs import PipelineSpec
 from pumphouse.tables import Column, Table
 from pumphouse_ops.local.servers import Redis
-from pumphouse_workers.column_rules import ColumnRules
-from pumphouse_workers.held_tables import HeldTables
+from pumphouse_workers.transforms.column_rules import ColumnRules
+from pumphouse_workers.transforms.held_tables import HeldTables
 from tests.support.rig import eventually
 
 PERSON = """

@@ -10,7 +10,7 @@ from pumphouse.changes import INSERT
 from pumphouse.progress import BackfillOrder, Bookkeeping
 from pumphouse_ops.local.clickhouse import ClickHouse
 from pumphouse_workers.sinks.clickhouse import layout
-from pumphouse_workers.sources.read_only import places
+from pumphouse_workers.sources.read_only import offsets
 from tests.support.samples import ITEMS, at
 from tests.support.table_sinks import connector, ownership, row, transaction
 from tests.support.warehouse import Warehouse
@@ -166,9 +166,9 @@ def test_a_setting_that_the_user_may_not_change_is_named():
 def test_versions_keep_the_order_of_positions_with_48_bit_ordinals(clickhouse):
     with closing(clickhouse.connect()) as server:
         owner = layout.new_owner(server, "0123", "shop", "replica", ITEMS)
-    start = places.position(1, 5, tick=0)
+    start = offsets.position(1, 5, tick=0)
     ordered = [positions.with_ordinal(start, each) for each in (1, 2**40, 2**48 - 1)]
-    ordered += [places.position(1, 5), places.position(1, 5, 2**50), places.position(1, 6, 0)]
+    ordered += [offsets.position(1, 5), offsets.position(1, 5, 2**50), offsets.position(1, 6, 0)]
     versions = list(map(owner.version_of, ordered))
     assert versions == sorted(set(versions))
     # Rows that are stored keep their place.

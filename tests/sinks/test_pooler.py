@@ -12,7 +12,7 @@ from pumphouse.functions.calls import Call
 from pumphouse.progress import Bookkeeping
 from pumphouse.specs import SinkSpec
 from pumphouse_ops.local.proxy import Proxy
-from pumphouse_workers.postgres.connection import connect, one
+from pumphouse_workers.drivers.postgres.connection import connect, one
 from pumphouse_workers.protocols import Ownership
 from pumphouse_workers.sinks.postgres.sink import PostgresSink
 from tests.support.pgbouncer import PgBouncer

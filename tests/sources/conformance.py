@@ -25,9 +25,9 @@ from pumphouse.positions import Mark
 from pumphouse_ops.local.servers import Redis
 from pumphouse_workers import connectors
 from pumphouse_workers.events.event import of_changes
-from pumphouse_workers.ownership import ownership_of
 from pumphouse_workers.protocols import Whence
-from pumphouse_workers.pulse import Pulse
+from pumphouse_workers.runtime.connector_context import ownership_of
+from pumphouse_workers.runtime.runner_control import Pulse
 from tests.support.rig import eventually
 
 CAPTURE, DELIVERY = "shop/capture", "shop/delivery/replica"

@@ -9,7 +9,7 @@ import pytest
 
 from pumphouse_ops.local.mysql import MariaDb, MySql
 from pumphouse_ops.local.servers import Redis
-from pumphouse_workers.postgres.connection import connect
+from pumphouse_workers.drivers.postgres.connection import connect
 from tests.sources import mysql_types
 from tests.sources.conformance import CAPTURE, SourceConformance, apply, start
 from tests.sources.mysql_origin import Origin

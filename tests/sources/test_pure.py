@@ -14,9 +14,9 @@ from pumphouse_workers.events.event import of_changes
 from pumphouse_workers.protocols import Whence
 from pumphouse_workers.sources.mysql import statements
 from pumphouse_workers.sources.mysql.gtids import MySqlGtids
-from pumphouse_workers.sources.read_only import places, texts
+from pumphouse_workers.sources.read_only import offsets, texts
 from pumphouse_workers.sources.read_only.assembler import Assembler, HistoryLost
-from pumphouse_workers.sources.read_only.places import Point
+from pumphouse_workers.sources.read_only.offsets import Point
 from pumphouse_workers.sources.read_only.source import starting_mark
 from tests.support.samples import ITEMS
 
@@ -47,7 +47,7 @@ def test_batches_chain_and_each_has_the_token_of_its_last_boundary(script):
     assert [each.new for _, each in events] == expected
     assert all(batch.after < each.position <= batch.through for batch, each in events)
     for batch in batches:
-        assert int(batch.resume) == places.place_of(batch.through) - (
+        assert int(batch.resume) == offsets.place_of(batch.through) - (
             not positions.is_boundary(batch.through)
         )
         assert batch.unlogged in ((), (batch.resume,))

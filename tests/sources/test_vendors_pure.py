@@ -22,8 +22,8 @@ from pumphouse.changes import (
     values_of,
 )
 from pumphouse.tables import Column, Table
-from pumphouse_workers.postgres.connection import connect
-from pumphouse_workers.racing import absorb_all
+from pumphouse_workers.drivers.postgres.connection import connect
+from pumphouse_workers.sources.chunk_merge import absorb_all
 from pumphouse_workers.sources.oracle import fields as oracle
 from pumphouse_workers.sources.oracle import logs, redo, spool
 from pumphouse_workers.sources.oracle.catalog import Layout

@@ -15,7 +15,7 @@ import tomli_w
 from pumphouse import Cluster
 from pumphouse.monitoring import wait
 from pumphouse_ops import steering
-from pumphouse_workers.postgres.connection import connect
+from pumphouse_workers.drivers.postgres.connection import connect
 from tests.support.forked import Forked
 
 SERVER_SETTINGS = {"fsync": "off", "max_replication_slots": 40, "max_wal_senders": 40}

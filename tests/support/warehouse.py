@@ -3,8 +3,8 @@
 import json
 import secrets
 
-from pumphouse_workers.postgres.connection import connect
-from pumphouse_workers.postgres.connection import quoted as identifier
+from pumphouse_workers.drivers.postgres.connection import connect
+from pumphouse_workers.drivers.postgres.connection import quoted as identifier
 from pumphouse_workers.sinks.clickhouse.server import quoted
 
 _TABLES = """

@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pumphouse_workers.balance import assign
+from pumphouse_workers.runtime.balance import assign
 
 NAMES = list("abcdef")
 workers = st.sets(st.sampled_from(NAMES), min_size=1)

@@ -6,9 +6,9 @@ from pumphouse.changes import Batch, Chunk
 from pumphouse.column_types import holds
 from pumphouse.coordination.outbox import Entry, OutboxState
 from pumphouse.progress import Checkpoint, Copy, SinkReport
-from pumphouse_workers.chain import Verdict, judge
-from pumphouse_workers.copy_plan import CopyPlan
-from pumphouse_workers.ledger import Ledger
+from pumphouse_workers.capture.copy_plan import CopyPlan
+from pumphouse_workers.delivery.continuity import Verdict, judge
+from pumphouse_workers.delivery.table_tracker import Ledger
 from tests.support.samples import ITEMS, at, batch, catalog
 
 CATALOG = catalog("file", "columns")

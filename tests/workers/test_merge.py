@@ -20,9 +20,9 @@ from pumphouse.changes import (
     row_of,
 )
 from pumphouse.progress import Checkpoint
-from pumphouse_workers.ledger import Ledger
-from pumphouse_workers.merge import NetEffect, NetRows
-from pumphouse_workers.racing import absorb
+from pumphouse_workers.delivery.table_tracker import Ledger
+from pumphouse_workers.sources.chunk_merge import absorb
+from pumphouse_workers.tables.compaction import NetEffect, NetRows
 from tests.support.samples import ITEMS, at, catalog
 
 key_of = key_getter(ITEMS)

@@ -18,9 +18,9 @@ from pumphouse.positions import Mark, Position
 from pumphouse.progress import Bookkeeping, Checkpoint, Copy, ExistingRows, Order
 from pumphouse.schema import LoggedChange
 from pumphouse.tables import Catalog, Table
-from pumphouse_workers.column_rules import Bindings
-from pumphouse_workers.letter_box import LetterBox
-from pumphouse_workers.row_protocols import RowReader
+from pumphouse_workers.dead_letters.store import LetterBox
+from pumphouse_workers.transforms.column_rules import Bindings
+from pumphouse_workers.verify.protocols import RowReader
 
 
 class Books(Protocol):

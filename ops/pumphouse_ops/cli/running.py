@@ -22,11 +22,11 @@ from pumphouse_ops.demo import run_demo
 from pumphouse_ops.local.embedded_redis import default_state_folder, embedded_redis
 from pumphouse_ops.logs import start_logging
 from pumphouse_ops.signals import cleaning_up, on_ending
-from pumphouse_workers import parent
 from pumphouse_workers.functions import pool
-from pumphouse_workers.job_runner import JobRunner
-from pumphouse_workers.settings import WorkerSettings, default_worker_id
-from pumphouse_workers.worker import Worker
+from pumphouse_workers.runtime import parent
+from pumphouse_workers.runtime.job_runner import JobRunner
+from pumphouse_workers.runtime.settings import WorkerSettings, default_worker_id
+from pumphouse_workers.runtime.worker import Worker
 
 _PANEL = "Running"
 

@@ -16,7 +16,7 @@ from pumphouse_ops.logs import printable
 from pumphouse_workers.events import event as events
 from pumphouse_workers.events import plain
 from pumphouse_workers.events.event import Event
-from pumphouse_workers.masks import Masks
+from pumphouse_workers.transforms.masks import Masks
 
 
 @command("Watching")

@@ -14,11 +14,11 @@ from pumphouse.secrets import Secrets
 from pumphouse.specs import SinkSpec
 from pumphouse.tables import Catalog, CatalogEntry, Column, Lineage, Table
 from pumphouse_workers import connectors
-from pumphouse_workers.delivery import Delivery
-from pumphouse_workers.masks import Masks
-from pumphouse_workers.ownership import ownership_of
+from pumphouse_workers.delivery.pump import Delivery
 from pumphouse_workers.protocols import Sink
-from pumphouse_workers.pulse import Pulse
+from pumphouse_workers.runtime.connector_context import ownership_of
+from pumphouse_workers.runtime.runner_control import Pulse
+from pumphouse_workers.transforms.masks import Masks
 
 PIPELINE, SINK = "conformance", "sink"
 ITEMS = Table(

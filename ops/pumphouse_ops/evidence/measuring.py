@@ -20,8 +20,8 @@ from pumphouse_ops.evidence import evolution
 from pumphouse_ops.evidence.evolution import Planned
 from pumphouse_ops.verifying import Verifier
 from pumphouse_workers import connectors
+from pumphouse_workers.capture.retention import RetentionMeter
 from pumphouse_workers.protocols import Retention
-from pumphouse_workers.retention import RetentionMeter
 
 _ACKNOWLEDGE_SECONDS = 15
 

@@ -23,8 +23,8 @@ from pumphouse.changes import (
 from pumphouse.coordination.outbox import Entry
 from pumphouse.tables import Column, Table
 from pumphouse_ops.evidence.inputs import Input, Offset, Word, offset_number
-from pumphouse_workers.chain import Verdict, judge
-from pumphouse_workers.merge import NetEffect
+from pumphouse_workers.delivery.continuity import Verdict, judge
+from pumphouse_workers.tables.compaction import NetEffect
 
 Record: TypeAlias = dict[str, Any]
 canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, Producer, TopicPartition
 
-from pumphouse_workers.kafka import QUIET
+from pumphouse_workers.drivers.kafka import QUIET
 
 
 class MockKafka:

@@ -6,7 +6,7 @@ A server started through this cannot outlive a parent that is killed.
 import subprocess
 import sys
 
-from pumphouse_workers import parent
+from pumphouse_workers.runtime import parent
 
 if __name__ == "__main__":
     # The server inherits what we did, such as the lock on its files.

@@ -8,8 +8,9 @@ import time
 
 
 def no_fence():
-    from pumphouse_workers.delivery import Delivery
-    from pumphouse_workers.sinks.postgres import checkpoints, sink
+    from pumphouse_workers.delivery.pump import Delivery
+    from pumphouse_workers.sinks.postgres import sink
+    from pumphouse_workers.stores.postgres import checkpoints
 
     def advance(self, position, bookkeeping):
         self._connection.execute("update pumphouse.checkpoints set position = $1", [position])
@@ -29,7 +30,7 @@ def no_fence():
 
 def early_acknowledgement():
     from pumphouse import positions
-    from pumphouse_workers.capture import Capture
+    from pumphouse_workers.capture.pump import Capture
 
     def stage_and_acknowledge(self, batch):
         staged = stage(self, batch)
@@ -44,8 +45,8 @@ def early_acknowledgement():
 def no_replay_skipping():
     from pumphouse.changes import Batch
     from pumphouse.session import Session
-    from pumphouse_workers import delivery
-    from pumphouse_workers.chain import Verdict
+    from pumphouse_workers.delivery import pump
+    from pumphouse_workers.delivery.continuity import Verdict
 
     def checkpoint_from_the_start(self, committed, applied=None, *rest):
         # The outbox skips by position too, so a new owner must ask for all of it.
@@ -53,7 +54,7 @@ def no_replay_skipping():
 
     checkpoint = Session.checkpoint
     Session.checkpoint = checkpoint_from_the_start
-    delivery.judge = lambda *_: Verdict.TAKE
+    pump.judge = lambda *_: Verdict.TAKE
     Batch.beyond = lambda self, _: self
 
 

@@ -14,7 +14,7 @@ from pumphouse.tables import Table
 from pumphouse_workers.events.messages import Format
 from pumphouse_workers.events.sink import EventSink, Transport
 from pumphouse_workers.protocols import Ownership, Records, Sink, SinkCheck
-from pumphouse_workers.sinks.postgres.store import Store
+from pumphouse_workers.stores.postgres.store import Store
 
 
 class FormatOptions(Spec):

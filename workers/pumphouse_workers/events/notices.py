@@ -7,10 +7,10 @@ from pumphouse.changes import Batch, Chunk
 from pumphouse.positions import Position
 from pumphouse.progress import ExistingRows, TableState
 from pumphouse.tables import Table
+from pumphouse_workers.delivery.table_tracker import MOVED_ROWS
 from pumphouse_workers.events import event as events
 from pumphouse_workers.events.columns import ColumnChanges
 from pumphouse_workers.events.event import TABLE_EVENTS, Event, Op
-from pumphouse_workers.ledger import MOVED_ROWS
 
 
 class Notices:

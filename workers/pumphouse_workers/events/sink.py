@@ -12,12 +12,12 @@ from pumphouse.positions import Position
 from pumphouse.progress import Bookkeeping, Checkpoint, ExistingRows, Resend, TableState
 from pumphouse.specs import SinkSpec
 from pumphouse.tables import Table
-from pumphouse_workers.dead_letters import DeadLetters, narrow
+from pumphouse_workers.dead_letters.handler import DeadLetters, narrow
+from pumphouse_workers.dead_letters.store import LetterBox
 from pumphouse_workers.events import event as events
 from pumphouse_workers.events.event import Event
 from pumphouse_workers.events.messages import Message
 from pumphouse_workers.events.notices import Notices
-from pumphouse_workers.letter_box import LetterBox
 from pumphouse_workers.protocols import Books, Ownership, Traits
 
 _Encoded = tuple[Event, list[Message]]

@@ -22,8 +22,8 @@ from pumphouse.coordination import jobs
 from pumphouse.errors import PumphouseError
 from pumphouse.functions.calls import Call
 from pumphouse.functions.definition import REGISTERED
-from pumphouse_workers import parent
 from pumphouse_workers.functions.turn import Taker, Turn
+from pumphouse_workers.runtime import parent
 
 JOB = "turn"
 TURN = TypeAdapter(Turn)

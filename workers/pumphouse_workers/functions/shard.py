@@ -12,7 +12,7 @@ from pumphouse.session import Session
 from pumphouse_workers.functions import policy
 from pumphouse_workers.functions.pool import Died, Pool
 from pumphouse_workers.functions.turn import Turn, ready_calls
-from pumphouse_workers.pulse import Pulse, log_of
+from pumphouse_workers.runtime.runner_control import Pulse, log_of
 
 #: A submission wakes it sooner.
 _LOOK_SECONDS = 2.0

@@ -12,13 +12,13 @@ from pumphouse.errors import Blocked, RowRefused, Transient
 from pumphouse.secrets import Secrets
 from pumphouse.specs import SinkSpec
 from pumphouse.tables import Table
+from pumphouse_workers.drivers.kafka import Client
 from pumphouse_workers.events.connector import EventConnector, FormatOptions
 from pumphouse_workers.events.event import MESSAGE_OPS, TABLE_EVENTS, Event
 from pumphouse_workers.events.messages import Message
 from pumphouse_workers.events.sink import Transport
-from pumphouse_workers.kafka import Client
 from pumphouse_workers.protocols import Ownership, SinkCheck
-from pumphouse_workers.sinks.shared import fingerprint
+from pumphouse_workers.stores.fencing import fingerprint
 
 #: What the guarantee rests on.
 _FIXED = {"enable.idempotence": "true", "acks": "all"}

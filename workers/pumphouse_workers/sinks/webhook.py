@@ -22,13 +22,13 @@ from pumphouse.errors import Blocked, PumphouseError, RowRefused, Transient
 from pumphouse.secrets import Secrets
 from pumphouse.specs import DEFAULT_TARGET, SinkSpec
 from pumphouse.tables import Table
+from pumphouse_workers.drivers.http_deadline import Deadline
 from pumphouse_workers.events.connector import EventConnector, FormatOptions
 from pumphouse_workers.events.event import Event
 from pumphouse_workers.events.messages import Message
 from pumphouse_workers.events.sink import Transport
 from pumphouse_workers.protocols import Ownership, SinkCheck
-from pumphouse_workers.sinks.http_deadline import Deadline
-from pumphouse_workers.sinks.shared import fingerprint
+from pumphouse_workers.stores.fencing import fingerprint
 
 _FIRST_WAIT_SECONDS, _MAX_WAIT_SECONDS, _MAX_RETRY_AFTER_SECONDS = 0.2, 30, 3600
 _ROW_AT_FAULT = (400, 413, 422)

@@ -9,13 +9,13 @@ from pumphouse.secrets import Secrets
 from pumphouse.specs import SinkSpec
 from pumphouse.tables import Table
 from pumphouse_workers.protocols import Ownership, Records, Sink, SinkCheck
-from pumphouse_workers.row_protocols import RowReader
-from pumphouse_workers.sinks.clickhouse import books, ddl, layout, targets
+from pumphouse_workers.sinks.clickhouse import checkpoint_store, ddl, layout, targets
 from pumphouse_workers.sinks.clickhouse.layout import Layout, Options
 from pumphouse_workers.sinks.clickhouse.rows import TargetRows
 from pumphouse_workers.sinks.clickhouse.server import Address, Server
 from pumphouse_workers.sinks.clickhouse.sink import ClickHouseSink
-from pumphouse_workers.sinks.shared import fingerprint
+from pumphouse_workers.stores.fencing import fingerprint
+from pumphouse_workers.verify.protocols import RowReader
 
 _PROBE_SECONDS = 10
 
@@ -49,7 +49,7 @@ class ClickHouseConnector:
                     problems.append(problem)
             held = {
                 n: head
-                for n, head in books.heads(server, sink).items()
+                for n, head in checkpoint_store.heads(server, sink).items()
                 if head.pipeline == pipeline
             }
         pipeline_id = max(held, key=lambda each: held[each].position or "", default=None)
@@ -77,7 +77,7 @@ class ClickHouseConnector:
         owner, mine = target.owner, (pipeline, sink, table.qualified, server.home)
         ours = owner and (owner.pipeline, owner.sink, owner.source, owner.books) == mine
         # A delivery writes its head before it makes a table, and lists the table only later.
-        if owner and ours and books.Shelf(server, owner.pipeline_id, sink).read("head"):
+        if owner and ours and checkpoint_store.Shelf(server, owner.pipeline_id, sink).read("head"):
             return False
         layout.check_free(server, shape, target)
         # Raises if it would have to be rebuilt, and cannot be.
@@ -103,7 +103,7 @@ class ClickHouseConnector:
     @contextmanager
     def records(self, pipeline_id: str, sink: str) -> Iterator[Records]:
         with closing(Server(self._address)) as server:
-            yield books.Shelf(server, pipeline_id, sink)
+            yield checkpoint_store.Shelf(server, pipeline_id, sink)
 
     @contextmanager
     def reader(self, pipeline: str, table: Table) -> Iterator[RowReader]:
@@ -122,6 +122,6 @@ class ClickHouseConnector:
             return sink
 
 
-def _decision_fields(server: Server, pipeline: str, sink: str) -> books.Shelf:
+def _decision_fields(server: Server, pipeline: str, sink: str) -> checkpoint_store.Shelf:
     """Kept under the pipeline's name, since they outlive its id when it is removed."""
-    return books.Shelf(server, f"name:{pipeline}", sink)
+    return checkpoint_store.Shelf(server, f"name:{pipeline}", sink)

@@ -9,7 +9,7 @@ from pumphouse.names import ColumnPattern, TargetTemplate
 from pumphouse.specs import DEFAULT_TARGET, ColumnName, SinkSpec, Spec
 from pumphouse.tables import Table
 from pumphouse_workers.sinks.clickhouse import ddl, targets
-from pumphouse_workers.sinks.clickhouse.books import Shelf
+from pumphouse_workers.sinks.clickhouse.checkpoint_store import Shelf
 from pumphouse_workers.sinks.clickhouse.column_types import TEXT, twin_of
 from pumphouse_workers.sinks.clickhouse.server import Server
 from pumphouse_workers.sinks.clickhouse.targets import DELETED, VERSION, Name, Owner, Target

@@ -7,12 +7,12 @@ from pumphouse.changes import NULL, SEPARATOR, Row, row_of, values_of
 from pumphouse.errors import RowRefused
 from pumphouse.progress import KeyText
 from pumphouse.tables import Table
-from pumphouse_workers.row_protocols import KeyRange
 from pumphouse_workers.sinks.clickhouse.column_types import TEXT, as_stored
 from pumphouse_workers.sinks.clickhouse.ddl import Shape
 from pumphouse_workers.sinks.clickhouse.server import Server, literal, quoted
 from pumphouse_workers.sinks.clickhouse.targets import DELETED, FLOORS, VERSION, Target, misfit
 from pumphouse_workers.sinks.clickhouse.versions import RowVersion
+from pumphouse_workers.verify.protocols import KeyRange
 
 # Well under max_query_size.
 _QUERY_BYTES = 100_000

@@ -10,15 +10,15 @@ from pumphouse.positions import Position
 from pumphouse.progress import Bookkeeping, Checkpoint, ExistingRows
 from pumphouse.specs import SinkSpec
 from pumphouse.tables import Table
-from pumphouse_workers.dead_letters import DeadLetters
+from pumphouse_workers.dead_letters.handler import DeadLetters
 from pumphouse_workers.protocols import Ownership, Traits
-from pumphouse_workers.sinks.clickhouse.books import ClickHouseBooks, Shelf
+from pumphouse_workers.sinks.clickhouse.checkpoint_store import ClickHouseBooks, Shelf
 from pumphouse_workers.sinks.clickhouse.layout import Layout
-from pumphouse_workers.sinks.clickhouse.reshaper import Reshaper
+from pumphouse_workers.sinks.clickhouse.migrator import Reshaper
 from pumphouse_workers.sinks.clickhouse.rows import TargetRows
 from pumphouse_workers.sinks.clickhouse.server import Server
 from pumphouse_workers.sinks.clickhouse.versions import Newest, Versioned
-from pumphouse_workers.sinks.nulls import NullPolicy
+from pumphouse_workers.tables.nulls import NullPolicy
 
 
 class ClickHouseSink:

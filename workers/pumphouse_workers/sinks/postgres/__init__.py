@@ -10,7 +10,7 @@ from pumphouse.names import TargetTemplate
 from pumphouse.secrets import Secrets
 from pumphouse.specs import SinkSpec
 from pumphouse.tables import Table
-from pumphouse_workers.postgres.connection import (
+from pumphouse_workers.drivers.postgres.connection import (
     Connection,
     connect,
     login_of,
@@ -18,20 +18,14 @@ from pumphouse_workers.postgres.connection import (
     parse_url,
     quoted,
 )
-from pumphouse_workers.postgres.errors import explained
-from pumphouse_workers.postgres.row_reader import PostgresRows
+from pumphouse_workers.drivers.postgres.errors import explained
+from pumphouse_workers.drivers.postgres.row_reader import PostgresRows
 from pumphouse_workers.protocols import Ownership, Records, Sink, SinkCheck
-from pumphouse_workers.row_protocols import RowReader
-from pumphouse_workers.sinks.postgres import (
-    checkpoints,
-    ddl,
-    decision_table,
-    server,
-    targets,
-    triggers,
-)
-from pumphouse_workers.sinks.postgres.records import open_records
+from pumphouse_workers.sinks.postgres import ddl, targets, triggers
 from pumphouse_workers.sinks.postgres.sink import PostgresSink
+from pumphouse_workers.stores.postgres import checkpoints, decision_table, server
+from pumphouse_workers.stores.postgres.records import open_records
+from pumphouse_workers.verify.protocols import RowReader
 
 
 class PostgresSinkConnector:

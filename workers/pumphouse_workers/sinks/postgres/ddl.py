@@ -10,7 +10,7 @@ from pumphouse.column_types import holds
 from pumphouse.errors import Blocked
 from pumphouse.schema import key_changed
 from pumphouse.tables import Column, GeneratedColumn, Table
-from pumphouse_workers.postgres.connection import quoted
+from pumphouse_workers.drivers.postgres.connection import quoted
 from pumphouse_workers.sinks.postgres.targets import Target, TargetColumn, name_of
 
 #: Tells a column that we kept from one that the user added ahead of time.

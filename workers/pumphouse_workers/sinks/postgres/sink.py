@@ -16,18 +16,18 @@ from pumphouse.progress import Bookkeeping, Checkpoint, ExistingRows
 from pumphouse.schema import AppliedChange
 from pumphouse.specs import SinkSpec
 from pumphouse.tables import Table
-from pumphouse_workers.dead_letters import DeadLetters
-from pumphouse_workers.postgres.connection import quoted
-from pumphouse_workers.postgres.errors import explain, explained
-from pumphouse_workers.postgres.eviction import application_name, evict
+from pumphouse_workers.dead_letters.handler import DeadLetters
+from pumphouse_workers.drivers.postgres.connection import quoted
+from pumphouse_workers.drivers.postgres.errors import explain, explained
+from pumphouse_workers.drivers.postgres.eviction import application_name, evict
 from pumphouse_workers.protocols import Ownership, Traits
-from pumphouse_workers.sinks.nulls import NullPolicy
 from pumphouse_workers.sinks.postgres import targets, triggers
-from pumphouse_workers.sinks.postgres.checkpoints import CheckpointRow
-from pumphouse_workers.sinks.postgres.records import PostgresLetterBox
-from pumphouse_workers.sinks.postgres.reshaper import Reshaper
-from pumphouse_workers.sinks.postgres.server import open_connection
+from pumphouse_workers.sinks.postgres.migrator import Reshaper
 from pumphouse_workers.sinks.postgres.table_writer import TableWriter
+from pumphouse_workers.stores.postgres.checkpoints import CheckpointRow
+from pumphouse_workers.stores.postgres.records import PostgresLetterBox
+from pumphouse_workers.stores.postgres.server import open_connection
+from pumphouse_workers.tables.nulls import NullPolicy
 
 T = TypeVar("T")
 

@@ -5,13 +5,11 @@ from contextlib import contextmanager
 
 from pumphouse.changes import Row
 from pumphouse.tables import Table
-from pumphouse_workers.postgres.connection import Connection, quoted
-from pumphouse_workers.postgres.copy_text import copy_block, text_arrays
-from pumphouse_workers.sinks.postgres.checkpoints import notes_table
+from pumphouse_workers.drivers.postgres.connection import Connection, quoted
+from pumphouse_workers.drivers.postgres.copy_text import copy_block, text_arrays
 from pumphouse_workers.sinks.postgres.targets import Target, name_of
-
-#: With no statistics for a batch, the planner would often scan the whole target.
-HELD_TO_THE_INDEX = {"enable_seqscan": "off", "enable_hashjoin": "off", "enable_mergejoin": "off"}
+from pumphouse_workers.stores.postgres.checkpoints import notes_table
+from pumphouse_workers.stores.postgres.server import HELD_TO_THE_INDEX
 
 # Common types whose arrays can be read directly, which saves making a text of each value first.
 _READ_AS_ARRAYS = frozenset(

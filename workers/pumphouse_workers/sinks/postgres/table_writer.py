@@ -9,10 +9,10 @@ from psycopg.errors import UniqueViolation
 from pumphouse.changes import INSERT, UNCHANGED, UPDATE, Change, Chunk, Row, key_getter, values_of
 from pumphouse.progress import ExistingRows
 from pumphouse.tables import Table
-from pumphouse_workers.merge import NetEffect, NetRows
-from pumphouse_workers.postgres.connection import Connection, one
+from pumphouse_workers.drivers.postgres.connection import Connection, one
 from pumphouse_workers.sinks.postgres.statements import Statements
 from pumphouse_workers.sinks.postgres.targets import Target
+from pumphouse_workers.tables.compaction import NetEffect, NetRows
 
 _MAX_STREAMED_KEYS = 500_000
 _OP, _NEW_ROW = itemgetter(0), itemgetter(4)

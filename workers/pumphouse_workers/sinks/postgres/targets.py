@@ -8,7 +8,7 @@ from pumphouse.errors import Blocked
 from pumphouse.names import TargetTemplate
 from pumphouse.specs import SinkSpec
 from pumphouse.tables import Table
-from pumphouse_workers.postgres.connection import Connection, one, query, quoted
+from pumphouse_workers.drivers.postgres.connection import Connection, one, query, quoted
 
 _MAX_NAME_BYTES = 63
 

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from psycopg import sql
 
 from pumphouse.errors import Blocked
-from pumphouse_workers.postgres.connection import Connection, login_of, one, query, quoted
+from pumphouse_workers.drivers.postgres.connection import Connection, login_of, one, query, quoted
 
 #: What `guard` raises. The class is one that the standard leaves to applications.
 GUARD_SQLSTATE = "PH001"

@@ -7,8 +7,8 @@ from psycopg import sql
 from pumphouse.errors import Blocked
 from pumphouse.schema import renamed_members
 from pumphouse.tables import Table, UserType
-from pumphouse_workers.postgres.connection import Connection, one, quoted
-from pumphouse_workers.postgres.user_types import UserTypes
+from pumphouse_workers.drivers.postgres.connection import Connection, one, quoted, schema_statements
+from pumphouse_workers.drivers.postgres.user_types import UserTypes
 
 
 def statements(
@@ -30,12 +30,6 @@ def statements(
             existing = closure[-1] if closure else None
             if existing is None or existing.definition != wanted.definition:
                 yield from _update(wanted, before.get(wanted.qualified), existing, shared(wanted))
-
-
-def schema_statements(connection: Connection, name: str) -> Iterator[str]:
-    """Looks first, since even CREATE SCHEMA IF NOT EXISTS needs the privilege to create."""
-    if not one(connection, "select exists (select from pg_namespace where nspname = $1)", name):
-        yield f"create schema if not exists {quoted(name)}"
 
 
 def _update(

@@ -23,7 +23,7 @@ from pumphouse_workers.events.sink import EventSink
 from pumphouse_workers.protocols import Ownership, Records, Sink, SinkCheck
 from pumphouse_workers.sinks.redis import streams
 from pumphouse_workers.sinks.redis.streams import Streams, books_key, call, read_fields
-from pumphouse_workers.sinks.shared import fingerprint
+from pumphouse_workers.stores.fencing import fingerprint
 
 _INDEX = "pumphouse-sink:index"
 

@@ -21,7 +21,7 @@ from pumphouse_workers.events.event import MESSAGE_OPS, Event
 from pumphouse_workers.events.messages import Format, Message
 from pumphouse_workers.events.sink import Transport
 from pumphouse_workers.protocols import Ownership
-from pumphouse_workers.sinks.shared import fenced
+from pumphouse_workers.stores.fencing import fenced
 
 T = TypeVar("T")
 _SCRIPT = (files(__package__) / "append.lua").read_text("utf-8")

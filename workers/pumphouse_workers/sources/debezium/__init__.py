@@ -15,10 +15,9 @@ from pumphouse.positions import Mark, Position
 from pumphouse.secrets import Secrets, redact
 from pumphouse.specs import SourceSpec
 from pumphouse.tables import Table
-from pumphouse_workers import relaying
+from pumphouse_workers.delivery import upstream_offsets
+from pumphouse_workers.delivery.upstream_offsets import Lane, Lanes
 from pumphouse_workers.protocols import Installation, Ownership, Retention, Source, SourceCheck
-from pumphouse_workers.relaying import Lane, Lanes
-from pumphouse_workers.row_protocols import RowReader
 from pumphouse_workers.sources.debezium.envelope import Decoder, Unreadable
 from pumphouse_workers.sources.debezium.lanes import Reader, furthest_lanes
 from pumphouse_workers.sources.debezium.source import DebeziumSource, first_mark
@@ -26,6 +25,7 @@ from pumphouse_workers.sources.debezium.streams import StreamReader
 from pumphouse_workers.sources.debezium.translator import unreadable
 from pumphouse_workers.sources.read_only.assembler import HistoryLost
 from pumphouse_workers.sources.read_only.connector import NothingInstalled, TimeOptions
+from pumphouse_workers.verify.protocols import RowReader
 
 
 class Options(TimeOptions):
@@ -87,7 +87,7 @@ class DebeziumConnector(NothingInstalled):
                 table = change.table
                 if decoder.selection.takes_table(table):
                     known = tables.get(table.qualified, table)
-                    tables[table.qualified] = relaying.widened(table, known)
+                    tables[table.qualified] = upstream_offsets.widened(table, known)
         problems += {str(each): each for each in faults.values() if each}.values()
         return SourceCheck(problems, list(tables.values()), f"debezium {redact(self._url)}")
 

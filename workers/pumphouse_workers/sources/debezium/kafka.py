@@ -7,8 +7,8 @@ from typing import Any
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
 from pumphouse.secrets import Secrets
-from pumphouse_workers.kafka import Client
-from pumphouse_workers.relaying import Lane
+from pumphouse_workers.delivery.upstream_offsets import Lane
+from pumphouse_workers.drivers.kafka import Client
 from pumphouse_workers.sources.debezium.lanes import READ_BYTES, SAMPLED, Record
 from pumphouse_workers.sources.read_only.assembler import HistoryLost
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from pumphouse_workers.relaying import LANES, Lane
+from pumphouse_workers.delivery.upstream_offsets import LANES, Lane
 
 #: How many records `sample` takes from each end, and about how much `read` gives at once.
 SAMPLED, READ_BYTES = 5, 4 * 2**20

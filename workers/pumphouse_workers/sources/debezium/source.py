@@ -11,19 +11,19 @@ from pumphouse.errors import Blocked, PumphouseError
 from pumphouse.positions import Mark, Position
 from pumphouse.progress import Copy
 from pumphouse.tables import Catalog
+from pumphouse_workers.delivery.upstream_offsets import LANES, Lanes
 from pumphouse_workers.protocols import Retention, Whence
-from pumphouse_workers.relaying import LANES, Lanes
 from pumphouse_workers.sources.debezium.envelope import Decoder
 from pumphouse_workers.sources.debezium.lanes import Reader, furthest_lanes
 from pumphouse_workers.sources.debezium.translator import Translator
-from pumphouse_workers.sources.read_only import places
+from pumphouse_workers.sources.read_only import offsets
 from pumphouse_workers.sources.read_only.source import Unacknowledged, as_a_gap, starting_mark
 
 _LONGEST_WAIT_SECONDS = 0.2
 
 
 def first_mark(era: int, lanes: Lanes) -> Mark:
-    return Mark(places.position(era, 0), lanes.token)
+    return Mark(offsets.position(era, 0), lanes.token)
 
 
 class DebeziumSource(Unacknowledged):
@@ -66,7 +66,7 @@ class DebeziumSource(Unacknowledged):
         # Above all that an earlier read gave out. A sink that is further still asks for a reset.
         place = max(
             time.time_ns(),
-            *(places.place_of(each) for each in (whence.furthest, mark.position) if each),
+            *(offsets.place_of(each) for each in (whence.furthest, mark.position) if each),
         )
         self._translator = Translator(self._decoder, mark, place, self._reader.is_alone)
         return mark.position

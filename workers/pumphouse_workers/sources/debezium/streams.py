@@ -8,7 +8,7 @@ from typing import Any
 from pumphouse.coordination import connection
 from pumphouse.errors import Transient
 from pumphouse.secrets import redact
-from pumphouse_workers.relaying import Lane
+from pumphouse_workers.delivery.upstream_offsets import Lane
 from pumphouse_workers.sources.debezium.lanes import READ_BYTES, SAMPLED, Record
 from pumphouse_workers.sources.read_only.assembler import HistoryLost
 

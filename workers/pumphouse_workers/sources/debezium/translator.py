@@ -13,10 +13,10 @@ from pumphouse.changes import DELETE, PATCH, TRUNCATE, Batch, Transaction, check
 from pumphouse.errors import Blocked
 from pumphouse.positions import Mark
 from pumphouse.tables import Table
-from pumphouse_workers.relaying import LANES, Lane
+from pumphouse_workers.delivery.upstream_offsets import LANES, Lane
 from pumphouse_workers.sources.debezium.envelope import Decoded, Decoder, Unreadable
 from pumphouse_workers.sources.debezium.lanes import Record
-from pumphouse_workers.sources.read_only import places
+from pumphouse_workers.sources.read_only import offsets
 from pumphouse_workers.sources.read_only.assembler import MAX_BATCH_BYTES
 
 _HOLD_SECONDS = 0.5
@@ -183,12 +183,12 @@ class Translator:
                 continue
             tables[numbers.setdefault(name, len(numbers))] = change.table
             self._place += 1
-            start = places.position(self._era, self._place, 0)
+            start = offsets.position(self._era, self._place, 0)
             only = (change.op, numbers[name], 1, change.old, change.new)
             transactions.append((start, _id_of(record), change.time, [only]))
             self.age_seconds = max(0.0, time.time() - change.time / 1e6)
         self._place += 1
-        end = Mark(places.position(self._era, self._place), self.state.token)
+        end = Mark(offsets.position(self._era, self._place), self.state.token)
         last, self._last = self._last, end
         return Batch(
             last.position,

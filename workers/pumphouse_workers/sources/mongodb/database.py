@@ -25,7 +25,7 @@ from pumphouse_workers.sources.mongodb.tokens import NO_EVENT, Resume
 from pumphouse_workers.sources.read_only import texts
 from pumphouse_workers.sources.read_only.assembler import Assembler, HistoryLost
 from pumphouse_workers.sources.read_only.database import RESTORED, Log, Window
-from pumphouse_workers.sources.read_only.places import Point
+from pumphouse_workers.sources.read_only.offsets import Point
 from pumphouse_workers.sources.read_only.selection import Selection, unfit
 
 _WIRE_VERSION_OF_6_0 = 17

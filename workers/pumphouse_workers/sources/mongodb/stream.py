@@ -15,7 +15,7 @@ from pumphouse_workers.sources.mongodb.cursor import Cursor, Document, command
 from pumphouse_workers.sources.mongodb.documents import Encoder, is_canonical
 from pumphouse_workers.sources.mongodb.tokens import Event, Resume, place_of, timestamp_of
 from pumphouse_workers.sources.read_only.assembler import Assembler
-from pumphouse_workers.sources.read_only.places import Point
+from pumphouse_workers.sources.read_only.offsets import Point
 from pumphouse_workers.sources.read_only.selection import Selection, unreadable
 from pumphouse_workers.sources.read_only.urls import busy
 

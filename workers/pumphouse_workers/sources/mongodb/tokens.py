@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from bson import Timestamp
 
-from pumphouse_workers.sources.read_only.places import Point
+from pumphouse_workers.sources.read_only.offsets import Point
 
 _PREFIX = "last "
 

@@ -17,7 +17,7 @@ from pumphouse_workers.sources.mysql.server import Server
 from pumphouse_workers.sources.read_only import texts
 from pumphouse_workers.sources.read_only.assembler import Assembler, HistoryLost
 from pumphouse_workers.sources.read_only.database import RESTORED, Log, Window
-from pumphouse_workers.sources.read_only.places import Point
+from pumphouse_workers.sources.read_only.offsets import Point
 from pumphouse_workers.sources.read_only.queries import KeyedQueries
 from pumphouse_workers.sources.read_only.selection import Selection
 

@@ -11,7 +11,7 @@ from uuid import UUID
 
 from pumphouse_workers.sources.mysql.fingerprints import gtids_in
 from pumphouse_workers.sources.read_only.assembler import HistoryLost
-from pumphouse_workers.sources.read_only.places import Point
+from pumphouse_workers.sources.read_only.offsets import Point
 
 _PREFIX = "gtid "
 CHECKSUM_BITS = 32

@@ -10,7 +10,7 @@ from pumphouse_workers.sources.mysql.connection import Connection, literal, quot
 from pumphouse_workers.sources.mysql.fingerprints import LogWriter
 from pumphouse_workers.sources.mysql.gtids import CHECKSUM_BITS, MariaDbGtids, MySqlGtids
 from pumphouse_workers.sources.read_only.database import Window
-from pumphouse_workers.sources.read_only.places import Point
+from pumphouse_workers.sources.read_only.offsets import Point
 
 #: A server need have only those that it knows.
 _WANTED = {

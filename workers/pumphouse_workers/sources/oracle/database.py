@@ -16,7 +16,7 @@ from pumphouse_workers.sources.read_only import texts
 from pumphouse_workers.sources.read_only.assembler import Assembler
 from pumphouse_workers.sources.read_only.connector import PolicyOptions
 from pumphouse_workers.sources.read_only.database import Log, Window
-from pumphouse_workers.sources.read_only.places import Point
+from pumphouse_workers.sources.read_only.offsets import Point
 from pumphouse_workers.sources.read_only.queries import Field, KeyedQueries, row_from, selected
 from pumphouse_workers.sources.read_only.selection import Selection, unfit
 from pumphouse_workers.sources.read_only.urls import busy

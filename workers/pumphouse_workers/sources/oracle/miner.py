@@ -15,7 +15,7 @@ from pumphouse_workers.sources.oracle.changes import Misfit, change_of
 from pumphouse_workers.sources.oracle.server import RANK_BITS, RESUME, Commit, Server, place_after
 from pumphouse_workers.sources.oracle.spool import End, Mined, Spool
 from pumphouse_workers.sources.read_only.assembler import Assembler, HistoryLost
-from pumphouse_workers.sources.read_only.places import Point
+from pumphouse_workers.sources.read_only.offsets import Point
 from pumphouse_workers.sources.read_only.polling import PolledLog
 from pumphouse_workers.sources.read_only.selection import Selection, unreadable
 

@@ -10,7 +10,7 @@ from pumphouse.errors import Blocked
 from pumphouse.formats import Added, Format, JsonCodec
 from pumphouse_workers.sources.oracle.connection import Connection, quoted
 from pumphouse_workers.sources.oracle.logs import LogFile, Thread
-from pumphouse_workers.sources.read_only.places import Point
+from pumphouse_workers.sources.read_only.offsets import Point
 
 RANK_BITS = 32
 _VIEWS = ("v$database", "v$thread", "v$log", "v$logfile", "v$archived_log", "gv$transaction")

@@ -11,11 +11,10 @@ from pumphouse.positions import Mark
 from pumphouse.secrets import Secrets
 from pumphouse.specs import SourceSpec
 from pumphouse.tables import Table
-from pumphouse_workers.postgres.connection import connect, parse_url, place_of, quoted
-from pumphouse_workers.postgres.errors import explained
-from pumphouse_workers.postgres.row_reader import PostgresRows
+from pumphouse_workers.drivers.postgres.connection import connect, parse_url, place_of, quoted
+from pumphouse_workers.drivers.postgres.errors import explained
+from pumphouse_workers.drivers.postgres.row_reader import PostgresRows
 from pumphouse_workers.protocols import Installer, Ownership, Retention, Source, SourceCheck
-from pumphouse_workers.row_protocols import RowReader
 from pumphouse_workers.sources.gap import history_lost
 from pumphouse_workers.sources.postgres import continuity, decision_record, preflight
 from pumphouse_workers.sources.postgres.catalog import CatalogReader
@@ -29,6 +28,7 @@ from pumphouse_workers.sources.postgres.publication import (
 from pumphouse_workers.sources.postgres.replication import Replication
 from pumphouse_workers.sources.postgres.restores import was_restored
 from pumphouse_workers.sources.postgres.source import SETTINGS, PostgresSource
+from pumphouse_workers.verify.protocols import RowReader
 
 
 class PostgresSourceConnector:

@@ -6,7 +6,7 @@ standby has that commit. So there we acknowledge an LSN only once every transact
 progress when it had been logged is over. The slot keeps the log of those transactions anyway.
 """
 
-from pumphouse_workers.postgres.connection import Connection, query
+from pumphouse_workers.drivers.postgres.connection import Connection, query
 
 
 class AcknowledgementLimit:

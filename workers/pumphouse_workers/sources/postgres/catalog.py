@@ -9,8 +9,8 @@ from pydantic import TypeAdapter
 
 from pumphouse.names import TablePattern, qualified
 from pumphouse.tables import CatalogEntry, Column, GeneratedColumn, Lineage, Table
-from pumphouse_workers.postgres.connection import Connection, query, quoted
-from pumphouse_workers.postgres.user_types import UserTypes
+from pumphouse_workers.drivers.postgres.connection import Connection, query, quoted
+from pumphouse_workers.drivers.postgres.user_types import UserTypes
 
 _FAMILY = """
 with recursive family (oid, parent) as (

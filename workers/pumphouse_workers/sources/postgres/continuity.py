@@ -2,7 +2,7 @@
 
 from pumphouse import positions
 from pumphouse.positions import Position
-from pumphouse_workers.postgres.connection import Connection, one
+from pumphouse_workers.drivers.postgres.connection import Connection, one
 from pumphouse_workers.sources.postgres.publication import Publication, Record
 from pumphouse_workers.sources.postgres.replication import Replication
 

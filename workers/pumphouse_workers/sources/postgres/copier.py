@@ -11,8 +11,14 @@ from psycopg import errors
 from pumphouse.changes import Batch, Change, Chunk, Row, key_row, key_text
 from pumphouse.progress import Copy
 from pumphouse.tables import Table
-from pumphouse_workers.postgres.connection import Connection, literal_row, one, query, quoted
-from pumphouse_workers.racing import absorb
+from pumphouse_workers.drivers.postgres.connection import (
+    Connection,
+    literal_row,
+    one,
+    query,
+    quoted,
+)
+from pumphouse_workers.sources.chunk_merge import absorb
 from pumphouse_workers.sources.postgres.catalog import CatalogReader, SourceTable
 from pumphouse_workers.sources.postgres.copy_out import CopyOut
 from pumphouse_workers.sources.postgres.markers import Markers

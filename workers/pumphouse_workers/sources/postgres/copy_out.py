@@ -9,8 +9,8 @@ from psycopg.pq.abc import PGconn
 
 from pumphouse.changes import Row, check_row_size
 from pumphouse.tables import Table
-from pumphouse_workers.postgres.connection import Connection
-from pumphouse_workers.postgres.copy_text import parse_lines
+from pumphouse_workers.drivers.postgres.connection import Connection
+from pumphouse_workers.drivers.postgres.copy_text import parse_lines
 
 # Rows of a few bytes cost far more than that in memory.
 _ROW_OVERHEAD_BYTES = 16

@@ -1,7 +1,7 @@
 """Operators' decisions, in the comment of a pipeline's publication."""
 
 from pumphouse.decisions import DECISIONS, Decisions
-from pumphouse_workers.postgres.connection import Connection
+from pumphouse_workers.drivers.postgres.connection import Connection
 from pumphouse_workers.sources.postgres.publication import (
     INSTALL_LOCK,
     Publication,

@@ -10,10 +10,9 @@ from pumphouse import positions
 from pumphouse.errors import Blocked
 from pumphouse.names import TablePattern
 from pumphouse.positions import Mark, Position
-from pumphouse_workers.column_rules import merged
-from pumphouse_workers.postgres.connection import Connection
-from pumphouse_workers.postgres.errors import explained
-from pumphouse_workers.postgres.eviction import application_name, evict
+from pumphouse_workers.drivers.postgres.connection import Connection
+from pumphouse_workers.drivers.postgres.errors import explained
+from pumphouse_workers.drivers.postgres.eviction import application_name, evict
 from pumphouse_workers.protocols import Installation
 from pumphouse_workers.sources.postgres import continuity
 from pumphouse_workers.sources.postgres.catalog import CatalogReader
@@ -24,6 +23,7 @@ from pumphouse_workers.sources.postgres.publication import (
     records,
 )
 from pumphouse_workers.sources.postgres.replication import Replication
+from pumphouse_workers.transforms.column_rules import merged
 
 _OLDEST_WRITER = """
 select pid, usename, application_name from pg_stat_activity

@@ -2,7 +2,7 @@
 
 import secrets
 
-from pumphouse_workers.postgres.connection import Connection
+from pumphouse_workers.drivers.postgres.connection import Connection
 
 
 class Markers:

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from pumphouse.errors import Blocked
 from pumphouse.names import TablePattern, qualified
-from pumphouse_workers.postgres.connection import Connection, one, query, quoted
+from pumphouse_workers.drivers.postgres.connection import Connection, one, query, quoted
 from pumphouse_workers.protocols import Offer
 from pumphouse_workers.sources.postgres.catalog import SourceTable
 

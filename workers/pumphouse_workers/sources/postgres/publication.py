@@ -10,11 +10,11 @@ from pydantic import BaseModel, ValidationError
 from pumphouse.errors import Blocked, PumphouseError, Transient
 from pumphouse.formats import Added, Format, JsonCodec
 from pumphouse.names import TablePattern
-from pumphouse_workers.column_rules import Bindings
-from pumphouse_workers.postgres.connection import Connection, one, quoted
+from pumphouse_workers.drivers.postgres.connection import Connection, one, quoted
 from pumphouse_workers.protocols import Installation, Retention
 from pumphouse_workers.sources.postgres import preflight
 from pumphouse_workers.sources.postgres.catalog import CatalogReader, SourceTable
+from pumphouse_workers.transforms.column_rules import Bindings
 
 #: Held by whoever changes a record.
 INSTALL_LOCK = int.from_bytes(b"pumphous")

@@ -9,7 +9,7 @@ from psycopg.errors import error_from_result
 from psycopg.pq import ExecStatus
 
 from pumphouse.errors import Transient
-from pumphouse_workers.postgres.connection import connect
+from pumphouse_workers.drivers.postgres.connection import connect
 from pumphouse_workers.sources.listener import Listener
 
 _STATUS = struct.Struct(">cQQQQ?")

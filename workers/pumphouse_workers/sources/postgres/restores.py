@@ -7,11 +7,11 @@ from psycopg import errors
 from pumphouse import positions
 from pumphouse.errors import Blocked
 from pumphouse.positions import Mark
-from pumphouse_workers.postgres.connection import Connection
+from pumphouse_workers.drivers.postgres.connection import Connection
 from pumphouse_workers.sources.postgres import continuity
 from pumphouse_workers.sources.postgres.commits import OtherHistory, first_lsn_needed
 from pumphouse_workers.sources.postgres.decoder import MAX_BATCH_BYTES, Decoder
-from pumphouse_workers.sources.postgres.log_shapes import LogShapes
+from pumphouse_workers.sources.postgres.log_schemas import LogShapes
 from pumphouse_workers.sources.postgres.markers import Markers
 from pumphouse_workers.sources.postgres.publication import Publication
 from pumphouse_workers.sources.postgres.replication import Replication

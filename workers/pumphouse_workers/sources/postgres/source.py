@@ -14,10 +14,9 @@ from pumphouse.positions import Mark, Position
 from pumphouse.progress import Copy
 from pumphouse.specs import SourceSpec
 from pumphouse.tables import Catalog
-from pumphouse_workers.column_rules import Bindings, merged
-from pumphouse_workers.postgres.connection import Connection, connect, one, query
-from pumphouse_workers.postgres.errors import explained
-from pumphouse_workers.postgres.eviction import application_name, evict
+from pumphouse_workers.drivers.postgres.connection import Connection, connect, one, query
+from pumphouse_workers.drivers.postgres.errors import explained
+from pumphouse_workers.drivers.postgres.eviction import application_name, evict
 from pumphouse_workers.protocols import Ownership, Retention, Whence
 from pumphouse_workers.sources.gap import history_lost
 from pumphouse_workers.sources.postgres import continuity
@@ -26,7 +25,7 @@ from pumphouse_workers.sources.postgres.catalog import CatalogReader, SourceTabl
 from pumphouse_workers.sources.postgres.commits import OtherHistory, first_lsn_needed
 from pumphouse_workers.sources.postgres.copier import AWAITS_CATALOG, Copier, take_snapshot
 from pumphouse_workers.sources.postgres.decoder import MAX_BATCH_BYTES, Decoded, Decoder
-from pumphouse_workers.sources.postgres.log_shapes import LogShapes
+from pumphouse_workers.sources.postgres.log_schemas import LogShapes
 from pumphouse_workers.sources.postgres.markers import Markers
 from pumphouse_workers.sources.postgres.publication import (
     Publication,
@@ -34,6 +33,7 @@ from pumphouse_workers.sources.postgres.publication import (
     Slot,
 )
 from pumphouse_workers.sources.postgres.replication import Replication
+from pumphouse_workers.transforms.column_rules import Bindings, merged
 
 _IDLE_PROGRESS_SECONDS = 5.0
 _THOROUGH_SECONDS = 60

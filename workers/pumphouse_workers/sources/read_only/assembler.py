@@ -8,8 +8,8 @@ from pumphouse import positions
 from pumphouse.changes import Batch, Change, Transaction, check_row_size
 from pumphouse.positions import Mark, Position
 from pumphouse.tables import Table
-from pumphouse_workers.sources.read_only import places
-from pumphouse_workers.sources.read_only.places import Point
+from pumphouse_workers.sources.read_only import offsets
+from pumphouse_workers.sources.read_only.offsets import Point
 
 MAX_BATCH_BYTES = 1024 * 1024
 
@@ -25,7 +25,7 @@ class Assembler:
         self.point = Point.of(start)
         self._era = positions.era_of(start.position)
         self._emitted = start.position
-        self._tick = places.tick_of(start.position)
+        self._tick = offsets.tick_of(start.position)
         self._waypoints: list[int] = []
         self._numbers: dict[str, int] = {}
         self._tables: dict[int, Table] = {}
@@ -57,7 +57,7 @@ class Assembler:
 
     def begin(self, place: int, source_id: int, committed_at: int, age_seconds: float) -> None:
         self._reach(place)
-        self._open = (places.position(self._era, place, 0), source_id, committed_at)
+        self._open = (offsets.position(self._era, place, 0), source_id, committed_at)
         self.age_seconds = self.lag_seconds = max(0.0, age_seconds)
 
     def number_of(self, table: Table) -> int:
@@ -112,12 +112,12 @@ class Assembler:
         """An empty batch to carry a catalog or a chunk. Only right after `take(True)`, unsplit."""
         # The clock only keeps a successor from using the same tick, which would cost it a retry.
         self._tick = max(self._tick + 1, time.time_ns() // 1000)
-        batch = Batch(self._emitted, places.position(self._era, self.point.place, self._tick))
+        batch = Batch(self._emitted, offsets.position(self._era, self.point.place, self._tick))
         self._emitted = batch.through
         return replace(batch, resume=self.point.resume)
 
     def tick_after(self, position: Position) -> None:
-        self._tick = max(self._tick, places.tick_of(position))
+        self._tick = max(self._tick, offsets.tick_of(position))
 
     def _reach(self, place: int) -> None:
         if place <= self._place:
@@ -128,7 +128,7 @@ class Assembler:
 
     def _emit_whole(self) -> None:
         whole, self._whole, self._whole_bytes = self._whole, [], 0
-        self._emit(places.position(self._era, self.point.place), whole, self._open is None)
+        self._emit(offsets.position(self._era, self.point.place), whole, self._open is None)
 
     def _emit_piece(self) -> None:
         self._emit_whole()

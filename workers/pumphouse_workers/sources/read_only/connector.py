@@ -19,12 +19,12 @@ from pumphouse_workers.protocols import (
     Source,
     SourceCheck,
 )
-from pumphouse_workers.row_protocols import KeyRange, RowReader
-from pumphouse_workers.sources.read_only import places
+from pumphouse_workers.sources.read_only import offsets
 from pumphouse_workers.sources.read_only.assembler import HistoryLost
 from pumphouse_workers.sources.read_only.database import Database, NoticesRestores
-from pumphouse_workers.sources.read_only.places import Point
+from pumphouse_workers.sources.read_only.offsets import Point
 from pumphouse_workers.sources.read_only.source import ReadOnlySource
+from pumphouse_workers.verify.protocols import KeyRange, RowReader
 
 _PAGE_ROWS = 10_000
 _KEYS_AT_ONCE = 500
@@ -88,7 +88,7 @@ class ReadOnlyConnector(NothingInstalled):
             earliest, seconds = database.window()
         return Retention(
             window_seconds=seconds,
-            earliest=None if earliest is None else places.position(0, earliest, 0),
+            earliest=None if earliest is None else offsets.position(0, earliest, 0),
         )
 
     @contextmanager
@@ -114,7 +114,7 @@ class ReadOnlyConnector(NothingInstalled):
         self, pipeline: str, installation: Installation, held: Sequence[Position], force: bool
     ) -> Mark | None:
         era = max(map(positions.era_of, held), default=1)
-        reached = [places.place_of(each) for each in held if positions.era_of(each) == era]
+        reached = [offsets.place_of(each) for each in held if positions.era_of(each) == era]
         with closing(self.connect()) as database:
             earliest, end = database.window().earliest, database.end()
         if force or any(not (earliest or 0) <= each <= end.place for each in reached):

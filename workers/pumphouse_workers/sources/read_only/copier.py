@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pumphouse.changes import TRUNCATE, Batch, Change, Chunk, Row, check_row_size, key_row, key_text
 from pumphouse.progress import Copy
 from pumphouse.tables import CatalogEntry, Table
-from pumphouse_workers.racing import absorb_all
+from pumphouse_workers.sources.chunk_merge import absorb_all
 from pumphouse_workers.sources.read_only.database import Database, Log
 
 CHUNK_BYTES = 1024 * 1024

@@ -8,7 +8,7 @@ from pumphouse.errors import Blocked
 from pumphouse.progress import KeyText
 from pumphouse.tables import CatalogEntry, Table
 from pumphouse_workers.sources.read_only.assembler import Assembler
-from pumphouse_workers.sources.read_only.places import Point
+from pumphouse_workers.sources.read_only.offsets import Point
 
 RESTORED = "The source's log has another history than the checkpoint, so the source was restored."
 

@@ -12,14 +12,14 @@ from pumphouse.errors import PumphouseError, Transient
 from pumphouse.positions import Mark, Position
 from pumphouse.progress import Copy
 from pumphouse.tables import Catalog, CatalogEntry
-from pumphouse_workers.column_rules import Bindings
 from pumphouse_workers.protocols import Retention, Whence
 from pumphouse_workers.sources.gap import history_lost
-from pumphouse_workers.sources.read_only import places
+from pumphouse_workers.sources.read_only import offsets
 from pumphouse_workers.sources.read_only.assembler import Assembler, HistoryLost
 from pumphouse_workers.sources.read_only.copier import Copier
 from pumphouse_workers.sources.read_only.database import Database, Log, NoticesRestores
-from pumphouse_workers.sources.read_only.places import Point
+from pumphouse_workers.sources.read_only.offsets import Point
+from pumphouse_workers.transforms.column_rules import Bindings
 
 _IDLE_PROGRESS_SECONDS = 5.0
 _PLACING_SECONDS = 0.02
@@ -142,7 +142,7 @@ class ReadOnlySource(Unacknowledged):
     def check_reached(self, position: Position) -> None:
         if positions.era_of(position) != self._era:
             return
-        place = places.place_of(position)
+        place = offsets.place_of(position)
         self._out.tick_after(position)
         if self._database.meets_every_place:
             self._out.expect(place)

@@ -8,7 +8,7 @@ from itertools import groupby, pairwise
 from operator import attrgetter, itemgetter
 
 from pumphouse_workers.sources.read_only.assembler import Assembler, HistoryLost
-from pumphouse_workers.sources.read_only.places import Point
+from pumphouse_workers.sources.read_only.offsets import Point
 from pumphouse_workers.sources.read_only.polling import PolledLog
 from pumphouse_workers.sources.read_only.queries import after_key, selected
 from pumphouse_workers.sources.sqlserver.catalog import Catalog, Source

@@ -9,7 +9,7 @@ from pumphouse.tables import CatalogEntry, Table
 from pumphouse_workers.sources.read_only.assembler import Assembler, HistoryLost
 from pumphouse_workers.sources.read_only.connector import PolicyOptions
 from pumphouse_workers.sources.read_only.database import RESTORED, Log, Window
-from pumphouse_workers.sources.read_only.places import Point
+from pumphouse_workers.sources.read_only.offsets import Point
 from pumphouse_workers.sources.read_only.queries import KeyedQueries, after_key, row_from, selected
 from pumphouse_workers.sources.read_only.selection import Selection
 from pumphouse_workers.sources.sqlserver.catalog import Catalog

@@ -1,0 +1,1 @@
+"""The capture pump, which reads a source's log into the outbox."""

@@ -1,0 +1,323 @@
+"""The capture pump: from a source's log into the outbox."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from pumphouse.changes import Batch
+from pumphouse.coordination.outbox import StagedBatch
+from pumphouse.errors import Blocked, OutboxBroken, PumphouseError, Transient
+from pumphouse.monitoring.status import OwnerStatus
+from pumphouse.positions import Mark, Position
+from pumphouse.session import Claim, Session
+from pumphouse.tables import Catalog
+from pumphouse_workers.capture.copy_plan import CopyPlan
+from pumphouse_workers.capture.lag import CaptureLag
+from pumphouse_workers.capture.retention import RetentionMeter
+from pumphouse_workers.protocols import ChecksHistory, Source, Whence
+from pumphouse_workers.runtime import garbage
+from pumphouse_workers.runtime.runner_control import Pulse
+from pumphouse_workers.runtime.throttle import turn
+from pumphouse_workers.transforms.column_rules import ColumnRules
+from pumphouse_workers.transforms.held_tables import HeldTables
+
+_POLL_SECONDS = 1.0
+_BEHIND_SECONDS = 0.5
+_EXAMINE_SECONDS = 5.0
+# After this long with no change, it waits for longer at a time.
+_QUIET_SECONDS = 10
+_COPY_RETRY_SECONDS = 0.1
+_COPY_STALLED_SECONDS = 3
+_FULL_STALLED_SECONDS = 3
+_SILENT_SECONDS = 10
+_REPORTS_SECONDS = 5
+_MAX_FULL_WAIT_SECONDS = 0.2
+
+
+class Capture:
+    def __init__(
+        self,
+        session: Session,
+        claim: Claim,
+        source: Source,
+        pulse: Pulse,
+        check_decisions: Callable[[str], None],
+    ) -> None:
+        self._check_decisions = check_decisions
+        self._spec = claim.spec
+        self._reviewed = claim.reviewed
+        self._session = session
+        self._source = source
+        self._pulse = pulse
+        self._plan = CopyPlan()
+        self._outbox = session.poll()
+        self._tail: Position = ""
+        self._reached: Position = ""
+        self._catalog: Catalog | None = None
+        self._problems: list[PumphouseError] = []
+        self._examined_sync = 0
+        self._announcing = False
+        #: Why no chunk could be read, and since when.
+        self._copy_waits: tuple[str, float] | None = None
+        self._redis_full: Transient | None = None
+        #: The batch that there is no room for, and since when.
+        self._held: tuple[StagedBatch, float] | None = None
+        self._lag = CaptureLag(time.monotonic())
+        self._retention = RetentionMeter()
+        self._poll_at = self._examine_at = self._copy_at = self._changed_at = 0.0
+        self._measure_at = 0.0
+
+    def run(self) -> None:
+        """Returns when told to stop, or when the source must be opened again for a reset."""
+        self._start()
+        self._pulse.interrupt = self._source.interrupt
+        self._lag = CaptureLag(time.monotonic())
+        while self._carry_on():
+            self._serve_backfills()
+            batches = self._read()
+            self._note_lag(batches)
+            if not all(self._stage(self._ruled(batch)) for batch in batches):
+                return
+
+    def _note_lag(self, batches: list[Batch]) -> None:
+        source, now = self._source, time.monotonic()
+        last = next((each.transactions[-1] for each in batches[::-1] if each.transactions), None)
+        if last:
+            _, _, committed_at, _ = last
+            self._lag.note_change(committed_at / 1e6, source.age_seconds, now)
+        else:
+            self._lag.note_no_change(not source.lag_seconds, now)
+
+    def _ruled(self, batch: Batch) -> Batch:
+        """Excluded values end here, before Redis."""
+        if not self._rules:
+            return batch
+        known = self._rules.bindings
+        batch = self._rules.apply(batch)
+        if self._rules.bindings != known:
+            self._source.remember(self._rules.bindings)
+        return batch
+
+    def _read(self) -> list[Batch]:
+        now = time.monotonic()
+        if self._catalog is None or self._copy_at or self._announcing:
+            timeout = _COPY_RETRY_SECONDS
+        elif (
+            self._source.silent_seconds
+            or self._source.lag_seconds
+            or now - self._changed_at < _QUIET_SECONDS
+        ):
+            timeout = _POLL_SECONDS
+        else:
+            with self._pulse.waiting_for_work():
+                return self._source.read(max(0, min(self._poll_at - now, _EXAMINE_SECONDS)))
+        with turn(self._pulse, needed=self._source.lag_seconds > _BEHIND_SECONDS):
+            return self._source.read(timeout)
+
+    def _start(self) -> None:
+        if self._outbox.reset_wanted:
+            self._reset()
+        deadline = time.monotonic() + _REPORTS_SECONDS
+        while (start := self._source.start(self._whence())) is None:
+            if time.monotonic() > deadline or self._pulse.stopping:
+                silent = self._outbox.checkpoints.keys() - self._outbox.reports.keys()
+                raise Transient(
+                    "awaiting_sinks",
+                    f"It cannot start until it has the checkpoint of sink {min(silent)}.",
+                )
+            self._pulse.sleep(_COPY_RETRY_SECONDS / 4)
+            self._outbox = self._session.poll()
+        if self._outbox.tail is not None and start > self._outbox.tail:
+            self._reset()
+        self._tail = self._outbox.tail or start
+        self._reached = start
+        bindings = self._source.recall() if self._spec.column_rules else {}
+        self._rules = ColumnRules(self._spec, bindings, HeldTables(self._spec, self._reviewed))
+
+    def _whence(self) -> Whence:
+        outbox = self._outbox
+        marks = [Mark(at, outbox.resumes[sink]) for sink, at in outbox.checkpoints.items() if at]
+        boundary = Mark(outbox.boundary, outbox.resume) if outbox.boundary else None
+        started_from = [each.started_from for each in outbox.reports.values() if each.started_from]
+        return Whence(boundary, outbox.furthest, marks, outbox.origin, started_from)
+
+    def _reset(self) -> None:
+        self._session.reset(self._outbox.reset)
+        self._outbox = self._session.poll()
+
+    def _carry_on(self) -> bool:
+        self._pulse.beat()
+        self._pulse.touch(self._source.silent_seconds)
+        if self._pulse.take_news() or time.monotonic() >= self._poll_at:
+            self._poll()
+        return not (self._pulse.stopping or self._outbox.reset_wanted)
+
+    def _poll(self) -> None:
+        self._outbox = self._session.poll()
+        self._poll_at = time.monotonic() + _POLL_SECONDS
+        if self._outbox.tail not in (None, self._tail):
+            self._reset()
+            raise OutboxBroken
+        if self._outbox.unchecked_run:
+            # It may have forgotten a sink, whose changes the source must not be told to drop.
+            self._check_decisions(self._outbox.unchecked_run)
+        self._check_reached()
+        held = self._spec.require_promotion and not self._outbox.promoted
+        if self._outbox.oldest_checkpoint and not held:
+            self._source.acknowledge(self._outbox.oldest_checkpoint)
+        if time.monotonic() >= self._examine_at or self._outbox.sync != self._examined_sync:
+            self._examine()
+        if time.monotonic() >= self._measure_at:
+            self._measure_at = time.monotonic() + _EXAMINE_SECONDS
+            self._retention.note(self._source.retention())
+        self._report()
+        if self._outbox.oldest_checkpoint == self._tail and not self._copy_waits:
+            # Nothing is on its way, and a request or a report would wake us.
+            self._poll_at = max(self._poll_at, min(self._examine_at, self._measure_at))
+
+    def _check_reached(self) -> None:
+        known = (self._outbox.tail, *self._outbox.checkpoints.values())
+        furthest = max(position or "" for position in known)
+        if furthest > self._reached:
+            self._source.check_reached(furthest)
+            self._reached = furthest
+        if isinstance(self._source, ChecksHistory):
+            self._source.check_history(self._whence())
+
+    def _examine(self) -> None:
+        began = time.monotonic()
+        examined = self._source.examine(
+            self._catalog is None or self._outbox.sync != self._examined_sync
+        )
+        # A database with very many tables is examined less often. One that was locked is not.
+        spared_seconds = 50 * (time.monotonic() - began) if examined and not examined[1] else 0
+        self._examine_at = time.monotonic() + max(_EXAMINE_SECONDS, spared_seconds)
+        # Measured on the same poll, so that an idle capture wakes once for both.
+        self._measure_at = 0
+        if examined is None:
+            return
+        catalog, problems = examined
+        held_back = self._rules.held_back(entry.table for entry in catalog.entries)
+        self._problems = [*problems, *held_back.values()]
+        self._examined_sync = self._outbox.sync
+        # While a table is left out, no `wait` may be told that all is there.
+        self._catalog = replace(
+            catalog,
+            sync=0 if self._problems else self._examined_sync,
+            incomplete=any(each.code != "table_missing" for each in self._problems),
+        )
+
+    def _report(self) -> None:
+        silent_seconds, lag_seconds = self._source.silent_seconds, self._source.lag_seconds
+        if silent_seconds > _POLL_SECONDS:
+            lag_seconds += silent_seconds
+        lag_seconds += self._lag.extra_seconds(time.monotonic())
+        status = self._retention.fill_in(OwnerStatus("running", lag_seconds=lag_seconds))
+        if error := self._redis_full or self._no_room():
+            status = replace(status, state="retrying", error=str(error), error_code=error.code)
+        elif silent_seconds > _SILENT_SECONDS:
+            cause = (
+                f"The source has sent nothing for over {_SILENT_SECONDS} s, though it was asked."
+            )
+            status = replace(status, state="retrying", error=cause, error_code="stalled")
+        elif self._problems:
+            problem = max(self._problems, key=lambda each: isinstance(each, Blocked))
+            cause = f"{problem.cause} The other tables are still being copied."
+            status = replace(
+                status,
+                state="blocked" if isinstance(problem, Blocked) else "retrying",
+                error=f"{cause} {problem.remedy}".strip(),
+                error_code=problem.code,
+                checked_sync=self._examined_sync,
+            )
+        elif self._copy_waits and time.monotonic() - self._copy_waits[1] > _COPY_STALLED_SECONDS:
+            status = replace(
+                status, state="retrying", error=self._copy_waits[0], error_code="copy_waits"
+            )
+        self._pulse.report(self._session, status)
+
+    def _no_room(self) -> Transient | None:
+        """Return why capture is held back, once that has lasted long enough to matter."""
+        if self._held is None or time.monotonic() - self._held[1] < _FULL_STALLED_SECONDS:
+            return None
+        if self._outbox.has_room(self._held[0]):
+            cause = "Redis is nearly out of memory, so no sink gets new changes."
+            return Transient("redis_full", cause, "Raise its maxmemory.")
+        checkpoints = self._outbox.checkpoints
+        slowest = min(checkpoints, key=lambda sink: checkpoints[sink] or "")
+        return Transient(
+            "outbox_full",
+            f"The outbox is full until sink {slowest} goes on, so no sink gets new changes.",
+        )
+
+    def _serve_backfills(self) -> None:
+        if self._source.placing:
+            return
+        if self._announcing:
+            # The source dropped it, since it was no longer true.
+            self._announcing, self._catalog = False, None
+            self._examine_at = self._poll_at = 0
+        if self._catalog is None:
+            return
+        if self._plan.needs_catalog(self._catalog, self._outbox):
+            self._source.announce(self._catalog)
+            self._announcing = True
+        elif time.monotonic() >= self._copy_at:
+            self._copy(self._catalog)
+
+    def _copy(self, catalog: Catalog) -> None:
+        waits, self._copy_at = None, 0
+        for table, copy in self._plan.requests(catalog, self._outbox):
+            with turn(self._pulse, needed=True):
+                reason = self._source.copy(table, copy)
+            if reason is None:
+                self._copy_waits = None
+                return
+            waits = waits or f"The copy of {table} waits for {reason}."
+            self._copy_at = time.monotonic() + _COPY_RETRY_SECONDS
+        since = self._copy_waits[1] if self._copy_waits else time.monotonic()
+        self._copy_waits = (waits, since) if waits else None
+
+    def _stage(self, batch: Batch) -> bool:
+        """Waits while the outbox is full. False if the pump must end instead."""
+        if batch.through <= self._tail:
+            return True
+        staged = StagedBatch.of(batch.beyond(self._tail))
+        garbage.note(len(staged.payload))
+        wait_seconds = 0.005
+        while not self._offer(staged):
+            self._held = self._held or (staged, time.monotonic())
+            while True:
+                self._source.keep_alive()
+                self._pulse.sleep(wait_seconds)
+                wait_seconds = min(wait_seconds * 2, _MAX_FULL_WAIT_SECONDS)
+                self._poll()
+                if not self._carry_on():
+                    return False
+                if self._outbox.has_room(staged):
+                    break
+        self._tail, self._held = batch.through, None
+        if batch.transactions:
+            self._changed_at = time.monotonic()
+        self._poll_at = min(self._poll_at, time.monotonic() + _POLL_SECONDS)
+        self._reached = max(self._reached, batch.through)
+        self._plan.staged(batch)
+        if batch.catalog is not None:
+            self._announcing = False
+        return True
+
+    def _offer(self, staged: StagedBatch) -> bool:
+        age_seconds = self._source.age_seconds if staged.changes else self._source.lag_seconds
+        age_seconds += self._lag.extra_seconds(time.monotonic())
+        try:
+            staged_it = self._session.stage(staged, age_seconds)
+        except OutboxBroken:
+            self._reset()
+            raise
+        except Transient as error:
+            if error.code != "redis_full":
+                raise
+            self._redis_full = error
+            return False
+        self._redis_full = None
+        return staged_it

@@ -1,0 +1,1 @@
+"""Rows that a sink refuses, and where they are kept."""

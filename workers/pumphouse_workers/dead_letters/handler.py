@@ -1,0 +1,235 @@
+"""Narrows a refused write down to its bad rows, and blocks on the first or sets them aside."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
+from typing import TypeVar
+
+from pumphouse.changes import UNCHANGED, Batch, Chunk
+from pumphouse.errors import Blocked, RowRefused
+from pumphouse.positions import Position
+from pumphouse.progress import KeyText
+from pumphouse.specs import SinkSpec
+from pumphouse_workers.dead_letters.store import Letter, LetterBox
+from pumphouse_workers.events import event as events
+from pumphouse_workers.events import plain
+from pumphouse_workers.events.event import Event
+from pumphouse_workers.protocols import Ownership
+
+#: Past this, it is not the rows that are at fault.
+MAX_DEAD_LETTERS = 10_000
+T = TypeVar("T")
+
+
+def narrow(
+    items: Sequence[T],
+    attempt: Callable[[Sequence[T]], None],
+    refuse: Callable[[T, RowRefused], None],
+) -> None:
+    """Attempts ever smaller parts, in order."""
+    try:
+        attempt(items)
+    except RowRefused as error:
+        if len(items) == 1:
+            refuse(items[0], error)
+            return
+    else:
+        return
+    narrow(items[: len(items) // 2], attempt, refuse)
+    narrow(items[len(items) // 2 :], attempt, refuse)
+
+
+class DeadLetters:
+    """A delivery's view of its box. With no box, a bad row can only block."""
+
+    def __init__(self, spec: SinkSpec, ownership: Ownership, box: LetterBox | None) -> None:
+        self._pipeline = ownership.pipeline
+        self._pipeline_id = ownership.pipeline_id
+        self._keeping = spec.on_error == "dead_letter"
+        self._box = box
+        self._pace = ownership.pace
+        self._letters: dict[str, Letter] = {}
+        #: By table and key, the ids of those that nothing has superseded.
+        self._live: dict[str, dict[KeyText, set[str]]] = {}
+        for letter in box.letters() if box else ():
+            self._index(letter)
+
+    def __len__(self) -> int:
+        return len(self._letters)
+
+    def refuse(self, event: Event, error: RowRefused) -> None:
+        which = f"{event.op}, position {event.position}"
+        what = f"A change to {event.table.qualified} ({which}) was refused."
+        if self._box is None or not self._keeping or not (event.old or event.new):
+            raise Blocked(error.code, f"{what} {error.cause}", error.remedy)
+        letter_id = hashlib.sha256(event.id.encode()).hexdigest()[:12]
+        if len(self) >= MAX_DEAD_LETTERS and letter_id not in self._letters:
+            raise Blocked(
+                "too_many_dead_letters",
+                f"This sink has {len(self):,} dead letters. {what} {error.cause}",
+                f"Mend the cause, then run: pumphouse dead-letters retry {self._pipeline}",
+            )
+        table, now = event.table, datetime.now(UTC)
+        letter = Letter(
+            letter_id,
+            table.qualified,
+            event.op,
+            event.position,
+            error.cause,
+            now,
+            () if any(table.columns[at].masked for at in table.key) else table.key_names,
+            event.keys,
+            detail=error.detail,
+        )
+        self._box.put(letter, event, plain.encode(self._pipeline, event)[1])
+        self._index(letter)
+        self._pace.beat()
+
+    def check_sequel(self, events: Iterable[Event]) -> None:
+        """Refuses an update whose unchanged values the sink has only in a dead letter."""
+        if self._live and any(map(self._builds_on_a_letter, events)):
+            raise RowRefused(
+                "It leaves out large values, and the sink lacks the change before it.",
+                f"Run: pumphouse dead-letters retry {self._pipeline}",
+            )
+
+    def taken(self, taken: Iterable[Event]) -> None:
+        """Notes the letters that these have made out of date."""
+        if not self._live:
+            return
+        for event in taken:
+            live = self._live.get(event.table.qualified)
+            if not live:
+                continue
+            keys = set(live if event.op in ("truncate", "gap") else event.keys)
+            for letter_id in {each for key in keys for each in live.get(key, ())}:
+                letter = self._letters[letter_id]
+                if self._box and letter.position <= event.position:
+                    # A change of key concerns two rows, and stands for as long as one of them does.
+                    left = tuple(key for key in letter.keys if key not in keys)
+                    self._index(replace(letter, superseded=True))
+                    self._index(replace(letter, keys=left or letter.keys, superseded=not left))
+                    self._box.update(self._letters[letter.id])
+
+    def resend(self, letter_ids: Collection[str], send: Callable[[Event], None]) -> None:
+        """`send` raises if one is refused again, and that one then stays."""
+        box = self._box
+        if box is None:
+            return
+        wanted = [letter for letter in self._letters.values() if letter.id in letter_ids]
+        for letter_id in [each.id for each in sorted(wanted, key=lambda each: each.position)]:
+            letter = self._letters[letter_id]
+            if not letter.superseded and (event := box.event(letter_id)):
+                try:
+                    send(_what_stands(event, letter))
+                except RowRefused as error:
+                    box.update(replace(letter, reason=error.cause, detail=error.detail))
+                else:
+                    self._discard([letter_id])
+
+    def forget_table(self, name: str) -> None:
+        """For a table that is copied again, which refuses anew whatever is still bad."""
+        self._discard([letter.id for letter in self._letters.values() if letter.table == name])
+
+    def write(
+        self, batches: Sequence[Batch], apply: Callable[[Sequence[Batch], bool], set[str]]
+    ) -> set[str]:
+        """For a sink with tables. `apply` must be safe to repeat after it has refused a row.
+
+        Its second argument says that rows may be at the sink although the source has none.
+        """
+        diverged: set[str] = set()
+
+        def attempt(part: Sequence[Batch]) -> None:
+            watched = [each for each in part if self._watches(each)]
+            changes = [
+                one for each in watched for one in events.of_changes(self._pipeline_id, each)
+            ]
+            self.check_sequel(changes)
+            diverged.update(apply(part, part is not batches or bool(watched)))
+            self.taken(changes)
+
+        try:
+            attempt(batches)
+        except RowRefused:
+            narrow(list(batches), attempt, partial(self._split, attempt))
+        return diverged
+
+    def _split(
+        self, attempt: Callable[[Sequence[Batch]], None], batch: Batch, error: RowRefused
+    ) -> None:
+        """No closure, since one that calls itself keeps its batches until the collector runs."""
+        if halves := _halves(batch):
+            for half in halves:
+                narrow([half], attempt, partial(self._split, attempt))
+        else:
+            self.refuse(next(events.of_changes(self._pipeline_id, batch)), error)
+
+    def write_chunk(self, chunk: Chunk, position: Position, apply: Callable[[Chunk], None]) -> None:
+        """Likewise."""
+
+        def attempt(part: Sequence[Event]) -> None:
+            rows = [each.new for each in part if each.new]
+            removed = [each.old for each in part if each.old]
+            apply(replace(chunk, restart=False, rows=rows, removed=removed))
+
+        try:
+            apply(chunk)
+        except RowRefused:
+            apply(replace(chunk, rows=(), removed=()))
+            narrow(list(events.of_chunk(self._pipeline_id, chunk, position)), attempt, self.refuse)
+        else:
+            self.taken(events.of_chunk(self._pipeline_id, chunk, position))
+
+    def _watches(self, batch: Batch) -> bool:
+        return any(table.qualified in self._live for table in batch.tables.values())
+
+    def _builds_on_a_letter(self, event: Event) -> bool:
+        live = self._live.get(event.table.qualified, {})
+        return UNCHANGED in event.new and any(
+            self._letters[each].position < event.position for each in live.get(event.keys[0], ())
+        )
+
+    def _discard(self, letter_ids: Sequence[str]) -> None:
+        if self._box and letter_ids:
+            self._box.discard(letter_ids)
+        for letter_id in letter_ids:
+            self._index(replace(self._letters[letter_id], superseded=True))
+            del self._letters[letter_id]
+
+    def _index(self, letter: Letter) -> None:
+        self._letters[letter.id] = letter
+        live = self._live.setdefault(letter.table, defaultdict(set))
+        for key in letter.keys or [()]:
+            if letter.superseded:
+                live[key].discard(letter.id)
+            else:
+                live[key].add(letter.id)
+            if not live[key]:
+                del live[key]
+        if not live:
+            del self._live[letter.table]
+
+
+def _what_stands(event: Event, letter: Letter) -> Event:
+    if event.keys == letter.keys:
+        return event
+    if letter.keys == event.keys[:1]:
+        return event._replace(op="delete", new=b"")
+    return event._replace(old=b"")
+
+
+def _halves(batch: Batch) -> list[Batch]:
+    """Empty for a single change."""
+    whole = list(batch.transactions)
+    if len(whole) == 1:
+        start, source_id, committed_at, changes = whole[0]
+        parts = (changes[: len(changes) // 2], changes[len(changes) // 2 :])
+        whole = [(start, source_id, committed_at, part) for part in parts if part]
+    middle = len(whole) // 2
+    if not middle:
+        return []
+    return [replace(batch, transactions=part) for part in (whole[:middle], whole[middle:])]

@@ -1,0 +1,1 @@
+"""The delivery pump, which writes the outbox's batches to one sink."""

@@ -1,0 +1,1 @@
+"""Connections to databases and brokers, which sources, sinks and stores share."""

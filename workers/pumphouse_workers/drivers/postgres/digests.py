@@ -1,0 +1,129 @@
+"""Checksums for `verify`, the same at a source and at a sink."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from pumphouse.progress import KeyText
+from pumphouse.tables import Table
+from pumphouse_workers.drivers.postgres.connection import Connection, literal_row, one, quoted
+from pumphouse_workers.drivers.postgres.errors import Side, explained
+from pumphouse_workers.verify.protocols import LARGE_BYTES, KeyRange, RowDigest
+
+_OPERATOR_PATH = """
+select concat_ws(', ', 'pg_catalog', string_agg(distinct o.opcnamespace::regnamespace::text, ', '))
+from pg_index i join pg_opclass o on o.oid = any(i.indclass::oid[])
+where i.indrelid = $1::regclass and i.indisunique
+"""
+_COLUMN_TYPES = """
+select attname, format_type(atttypid, atttypmod), format_type(atttypid, -1) from pg_attribute
+where attrelid = $1::regclass and attnum > 0 and not attisdropped
+"""
+
+
+class PostgresDigests:
+    def __init__(self, connection: Connection, side: Side, name: str, table: Table) -> None:
+        """`table` is the source's shape, and `name` is the table's quoted name on this side."""
+        self._connection = connection
+        self._side = side
+        self._table = table
+        with explained(side, table.qualified):
+            types = {row[0]: row[1:] for row in connection.execute(_COLUMN_TYPES, [name])}
+            partitioned = one(
+                connection, "select relkind = 'p' from pg_class where oid = $1::regclass", name
+            )
+            connection.pin({"search_path": one(connection, _OPERATOR_PATH, name)})
+        self._from = f"{name} t" if partitioned else f"only {name} t"
+        self._key = [f"t.{quoted(each)}" for each in table.key_names]
+        self._key_types = [types[each][1] for each in table.key_names if each in types]
+        values = {name: _as_at_source(name, own, types) for name, own in table.column_types.items()}
+        self._checksum = _hash(f"row({', '.join(values.values())})::text")
+        large = (
+            f"case when octet_length({each}::text) > {LARGE_BYTES} then {each} end"
+            for each in values.values()
+        )
+        self._large_checksum = _hash(f"row({', '.join(large)})::text")
+        # format() gives a type's own text, which a cast to text does not always.
+        texts = [f"format('%s', {values[each]})" for each in table.key_names]
+        self._key_text = f"array[{', '.join(texts) or f'{self._checksum}::text'}]"
+
+    def ranges(self, rows_each: int) -> Iterator[KeyRange]:
+        start = None
+        while self._key:
+            found = self._query(
+                f"select {self._key_text} from {self._from} where {self._within((start, None))}"
+                f" order by {', '.join(self._key)} offset {rows_each - 1} limit 1"
+            )
+            if not found:
+                break
+            end = tuple(found[0][0])
+            yield start, end
+            start = end
+        yield start, None
+
+    def buckets(self, span: KeyRange, count: int) -> dict[int, tuple[int, int]]:
+        rows = self._query(
+            f"select {self._bucket(count)}, count(*), sum({self._checksum})"
+            f" from {self._from} where {self._within(span)} group by 1"
+        )
+        return {bucket: (total, int(checksum)) for bucket, total, checksum in rows}
+
+    def rows(self, span: KeyRange, count: int, buckets: Sequence[int]) -> dict[KeyText, str]:
+        where = f"{self._within(span)} and {self._bucket(count)} in (select unnest($1::int8[]))"
+        return {key: row.checksum for key, row in self._list(where, [list(buckets)]).items()}
+
+    def lookup(self, keys: Sequence[KeyText]) -> dict[KeyText, RowDigest]:
+        columns = [list(column) for column in zip(*keys, strict=True)]
+        if not self._key:
+            return self._list(f"{self._checksum} in (select unnest($1::text[])::int8)", columns)
+        return self._list(self._among_keys([f"${n + 1}" for n in range(len(columns))]), columns)
+
+    def _among_keys(self, arrays: Sequence[str]) -> str:
+        """Takes one array of texts for each column of the key."""
+        wanted = ", ".join(
+            f"unnest({each}::text[])::{self._key_types[n]}" for n, each in enumerate(arrays)
+        )
+        return f"({', '.join(self._key)}) in (select {wanted})"
+
+    def _list(self, where: str, parameters: Sequence[object]) -> dict[KeyText, RowDigest]:
+        """Equal rows of a table with no key come as one, whose checksum includes their count."""
+        rows = self._query(
+            f"select {self._key_text}, count(*) || ' ' || min({self._checksum}),"
+            f" min({self._large_checksum})::text, sum(hashtext(t.xmin::text || t.ctid::text))::text"
+            f" from {self._from} where {where} group by 1",
+            parameters,
+        )
+        return {tuple(key): RowDigest(*digest) for key, *digest in rows}
+
+    def _bucket(self, count: int) -> str:
+        identity = _hash(f"{self._key_text}::text") if self._key else self._checksum
+        return f"abs({identity} % {count})"
+
+    def _within(self, span: KeyRange) -> str:
+        bounds = [
+            f"({', '.join(self._key)}) {operator} {literal_row(key)}"
+            for operator, key in zip((">", "<="), span, strict=True)
+            if key is not None
+        ]
+        return " and ".join(bounds) or "true"
+
+    def _query(self, statement: str, parameters: Sequence[object] = ()) -> list[tuple[Any, ...]]:
+        with explained(self._side, self._table.qualified):
+            return self._connection.execute(statement, parameters or None).fetchall()
+
+
+def _as_at_source(name: str, source_type: str, types: Mapping[str, Sequence[str]]) -> str:
+    """A wider numeric shows more zeros. Every other wider type shows the same text."""
+    value, own_type = f"t.{quoted(name)}", types.get(name, [source_type])[0]
+    if own_type == source_type or not own_type.startswith("numeric"):
+        return value
+    if own_type.endswith("[]"):
+        return f"{value}::{source_type}"
+    scale = re.search(r",(-?\d+)\)", source_type)
+    rounded = f"round({value}, {scale[1] if scale else 0})"
+    return f"(case when {value} = {rounded} then {rounded} else {value} end)"
+
+
+def _hash(text: str) -> str:
+    """64 bits that do not depend on the database's encoding or the machine."""
+    return f"('x' || encode(sha256(convert_to({text}, 'UTF8')), 'hex'))::bit(64)::int8"

@@ -1,0 +1,44 @@
+"""Ends the connections that a partition's former owner still holds."""
+
+import time
+from collections.abc import Callable
+
+from psycopg import sql
+
+from pumphouse.errors import Transient
+from pumphouse_workers.drivers.postgres.sessions import Connection, eviction_lock
+
+_PATIENCE_SECONDS = 5
+
+
+def application_name(pipeline_id: str, sink: str | None) -> str:
+    return f"pumphouse:{pipeline_id}:{f'to-{sink}' if sink else 'capture'}"
+
+
+def evict(connection: Connection, name: str, confirm: Callable[[], None]) -> None:
+    """Lists before it confirms, so that a stale owner can never end its successor."""
+    # A pooled session is its owner's for one transaction, and may be a successor's for the next.
+    identity = f"concat_ws(' ', pid, backend_start{', xact_start' * connection.pooled})"
+    named = (
+        f"from pg_stat_activity where application_name = {sql.quote(name)}"
+        " and datname = current_database() and pid <> pg_backend_pid()"
+        " and backend_start is not null"
+    )
+    backends = [sql.quote(row[0]) for row in connection.execute(f"select {identity} {named}")]
+    confirm()
+    end = (
+        f"select pg_advisory_xact_lock({eviction_lock(name)});"
+        f" select pg_terminate_backend(pid) {named} and {identity} in ({', '.join(backends)})"
+    )
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while backends and _last_rowcount(connection, end):
+        if time.monotonic() > deadline:
+            raise Transient("eviction", "The former owner's connection has not ended yet.")
+        time.sleep(0.005)
+
+
+def _last_rowcount(connection: Connection, statements: str) -> int:
+    """Sends them as one message, so that no lock is held while the server waits for us."""
+    cursor = connection.execute(statements)
+    cursor.nextset()
+    return cursor.rowcount

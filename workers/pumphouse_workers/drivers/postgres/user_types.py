@@ -1,0 +1,50 @@
+"""Reads the types that a database's users have made, so that another can be given them."""
+
+from collections.abc import Iterable
+
+from pumphouse.tables import Column, UserType
+from pumphouse_workers.drivers.postgres.connection import Connection, query
+
+_FIRST_USER_OID = 16384
+# regproc, regclass and their kin, and their arrays. Each value names an object of the source.
+_OBJECT_NAMES = frozenset(
+    {24, 1008, 1033, 1034, 3734, 3735, 3769, 3770, 4089, 4090, 4096, 4097, 4191, 4192}
+    | set(range(2202, 2212))
+)
+
+
+class UserTypes:
+    """Remembers what it has read, so make a new one for each look at the catalog."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._read: dict[int, tuple[UserType, ...] | None] = {}
+
+    def name(self, oid: int, formatted: str) -> str:
+        """A type that cannot be made elsewhere travels as text, which holds all its values."""
+        return "text" if self.closure(oid) is None else formatted
+
+    def needed_by(self, oids: Iterable[int]) -> tuple[UserType, ...]:
+        """Each after those that it is built from."""
+        return tuple(dict.fromkeys(each for oid in oids for each in self.closure(oid) or ()))
+
+    def closure(self, oid: int) -> tuple[UserType, ...] | None:
+        """A type, after those that it is built from. None if one cannot be made elsewhere."""
+        if oid < _FIRST_USER_OID:
+            return None if oid in _OBJECT_NAMES else ()
+        if oid not in self._read:
+            self._read[oid] = self._describe(oid)
+        return self._read[oid]
+
+    def _describe(self, oid: int) -> tuple[UserType, ...] | None:
+        row = self._connection.execute(query(__package__, "describe_type"), [oid]).fetchone()
+        if row is None or row[2] == "foreign":
+            return None
+        schema, name, kind, definition, members, parts = row
+        own = UserType(schema, name, kind, definition, tuple(Column(*each) for each in members))
+        if kind == "extension":
+            return (own,)
+        oids = [part for part in parts if part]
+        if any(self.closure(part) is None for part in oids):
+            return None
+        return self.needed_by(oids) + (() if kind == "derived" else (own,))

@@ -1,0 +1,1 @@
+"""A worker process: its leases, and one thread for each partition that it owns."""

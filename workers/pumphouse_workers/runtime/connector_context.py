@@ -1,0 +1,72 @@
+"""What a connector is given of a session."""
+
+import time
+
+from pumphouse.errors import Transient
+from pumphouse.functions.queues import Queues
+from pumphouse.monitoring.status import OwnerStatus
+from pumphouse.positions import Position
+from pumphouse.progress import Bookkeeping, Checkpoint
+from pumphouse.session import Session
+from pumphouse_workers.protocols import Ownership
+from pumphouse_workers.runtime.runner_control import Pulse
+
+
+def ownership_of(session: Session, pulse: Pulse, queues: Queues) -> Ownership:
+    partition = session.partition
+    return Ownership(
+        partition.pipeline,
+        session.pipeline_id,
+        partition.sink,
+        session.token,
+        session.renew,
+        _Pace(session, pulse),
+        _RedisBooks(session),
+        queues,
+    )
+
+
+class _Pace:
+    def __init__(self, session: Session, pulse: Pulse) -> None:
+        self._session = session
+        self._pulse = pulse
+        self._backed_off = False
+
+    def beat(self) -> None:
+        self._session.check_open()
+        self._pulse.beat()
+        self._pulse.touch()
+        if self._backed_off:
+            self._backed_off = False
+            self._pulse.report(self._session, OwnerStatus("running"))
+
+    def wait(self, seconds: float) -> None:
+        self.beat()
+        self._pulse.sleep(seconds)
+        if self._pulse.stopping:
+            raise Transient("stopping", "It is being handed over.")
+
+    def back_off(self, trouble: Transient, seconds: float) -> None:
+        self._backed_off = True
+        self._pulse.report(self._session, OwnerStatus("retrying", str(trouble), trouble.code))
+        until = time.monotonic() + seconds
+        while (left := until - time.monotonic()) > 0 and not self._pulse.stopping:
+            self._pulse.sleep(min(left, 1))
+        self._session.check_open()
+        if self._pulse.stopping:
+            raise trouble
+
+
+class _RedisBooks:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._position: Position | None = None
+
+    def fence(self) -> Checkpoint:
+        checkpoint = self._session.read_books()
+        self._position = checkpoint.position
+        return checkpoint
+
+    def advance(self, position: Position, bookkeeping: Bookkeeping) -> None:
+        self._session.write_books(self._position, position, bookkeeping)
+        self._position = position

@@ -1,0 +1,237 @@
+"""A worker's part in one group: says that it lives, keeps its leases, takes and gives partitions.
+
+Its loop calls nothing but that group's Redis, so no source or sink can delay a renewal.
+"""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from pumphouse.coordination.group import Group, Holding
+from pumphouse.coordination.keys import HOME
+from pumphouse.coordination.presence import Presence
+from pumphouse.errors import BadInput, PumphouseError
+from pumphouse.monitoring.status import WorkerStatus
+from pumphouse.session import renew_all
+from pumphouse_workers.runtime.balance import assign
+from pumphouse_workers.runtime.partition_runner import Tenure
+from pumphouse_workers.runtime.reachability import Reachability
+from pumphouse_workers.runtime.settings import Equipment
+
+log = logging.getLogger(__name__)
+
+# A dead worker is noticed within this time.
+_HEARTBEAT_SECONDS = 0.1
+_SURVEY_SECONDS = 1.0
+_RENEWALS_PER_LEASE = 3
+_OVERLOADED = 10**9
+
+
+class Member:
+    def __init__(
+        self, group: Group, equipment: Equipment, status: Callable[[], WorkerStatus]
+    ) -> None:
+        self.group = group
+        self._equipment = equipment
+        self._settings = settings = equipment.settings
+        self._status = status
+        self._id = settings.id
+        #: As this group last said. Home's word holds for the whole worker.
+        self.drained = False
+        self._presence = Presence(group.scripts)
+        self._reachability = Reachability(group, settings)
+        self._tenures: dict[str, Tenure] = {}
+        self._workers: dict[str, WorkerStatus] = {}
+        self._leaving = False
+        self._renew_at = self._survey_at = 0.0
+        self._patient_until = 0.0
+        #: When the loop last ran, and the first time since the last survey that it was held up.
+        self._ticked_at: float | None = None
+        self._stalled_at: float | None = None
+        self._on_probation = False
+        self._trouble: str | None = "starting"
+        self._idle = False
+
+    @property
+    def load(self) -> int:
+        return sum("/shard/" not in partition for partition in list(self._tenures))
+
+    def leave(self) -> None:
+        self._leaving = True
+
+    def run(self) -> None:
+        """Returns once it has left. With its Redis down, it has nothing to hand over."""
+        try:
+            while not self._leaving or (self._tenures and not self._trouble):
+                try:
+                    self._tick()
+                except PumphouseError as error:
+                    if isinstance(error, BadInput) and self.group.name == HOME:
+                        raise
+                    self._note_trouble(error)
+                    time.sleep(_HEARTBEAT_SECONDS)
+        finally:
+            for tenure in self._tenures.values():
+                tenure.pulse.stop(f"{self._id} left")
+            self._presence.close()
+
+    def _tick(self) -> None:
+        self._drop_ended()
+        self._heartbeat()
+        now = time.monotonic()
+        newly_cut_off = self._reachability.watch(self._tenures)
+        if newly_cut_off or now >= self._renew_at:
+            self._renew()
+            self._renew_at = now + self._settings.lease_seconds / _RENEWALS_PER_LEASE
+        if not self._just_stalled() and now >= self._survey_at:
+            holdings = self.group.survey()
+            # The survey itself may have been held up.
+            if not self._just_stalled():
+                self._rebalance(holdings)
+                self._survey_at, self._stalled_at = now + _SURVEY_SECONDS, None
+        if self._trouble:
+            log.info("Worker %s has joined group %s", self._id, self.group.name)
+            self._trouble = None
+
+        # Calls can wake it thousands of times a second, and need no heartbeat each.
+        until = time.monotonic() + _HEARTBEAT_SECONDS
+        while (left := until - time.monotonic()) > 0:
+            if self._pass_on(self._presence.wait(left)):
+                self._survey_at = 0
+                return
+
+    def _pass_on(self, news: set[str]) -> bool:
+        """True if ownership may have changed."""
+        for name in news:
+            if tenure := self._tenures.get(name) or self._tenures.get(f"{name}/capture"):
+                tenure.pulse.notify()
+        return "" in news
+
+    def _just_stalled(self) -> bool:
+        """What held us up, Redis or the machine, may have held up the others. Let them renew."""
+        now, lease_seconds = time.monotonic(), self._settings.lease_seconds
+        if self._ticked_at and now - self._ticked_at > lease_seconds / 3:
+            if self._stalled_at is None or self._trouble:
+                self._stalled_at = now
+            # A worker that is held up all the time must still look now and then.
+            self._patient_until = min(now + lease_seconds / 2, self._stalled_at + 4 * lease_seconds)
+        self._ticked_at = now
+        return now < self._patient_until
+
+    def _note_trouble(self, error: PumphouseError) -> None:
+        if error.code != self._trouble:
+            log.warning("Group %s: %s", self.group.name, error)
+        if error.code == "redis_denied":
+            self.group.scripts.resolve_again()
+        self._trouble, self._renew_at, self._survey_at = error.code, 0, 0
+
+    def _drop_ended(self) -> None:
+        for partition, tenure in list(self._tenures.items()):
+            if tenure.over:
+                tenure.pulse.stop("its lease was lost")
+                del self._tenures[partition]
+                self._survey_at = 0
+
+    def _heartbeat(self) -> None:
+        me = replace(self._status(), leaving=self._leaving, wary=self._reachability.wary)
+        workers = self.group.heartbeat(me, self._presence, self._settings.lease_seconds)
+        if me.id not in workers:
+            self._presence.subscribe()
+            workers = self.group.heartbeat(me, self._presence, self._settings.lease_seconds)
+        self.drained = workers.get(me.id, me).drained
+        on_probation = workers.get(me.id, me).wary and not me.wary
+        if on_probation and not self._on_probation:
+            log.warning("Worker %s lost a lease, and gets no share until it stays awake", me.id)
+        self._on_probation = on_probation
+        if workers != self._workers:
+            self._workers, self._survey_at = workers, 0
+
+    def _renew(self) -> None:
+        held = [tenure for tenure in self._tenures.values() if tenure.session]
+        renew_all({each.session: each.status() for each in held if each.session})
+        for tenure in held:
+            if cause := tenure.overdue():
+                with suppress(PumphouseError):
+                    tenure.hand_over(cause)
+
+    def _rebalance(self, holdings: dict[str, Holding]) -> None:
+        if self._idle != (not holdings):
+            self._idle = not holdings
+            if self._idle:
+                log.info(
+                    "Group %s has no pipeline. One needs: pumphouse apply FILE", self.group.name
+                )
+        takers = {name: each for name, each in self._workers.items() if each.takes_partitions}
+        plan = _plan(takers, holdings)
+        self._reachability.forget_all_but(holdings)
+        for partition, tenure in self._tenures.items():
+            held = holdings.get(partition)
+            if tenure.claim and (held is None or held.epoch != tenure.claim.token.epoch):
+                self._renew_at = 0
+            elif held:
+                self._steer(tenure, held, plan.get(partition, self._id))
+        if self._id not in takers:
+            return
+        for partition, held in holdings.items():
+            if partition in self._tenures:
+                continue
+            if plan.get(partition) == self._id and held.owner is None:
+                self._tenures[partition] = Tenure(
+                    partition, self.group, self._presence, self._equipment
+                )
+            elif held.cut_off and held.owner:
+                self._reachability.try_rescue(partition, held)
+
+    def _steer(self, tenure: Tenure, held: Holding, planned: str) -> None:
+        if cause := self._reason_to_stop(tenure, held, planned):
+            tenure.stop(cause)
+        else:
+            tenure.move(None if planned == self._id else f"the balancer moved it to {planned}")
+        if tenure.pulse.stop_cause and tenure.pulse.waiting:
+            with suppress(PumphouseError):
+                tenure.hand_over(tenure.pulse.stop_cause)
+
+    def _reason_to_stop(self, tenure: Tenure, held: Holding, planned: str) -> str | None:
+        if self._leaving:
+            return f"{self._id} was told to stop"
+        if self.drained:
+            return f"{self._id} was drained"
+        if held.freezing:
+            return "it was frozen"
+        if tenure.claim and held.paused != tenure.claim.paused:
+            return "it was paused" if held.paused else "it was resumed"
+        if planned != self._id and held.pin == planned:
+            return f"an operator moved it to {planned}"
+        return None
+
+
+def _plan(takers: dict[str, WorkerStatus], holdings: dict[str, Holding]) -> dict[str, str]:
+    """Each function's shards are shared out by themselves, among the workers that have it."""
+    by_need: dict[str, dict[str, Holding]] = defaultdict(dict)
+    for partition, held in holdings.items():
+        by_need[held.needs][partition] = held
+    plan: dict[str, str] = {}
+    for needs, alike in by_need.items():
+        able = {name: each for name, each in takers.items() if not needs or needs in each.functions}
+        plan |= _share_out(able, alike)
+    return plan
+
+
+def _share_out(takers: dict[str, WorkerStatus], holdings: dict[str, Holding]) -> dict[str, str]:
+    """A worker that cannot reach some database, or is on probation, is given no more."""
+    wary = {name for name, worker in takers.items() if worker.wary}
+    return assign(
+        takers,
+        {name: held.owner for name, held in holdings.items()},
+        {
+            name: held.pin or (held.owner if held.owner in wary else None)
+            for name, held in holdings.items()
+        },
+        {
+            name: each.load_elsewhere + (_OVERLOADED if each.wary else 0)
+            for name, each in takers.items()
+        },
+    )

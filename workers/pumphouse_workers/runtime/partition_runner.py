@@ -1,0 +1,270 @@
+"""One ownership of one partition, on a thread of its own: claim, pump, retry, complete."""
+
+import logging
+import threading
+import time
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
+
+from tenacity import RetryCallState, Retrying, retry_if_exception_type
+
+from pumphouse.coordination.group import Group
+from pumphouse.coordination.keys import CONNECTOR, Partition
+from pumphouse.coordination.presence import Presence
+from pumphouse.errors import Blocked, PumphouseError, Transient
+from pumphouse.fencing import Outbid
+from pumphouse.functions.queues import parse_queue
+from pumphouse.monitoring.status import OwnerStatus, State
+from pumphouse.schema import AwaitingApproval
+from pumphouse.session import Claim, Session
+from pumphouse_workers import connectors
+from pumphouse_workers.capture.pump import Capture
+from pumphouse_workers.capture.retention import RetentionMeter
+from pumphouse_workers.delivery.pump import Delivery
+from pumphouse_workers.functions.shard import ShardPump
+from pumphouse_workers.kafka_connect.pump import watch
+from pumphouse_workers.protocols import Retention
+from pumphouse_workers.runtime import decision_stores
+from pumphouse_workers.runtime.connector_context import ownership_of
+from pumphouse_workers.runtime.runner_control import Pulse, log_of
+from pumphouse_workers.runtime.settings import Equipment
+from pumphouse_workers.runtime.unexpected import describe_unexpected, logging_unexpected
+from pumphouse_workers.transforms.masks import Masks
+
+log = logging.getLogger(__name__)
+
+_FIRST_RETRY_SECONDS = 0.05
+_MAX_RETRY_SECONDS = 1.0
+_RECHECK_SECONDS = 10
+_STALLED_SECONDS = 10
+_TEND_SECONDS = 4
+_UNKNOWN_ERROR_ATTEMPTS = 3
+_UNKNOWN_ERROR_KEPT_SECONDS = 3600
+
+
+class Tenure:
+    def __init__(
+        self, partition: str, group: Group, presence: Presence, equipment: Equipment
+    ) -> None:
+        self.partition = partition
+        self._log = logging.LoggerAdapter(log, {"partition": partition})
+        self.pulse = Pulse()
+        #: Both are set once the claim has been won.
+        self.session: Session | None = None
+        self.claim: Claim | None = None
+        self._peer = Partition.parse(partition).peer
+        self._group = group
+        self._presence = presence
+        self._equipment = equipment
+        self._settings = equipment.settings
+        self._retry_seconds = 0.0
+        self._unknown_errors = 0
+        #: When the last of them came, and how far the pump was.
+        self._unknown_at = 0.0
+        self._unknown_progress: str | None = None
+        #: Why the balancer wants the partition, while the pump finishes what it has begun.
+        self._move_cause: str | None = None
+        self._stopped_at: float | None = None
+        self._handed_over = False
+        self._checked_runs: set[str] = set()
+        self._thread = threading.Thread(target=self._run, name=partition, daemon=True)
+        self._thread.start()
+
+    @property
+    def over(self) -> bool:
+        """A thread that is stuck may outlive its session, and can then do no harm."""
+        return not self._thread.is_alive() or bool(self.session and self.session.closed)
+
+    def status(self) -> OwnerStatus:
+        """What to say with a renewal. A pump that is stuck is never running."""
+        status, peer = self.pulse.status.aged(time.monotonic() - self.pulse.reported_at), self._peer
+        silent_seconds = self.pulse.silent_seconds
+        if self.pulse.cut_off and status.error is None:
+            status = OwnerStatus(
+                "retrying", f"The {peer} cannot be reached.", f"{peer}_unreachable"
+            )
+        elif silent_seconds > _STALLED_SECONDS:
+            message = f"The {peer} has not answered for {silent_seconds:.0f} s."
+            status = OwnerStatus("retrying", message, "stalled")
+        return replace(status, cut_off=True) if self.pulse.cut_off else status
+
+    def stop(self, cause: str) -> None:
+        """Tells the pump to stop. One that takes longer than a lease period is cut off."""
+        self._stopped_at = self._stopped_at or time.monotonic()
+        self.pulse.stop(cause)
+
+    def move(self, cause: str | None) -> None:
+        """Stops the pump once that loses no work, however long it takes. None calls that off."""
+        self._move_cause = cause
+        if not self._is_mid_work():
+            self._stop_if_moving()
+
+    def _is_mid_work(self) -> bool:
+        status, session = self.pulse.status, self.session
+        if session is None or status.error or status.state == "paused":
+            return False
+        # A delivery may be writing the first piece of a transaction.
+        writing = session.partition.kind == "delivery" and not self.pulse.waiting
+        return writing or session.has_unfinished_work
+
+    def _stop_if_moving(self) -> None:
+        if cause := self._move_cause:
+            self.pulse.stop(cause)
+
+    def overdue(self) -> str | None:
+        """Why the partition should be given up without waiting for the pump, if it should."""
+        now, settings = time.monotonic(), self._settings
+        if self.pulse.stopping and self.pulse.waiting:
+            return self.pulse.stop_cause
+        patience_seconds = settings.lease_seconds + self.pulse.grace_seconds
+        if self._stopped_at and now - self._stopped_at > patience_seconds:
+            return f"{self.pulse.stop_cause}, and its pump did not stop in time"
+        if self.pulse.silent_seconds > settings.stuck_seconds:
+            return f"its pump was stuck for {settings.stuck_seconds:g} s"
+        return None
+
+    def hand_over(self, cause: str) -> None:
+        if self.session:
+            self.session.complete(cause)
+            self._handed_over = True
+            self._log.info("Handed over, because %s", cause)
+
+    def _run(self) -> None:
+        try:
+            session = self._group.open(self.partition)
+            claim = session.claim(self._settings.id, self._presence, self._settings.lease_seconds)
+        except PumphouseError as error:
+            self._log.debug("Not claimed: %s", error.cause)
+            self.pulse.sleep(_FIRST_RETRY_SECONDS)
+            return
+        session.on_boundary = self._stop_if_moving
+        self.claim, self.session, self._log = claim, session, log_of(session)
+        self._log.info("Claimed")
+        try:
+            self._hold(session, claim)
+            self.hand_over(self.pulse.stop_cause or "")
+        except PumphouseError as error:
+            if not self._handed_over:
+                self._log.info("Lost. %s", error.cause)
+
+    def _hold(self, session: Session, claim: Claim) -> None:
+        while not self.pulse.stopping:
+            if claim.paused:
+                self._stand_still(session, claim, "paused", None)
+                continue
+            try:
+                Retrying(
+                    retry=retry_if_exception_type(Transient),
+                    wait=self._next_wait,
+                    before_sleep=lambda attempt: self._report_retry(session, attempt),
+                    sleep=self.pulse.sleep,
+                )(self._pump, session, claim)
+            except Blocked as error:
+                self._log.error("Blocked: %s", error)
+                self._stand_still(session, claim, "blocked", error)
+
+    def _pump(self, session: Session, claim: Claim) -> None:
+        if self.pulse.stopping:
+            return
+        partition, secrets = session.partition, self._settings.secrets
+        queues = self._equipment.queues
+        ownership = ownership_of(session, self.pulse, queues)
+        try:
+            self._check_decisions(session, claim.unchecked_run)
+            if partition.pipeline.endswith(CONNECTOR):
+                watch(session, claim, self._group, self._equipment, self.pulse)
+            elif partition.kind == "shard":
+                queue = parse_queue(claim.service)
+                ShardPump(
+                    session, queue, queues.store_of(queue), self._equipment.pool, self.pulse
+                ).run()
+            elif partition.sink is None:
+                ownership = replace(ownership, column_rules=claim.spec.column_rules)
+                source = connectors.for_source(claim.spec.source, secrets).open(ownership)
+                with closing(source):
+                    Capture(
+                        session, claim, source, self.pulse, partial(self._check_decisions, session)
+                    ).run()
+            else:
+                spec = claim.spec.sinks[partition.sink]
+                with closing(connectors.for_sink(spec, secrets).open(ownership)) as sink:
+                    Delivery(session, spec, sink, Masks(spec, secrets), self.pulse).run()
+        except Outbid as error:
+            raise session.outbid(error.stored) from None
+        except PumphouseError:
+            raise
+        except Exception as error:
+            raise self._unknown(error, session.progress) from error
+
+    def _check_decisions(self, session: Session, redis_run: str) -> None:
+        """Once for each run of Redis, since a restart or a failover may have lost one."""
+        partition, admin = session.partition, self._equipment.admin
+        if partition.kind == "shard" or redis_run in ("", *self._checked_runs):
+            return
+        own = partition.sink or decision_stores.SOURCE
+        decision_stores.catch_up(admin, partition.pipeline, self._settings.secrets, own)
+        # If Redis was behind, this epoch is over.
+        session.renew()
+        admin.note_decisions_checked(str(partition), redis_run)
+        self._checked_runs.add(redis_run)
+
+    def _unknown(self, error: Exception, progress: str | None) -> PumphouseError:
+        """Blocks after a few in a row, with no progress between them."""
+        self._log.error("%s", describe_unexpected(error))
+        cause = f"An unexpected {type(error).__name__} stopped the pump."
+        now = time.monotonic()
+        long_ago = now - self._unknown_at > _UNKNOWN_ERROR_KEPT_SECONDS
+        if long_ago or progress != self._unknown_progress:
+            self._unknown_errors = 0
+        self._unknown_at, self._unknown_progress = now, progress
+        self._unknown_errors += 1
+        if self._unknown_errors < _UNKNOWN_ERROR_ATTEMPTS:
+            return Transient("unexpected_error", cause)
+        return Blocked(
+            "unexpected_error",
+            cause,
+            f"See the log of worker {self._settings.id}, then run: "
+            f"pumphouse retry {self.partition.partition('/')[0]}",
+        )
+
+    def _next_wait(self, _: RetryCallState) -> float:
+        """Doubles for as long as the pump makes no progress."""
+        doubled = 0 if self.pulse.status.state == "running" else self._retry_seconds * 2
+        self._retry_seconds = min(max(doubled, _FIRST_RETRY_SECONDS), _MAX_RETRY_SECONDS)
+        return self._retry_seconds
+
+    def _report_retry(self, session: Session, attempt: RetryCallState) -> None:
+        error = attempt.outcome and attempt.outcome.exception()
+        if isinstance(error, Transient):
+            if str(error) != self.pulse.status.error:
+                self._log.warning("Retrying: %s", error)
+            with suppress(Transient):
+                self.pulse.report(session, OwnerStatus("retrying", str(error), error.code))
+
+    def _stand_still(
+        self, session: Session, claim: Claim, state: State, error: Blocked | None
+    ) -> None:
+        """Keeps the lease, in order to show why nothing moves and how much log that holds."""
+        status = OwnerStatus(state, str(error), error.code) if error else OwnerStatus(state)
+        if isinstance(error, AwaitingApproval):
+            status = replace(status, plans=error.plans)
+        tend_at, meter = 0.0, RetentionMeter()
+        until = time.monotonic() + (_RECHECK_SECONDS if error and error.recheck else float("inf"))
+        is_capture = session.partition.kind == "capture"
+
+        def tend() -> Retention | None:
+            with logging_unexpected(self._log):
+                source = connectors.for_source(claim.spec.source, self._settings.secrets)
+                return source.tend(session.pipeline_id)
+            return None
+
+        while not self.pulse.stopping and time.monotonic() < until:
+            with suppress(Transient):
+                self.pulse.report(session, meter.fill_in(status) if is_capture else status)
+            if is_capture and time.monotonic() >= tend_at:
+                tend_at = time.monotonic() + _TEND_SECONDS
+                meter.measure(session.partition.pipeline, tend)
+                with suppress(Transient):
+                    self.pulse.report(session, meter.fill_in(status))
+            self.pulse.sleep(1)

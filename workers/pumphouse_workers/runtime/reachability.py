@@ -1,0 +1,116 @@
+"""Moves a partition off a worker that cannot reach its source or sink, to one that can.
+
+A pump that is silent may be in a long statement or on a dead link, and a new connection tells
+which. Another worker takes over only once it has connected itself, so an outage moves nothing.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+
+from pumphouse.coordination.group import Group, Holding
+from pumphouse.coordination.keys import Partition
+from pumphouse.errors import PumphouseError
+from pumphouse.specs import PipelineSpec
+from pumphouse_workers import connectors
+from pumphouse_workers.runtime.partition_runner import Tenure
+from pumphouse_workers.runtime.settings import WorkerSettings
+
+_SUSPECT_SECONDS = 1.5
+_PROBE_INTERVAL_SECONDS = 1.0
+_RESCUE_INTERVAL_SECONDS = 3.0
+_RESCUE_PIN_SECONDS = 5
+# `watch` is called more often than this, unless Redis is away or the process is held up.
+_WATCH_SECONDS = 0.25
+
+
+class Reachability:
+    def __init__(self, group: Group, settings: WorkerSettings) -> None:
+        self._group = group
+        self._settings = settings
+        self._probing: set[str] = set()
+        #: Partitions that this worker was cut off from, until it has connected for them again.
+        self._unreached: set[str] = set()
+        self._watched_at = time.monotonic()
+
+    @property
+    def wary(self) -> bool:
+        return bool(self._unreached)
+
+    def watch(self, tenures: Mapping[str, Tenure]) -> bool:
+        """Probes for each silent pump. True if one has just turned out to be cut off."""
+        news, now = False, time.monotonic()
+        # No probe was started meanwhile, so a pump's silence says nothing of its source or sink.
+        unwatched_seconds, self._watched_at = max(0, now - self._watched_at - _WATCH_SECONDS), now
+        for partition, tenure in tenures.items():
+            pulse = tenure.pulse
+            pulse.excuse(unwatched_seconds)
+            idle = pulse.waiting or pulse.status.state in ("paused", "blocked")
+            if tenure.claim is None or tenure.claim.service or idle:
+                pulse.touch()
+            quiet_seconds = time.monotonic() - pulse.last_contact
+            if quiet_seconds > _SUSPECT_SECONDS:
+                self._start(partition, partial(self._confirm, tenure), _PROBE_INTERVAL_SECONDS)
+            cut_off = quiet_seconds > max(self._settings.lease_seconds, 2 * _SUSPECT_SECONDS)
+            news |= cut_off and not pulse.cut_off
+            pulse.cut_off = cut_off
+            if cut_off:
+                self._unreached.add(partition)
+        for partition in list(self._unreached):
+            if partition not in tenures or not tenures[partition].pulse.cut_off:
+                self._start(partition, partial(self._recheck, partition), _RESCUE_INTERVAL_SECONDS)
+        return news
+
+    def forget_all_but(self, partitions: Iterable[str]) -> None:
+        self._unreached.intersection_update(partitions)
+
+    def try_rescue(self, partition: str, held: Holding) -> None:
+        self._start(partition, partial(self._rescue, partition, held), _RESCUE_INTERVAL_SECONDS)
+
+    def _confirm(self, tenure: Tenure) -> None:
+        if tenure.claim:
+            self._probe(tenure.partition, tenure.claim.spec)
+            tenure.pulse.touch()
+
+    def _recheck(self, partition: str) -> None:
+        if self._reaches(partition):
+            self._unreached.discard(partition)
+
+    def _rescue(self, partition_id: str, held: Holding) -> None:
+        if self._reaches(partition_id):
+            partition, me = Partition.parse(partition_id), self._settings.id
+            cause = f"{held.owner} could not reach the {partition.peer}, and {me} could"
+            self._group.rescue(partition, held.epoch, me, cause, _RESCUE_PIN_SECONDS)
+
+    def _reaches(self, partition: str) -> bool:
+        """As quickly as an owner must, or a slow server would pass the partition round for ever."""
+        pipeline = next(self._group.describe([Partition.parse(partition).pipeline]), None)
+        if not (pipeline and pipeline.spec):
+            return False
+        began = time.monotonic()
+        self._probe(partition, pipeline.spec)
+        return time.monotonic() - began < _SUSPECT_SECONDS
+
+    def _probe(self, partition_id: str, spec: PipelineSpec) -> None:
+        sink, secrets = Partition.parse(partition_id).sink, self._settings.secrets
+        if sink is None:
+            connectors.for_source(spec.source, secrets).probe()
+        elif sink in spec.sinks:
+            connectors.for_sink(spec.sinks[sink], secrets).probe()
+
+    def _start(self, partition: str, action: Callable[[], None], interval_seconds: float) -> None:
+        """One at a time for each partition, each on a thread, since a dead link hangs."""
+
+        def run() -> None:
+            try:
+                with suppress(PumphouseError):
+                    action()
+                time.sleep(interval_seconds)
+            finally:
+                self._probing.discard(partition)
+
+        if partition not in self._probing:
+            self._probing.add(partition)
+            threading.Thread(target=run, name=f"probe {partition}", daemon=True).start()

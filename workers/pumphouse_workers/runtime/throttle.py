@@ -1,0 +1,62 @@
+"""Lets only a few pumps of a process work on a backlog at once, first come first served.
+
+Dozens of busy threads would starve each other of the GIL, and the one that renews leases too.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pumphouse_workers.runtime.runner_control import Pulse
+
+_AT_ONCE = 3
+#: A longer turn stops counting, so a pump that hangs on its database holds nobody up.
+_TURN_SECONDS = 0.5
+_LOOK_SECONDS = 0.1
+_IDLE_SHARE = 0.1
+
+_lock = threading.Lock()
+_began: dict[threading.Event, float] = {}
+#: When the process's use of the CPU was last looked at, and what it was.
+_cpu = [0.0, 0.0]
+_queue: deque[threading.Event] = deque()
+
+
+@contextmanager
+def turn(pulse: Pulse, needed: bool) -> Iterator[None]:
+    """Pumps that keep up do little at a time, and need none."""
+    if not needed:
+        yield
+        return
+    mine = threading.Event()
+    _queue.append(mine)
+    try:
+        _admit()
+        while not mine.wait(_LOOK_SECONDS):
+            pulse.beat()
+            pulse.touch()
+            _admit()
+        pulse.touch()
+        yield
+    finally:
+        with _lock:
+            del _began[mine]
+        _admit()
+
+
+def _admit() -> None:
+    with _lock:
+        now = time.monotonic()
+        free = _AT_ONCE - sum(now - began < _TURN_SECONDS for began in _began.values())
+        looked_at, used = _cpu
+        if now - looked_at >= _LOOK_SECONDS:
+            _cpu[:] = now, time.process_time()
+            if _cpu[1] - used < _IDLE_SHARE * (now - looked_at):
+                # Those whose turn it is only wait for their databases.
+                free = max(free, _AT_ONCE)
+        for _ in range(min(free, len(_queue))):
+            admitted = _queue.popleft()
+            _began[admitted] = now
+            admitted.set()

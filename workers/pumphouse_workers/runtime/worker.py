@@ -1,0 +1,142 @@
+"""A worker: one member in each group, so that a group that is down stops only its own pipelines."""
+
+import logging
+import os
+import resource
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from pumphouse import __version__
+from pumphouse.cluster import Cluster
+from pumphouse.coordination import relocation
+from pumphouse.coordination.group import Group
+from pumphouse.coordination.keys import HOME
+from pumphouse.errors import PumphouseError, Transient
+from pumphouse.monitoring.status import WorkerStatus
+from pumphouse_workers.functions.pool import Pool
+from pumphouse_workers.runtime.job_runner import JobRunner
+from pumphouse_workers.runtime.leases import Member
+from pumphouse_workers.runtime.settings import Equipment, WorkerSettings
+from pumphouse_workers.runtime.unexpected import logging_unexpected
+
+log = logging.getLogger(__name__)
+
+_TOPOLOGY_SECONDS = 0.5
+_LEAVE_SECONDS = 10
+_LOAD_SECONDS = 2
+
+
+class Worker:
+    def __init__(
+        self, cluster: Cluster, settings: WorkerSettings, jobs: Sequence[JobRunner], pool: Pool
+    ) -> None:
+        self._topology = cluster.topology
+        self._settings = settings
+        self._jobs = jobs
+        self._equipment = Equipment(settings, cluster.queues, pool, cluster.registry, cluster.admin)
+        self._me = WorkerStatus(
+            settings.id,
+            os.getpid(),
+            socket.gethostname(),
+            __version__,
+            functions=tuple(pool.functions),
+        )
+        self._members: dict[str, tuple[Member, threading.Thread]] = {}
+        self._failure: Exception | None = None
+        self._leaving = False
+
+    def leave(self) -> None:
+        """Makes `run` hand every partition over and return. Safe in a signal handler."""
+        self._leaving = True
+
+    def run(self) -> None:
+        self._prepare()
+        self._join(self._topology.home)
+        threading.Thread(target=self._follow_topology, name="topology", daemon=True).start()
+        while not self._leaving:
+            self._measure_load()
+        deadline = time.monotonic() + _LEAVE_SECONDS
+        members = list(self._members.values())
+        for member, _ in members:
+            member.leave()
+        for _, thread in members:
+            thread.join(max(0, deadline - time.monotonic()))
+        for runner in self._jobs:
+            runner.stop()
+        self._equipment.pool.stop()
+        if self._failure:
+            raise self._failure
+        log.info("Worker %s has left the cluster", self._settings.id)
+
+    def _prepare(self) -> None:
+        """Waits for Redis, which may have gone since it was first reached."""
+        while not self._leaving:
+            with suppress(Transient):
+                self._declare_functions(replace=True)
+                if self._me.functions:
+                    self._equipment.pool.sweep()
+                return
+            time.sleep(_TOPOLOGY_SECONDS)
+
+    def _measure_load(self) -> None:
+        began, used = time.monotonic(), time.process_time()
+        while not self._leaving and time.monotonic() - began < _LOAD_SECONDS:
+            time.sleep(0.05)
+        share = (time.process_time() - used) / max(time.monotonic() - began, 0.05)
+        unit_bytes = 1 if sys.platform == "darwin" else 1024
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes
+        self._me = replace(self._me, cpu_percent=round(100 * share, 1), peak_memory_bytes=peak)
+
+    def _join(self, group: Group) -> None:
+        member = Member(group, self._equipment, lambda: self._status_in(group.name))
+        thread = threading.Thread(target=self._run_member, args=[member], daemon=True)
+        self._members[group.name] = (member, thread)
+        thread.start()
+
+    def _run_member(self, member: Member) -> None:
+        try:
+            member.run()
+        except Exception as error:
+            self._failure, self._leaving = error, True
+
+    def _status_in(self, group: str) -> WorkerStatus:
+        """Each group balances around those before it, so no two can undo each other's moves."""
+        members = {name: member for name, (member, _) in list(self._members.items())}
+        earlier = [name for name in members if (name != HOME, name) < (group != HOME, group)]
+        load = sum(members[name].load for name in earlier)
+        return replace(self._me, drained=members[HOME].drained, load_elsewhere=load)
+
+    def _follow_topology(self) -> None:
+        chores: list[Callable[[], object]] = [
+            lambda: self._match_members(self._topology.groups()),
+            lambda: relocation.settle(self._topology),
+            *(runner.start_if_needed for runner in self._jobs),
+            lambda: self._declare_functions(replace=False),
+        ]
+        while not self._leaving:
+            for chore in chores:
+                # Members report a Redis that is down.
+                with suppress(PumphouseError), logging_unexpected(log):
+                    chore()
+            time.sleep(_TOPOLOGY_SECONDS)
+
+    def _declare_functions(self, replace: bool) -> None:
+        """Again and again, since Redis may lose them. The worker that started last has the word."""
+        queues = self._equipment.queues
+        for name, settings in self._equipment.pool.functions.items():
+            queues.declare(queues.of_function(name, settings.store), replace)
+
+    def _match_members(self, groups: dict[str, Group]) -> None:
+        """A group with a new URL may be the same Redis, so its old member must be gone first."""
+        for name, (member, thread) in list(self._members.items()):
+            if groups.get(name) is not member.group:
+                member.leave()
+            if name != HOME and not thread.is_alive():
+                del self._members[name]
+        for name in groups.keys() - self._members.keys():
+            self._join(groups[name])

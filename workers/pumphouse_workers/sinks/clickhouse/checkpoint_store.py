@@ -1,0 +1,229 @@
+"""The checkpoint, orders and dead letters: fields in one table, of which the highest version wins.
+
+A version begins with its owner's token. A new owner writes the whole checkpoint again, so nothing
+that a former one writes later is ever read.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from pydantic import BaseModel
+
+from pumphouse.fencing import Outbid, Token
+from pumphouse.formats import Format, JsonCodec, checkpoint_codec
+from pumphouse.positions import Position
+from pumphouse.progress import Bookkeeping, Checkpoint, Order
+from pumphouse.schema import AppliedChange, LoggedChange
+from pumphouse_workers.dead_letters.store import Letter
+from pumphouse_workers.events.event import Event
+from pumphouse_workers.protocols import Ownership
+from pumphouse_workers.sinks.clickhouse.server import DURABLE, Server, literal, quoted
+from pumphouse_workers.stores.fencing import fenced
+
+_TABLE = "_pumphouse_books"
+_TYPES = dict.fromkeys(("pipeline_id", "sink", "field", "value"), "String") | {"version": "UInt128"}
+_LETTER_PARTS = ("letter", "letter_event", "letter_change")
+
+
+class Head(BaseModel):
+    """Written with every commit."""
+
+    format: int = 1
+    pipeline: str
+    token: Token
+    position: Position | None
+    count: int
+    resume: str = ""
+
+
+class State(BaseModel):
+    """Written when it changes."""
+
+    tables: dict[str, str] = {}
+    finished_orders: list[str] = []
+    #: For each table that is being copied in place, the position where that began.
+    sweeps: dict[str, Position] = {}
+    #: For each table, the types that its rows were written with, by column id.
+    types: dict[str, dict[int, str]] = {}
+
+
+HEAD = JsonCodec[Head](
+    Head,
+    Format(
+        "The sink's checkpoint",
+        {
+            "Head": ("format", "pipeline", "token", "position", "count", "resume"),
+            "Token": ("placement", "epoch", "nonce"),
+        },
+    ),
+)
+STATE = JsonCodec[State](
+    State,
+    Format("The sink's checkpoint", {"State": ("tables", "finished_orders", "sweeps", "types")}),
+)
+
+
+def heads(server: Server, sink: str) -> dict[str, Head]:
+    """Of every sink of this name, by its pipeline's id."""
+    if not server.exists(server.home, _TABLE):
+        return {}
+    rows = server.rows(
+        f"select pipeline_id, value from {quoted(server.home, _TABLE)} final"
+        f" where sink = {literal(sink)} and field = 'head'"
+    )
+    return {pipeline_id: HEAD.validate_json(text) for pipeline_id, text in rows}
+
+
+class Shelf:
+    """One delivery's fields. It is also its `Records` and its `LetterBox`."""
+
+    def __init__(self, server: Server, pipeline_id: str, sink: str, database: str = "") -> None:
+        self._server = server
+        self._database = database or server.home
+        self._table = quoted(self._database, _TABLE)
+        self._key = pipeline_id, sink
+        self._mine = f"pipeline_id = {literal(pipeline_id)} and sink = {literal(sink)}"
+        self._installed = server.exists(self._database, _TABLE)
+
+    def read(self, *prefixes: str) -> dict[str, bytes]:
+        """In one query, and so at one moment. An empty value is a deleted one."""
+        if not self._installed:
+            return {}
+        among = " or ".join(f"startsWith(field, {literal(each)})" for each in prefixes)
+        select = f"select field, value from {self._table} final where {self._mine} and ({among})"
+        return {name.decode(): value for name, value in self._server.stream(select) if value}
+
+    def write(self, fields: Mapping[str, str | bytes], versions: Mapping[str, int] = {}) -> None:
+        """One small block, which is atomic. Among equal versions, the last insert wins."""
+        if not self._installed:
+            self._install()
+        if not fields:
+            return
+        values = [each.encode() if isinstance(each, str) else each for each in fields.values()]
+        columns: list[Sequence[Any]] = [[each] * len(fields) for each in self._key]
+        columns += [list(fields), values, [versions.get(name, 0) for name in fields]]
+        self._server.insert(self._table, _TYPES, columns)
+
+    def follows(self, source: str) -> bool:
+        state = STATE.validate_json(self.read("state").get("state", "{}"))
+        table = checkpoint_codec.checkpoint(state.tables).tables.get(source)
+        return table is not None and table.status != "retired"
+
+    @property
+    def letter_box(self) -> "Shelf":
+        return self
+
+    def place_orders(self, orders: Sequence[Order]) -> None:
+        self.write(checkpoint_codec.order_fields(orders))
+
+    def schema_log(self) -> list[LoggedChange]:
+        return checkpoint_codec.schema_log(
+            {name: each.decode() for name, each in self.read("change:").items()}
+        )
+
+    def forget(self) -> None:
+        if self._installed:
+            ours = "field in ('head', 'state') or startsWith(field, 'order:')"
+            self._server.run(f"alter table {self._table} delete where {self._mine} and ({ours})")
+
+    def letters(self) -> list[Letter]:
+        found = map(Letter.decode, self.read("letter:").values())
+        return sorted(found, key=lambda letter: letter.position)
+
+    def event(self, letter_id: str) -> Event | None:
+        return next(map(Event.unpack, self.read(f"letter_event:{letter_id}").values()), None)
+
+    def put(self, letter: Letter, event: Event, change: str) -> None:
+        values: list[str | bytes] = [letter.encode(), event.pack(), change]
+        self.write({f"{part}:{letter.id}": values[at] for at, part in enumerate(_LETTER_PARTS)})
+
+    def update(self, letter: Letter) -> None:
+        if self.read(f"letter:{letter.id}"):
+            self.write({f"letter:{letter.id}": letter.encode()})
+
+    def discard(self, letter_ids: Collection[str]) -> None:
+        self.write({f"{part}:{each}": "" for each in letter_ids for part in _LETTER_PARTS})
+
+    def _install(self) -> None:
+        self._server.make_database(self._database)
+        columns = ", ".join(f"{name} {kind}" for name, kind in _TYPES.items())
+        self._server.run(
+            f"create table if not exists {self._table} ({columns})"
+            f" engine = ReplacingMergeTree(version) order by (pipeline_id, sink, field) {DURABLE}"
+        )
+        self._installed = True
+
+
+class ClickHouseBooks:
+    def __init__(self, shelf: Shelf, ownership: Ownership) -> None:
+        self._shelf = shelf
+        self._ownership = ownership
+        self._head = Head(
+            pipeline=ownership.pipeline, token=ownership.token, position=None, count=0
+        )
+        self.state = self._saved = State()
+
+    def fence(self) -> Checkpoint:
+        fields = {
+            n: each.decode() for n, each in self._shelf.read("head", "state", "order:").items()
+        }
+        if "head" in fields:
+            stored = HEAD.validate_json(fields["head"])
+            if not self._ownership.token.may_replace(stored.token):
+                raise Outbid(stored.token)
+            # One more, for a commit of our own that may still be on its way.
+            self._head.position, self._head.count = stored.position, stored.count + 1
+            self._head.resume = stored.resume
+        self._ownership.confirm()
+        state = self.state = STATE.validate_json(fields.get("state", "{}"))
+        finished = state.finished_orders = [
+            each for each in state.finished_orders if each in fields
+        ]
+        self._save({}, whole=True)
+        self._shelf.write(dict.fromkeys(finished, ""))
+        orders = {name: each for name, each in fields.items() if name not in finished}
+        checkpoint = checkpoint_codec.checkpoint(state.tables | orders)
+        checkpoint.position, checkpoint.resume = self._head.position, self._head.resume
+        return checkpoint
+
+    def check_owner(self) -> None:
+        stored = self._shelf.read("head").get("head")
+        if stored is None or HEAD.validate_json(stored) != self._head:
+            raise fenced()
+
+    def advance(self, position: Position, bookkeeping: Bookkeeping) -> None:
+        self.check_owner()
+        fields, finished = checkpoint_codec.changed_fields(position, bookkeeping)
+        self.state.tables |= {n: each for n, each in fields.items() if n.startswith("table:")}
+        self.state.finished_orders += finished
+        self._head.position, self._head.resume = position, bookkeeping.resume
+        self._save({n: each for n, each in fields.items() if n.startswith("change:")}, whole=False)
+
+    def note_change(self, applied: AppliedChange) -> None:
+        """Adds to the history at once, for a change that a replay would not see again."""
+        self.check_owner()
+        change = applied.change
+        fields, _ = checkpoint_codec.changed_fields(
+            change.position, Bookkeeping(schema_changes=[applied])
+        )
+        logged = {f"{n}:{change.id}": each for n, each in fields.items() if n.startswith("change:")}
+        self._shelf.write(logged | {f"order:{change.id}": ""})
+
+    def note_lost(self, table: str, column_ids: Collection[int]) -> None:
+        """At once, and without anything else that waits for the next commit."""
+        working, self.state = self.state, self._saved
+        for state in (working, self._saved):
+            state.types.setdefault(table, {}).update(dict.fromkeys(column_ids, "lost"))
+        self.check_owner()
+        self._save({}, whole=True)
+        self.state = working
+
+    def _save(self, fields: dict[str, str], whole: bool) -> None:
+        head = self._head
+        head.count += 1
+        version = head.token.placement << 96 | head.token.epoch << 48 | head.count
+        fields["head"] = HEAD.dump_text(head)
+        if whole or self.state != self._saved:
+            fields["state"] = STATE.dump_text(self.state)
+            self._saved = self.state.model_copy(deep=True)
+        self._shelf.write(fields, {"head": version, "state": version})

@@ -1,0 +1,112 @@
+"""Runs the DDL that a target needs, or tries it and takes it back."""
+
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from itertools import chain
+
+import psycopg
+
+from pumphouse.errors import Blocked, Transient
+from pumphouse.tables import Table, UserType
+from pumphouse_workers.drivers.postgres.connection import Connection, one
+from pumphouse_workers.drivers.postgres.errors import explain
+from pumphouse_workers.sinks.postgres import ddl, targets, triggers, type_ddl
+from pumphouse_workers.sinks.postgres.targets import Target
+from pumphouse_workers.stores.postgres.checkpoints import lock_for_ddl
+
+_DRY_RUN_TIMEOUT = "5s"
+_COLUMNS_IN_USE = """
+select attname from pg_attribute a where attrelid = $1::regclass and (
+  attacl is not null
+  or exists (select from pg_inherits where inhparent = attrelid)
+  or exists (select from pg_depend
+             where (refclassid, refobjid, refobjsubid) = ('pg_class'::regclass, attrelid, attnum)))
+"""
+
+
+class Reshaper:
+    """Its tables are named as they are at the sink."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        connect: Callable[[], Connection],
+        shared: Callable[[UserType], bool],
+    ) -> None:
+        self._shared = shared
+        self._connection = connection
+        self._connect = connect
+
+    def prepare(self, table: Table, former: Table | None) -> Target:
+        if next(iter(self._schema_and_types(self._connection, table, former)), None):
+            # Committed at once, since a new enum label cannot be used before that.
+            with self._connect() as side, side.transaction():
+                lock_for_ddl(side)
+                for statement in self._schema_and_types(side, table, former):
+                    side.execute(statement)
+        target = targets.describe(self._connection, table)
+        steps = self._plan(table, former, target)
+        for step in steps:
+            self._run(step)
+        if steps:
+            target = targets.describe(self._connection, table)
+        if target is None:
+            raise Transient("target_changed", f"Table {table.qualified} was dropped at the sink.")
+        triggers.check(self._connection, [targets.name_of(table)])
+        return target
+
+    def clear_columns(self, table: Table, names: Collection[str]) -> None:
+        if target := targets.describe(self._connection, table):
+            rows = self._connection.execute(_COLUMNS_IN_USE, [targets.name_of(table)])
+            for step in ddl.clear(table, target, names, {name for (name,) in rows}):
+                self._run(step)
+
+    def dry_run(self, table: Table, former: Table) -> tuple[list[str], str | None]:
+        """A statement that the server accepts but has not finished in 5 s counts as passed."""
+        planned: list[str] = []
+        try:
+            with self._connection.transaction(force_rollback=True):
+                self._connection.execute(f"set local statement_timeout = '{_DRY_RUN_TIMEOUT}'")
+                for statement in self._schema_and_types(self._connection, table, former):
+                    planned.append(statement)
+                    self._connection.execute(statement)
+                target = targets.describe(self._connection, table)
+                steps = self._plan(table, former, target)
+                first = len(planned)
+                planned += [step.sql for step in steps]
+                for index, step in enumerate(steps, first):
+                    planned[index] = self._run(step)
+        except psycopg.errors.QueryCanceled:
+            pass
+        except psycopg.Error as error:
+            return planned, explain(error, "sink", table.qualified).cause
+        except Blocked as error:
+            return planned, error.cause
+        return list(filter(None, planned)), None
+
+    def _plan(self, table: Table, former: Table | None, target: Target | None) -> list[ddl.Step]:
+        if target is None:
+            return ddl.create(table)
+        return ddl.adapt(table, former, target, partial(self._any_row, table))
+
+    def _any_row(self, table: Table, condition: str) -> bool:
+        select = f"select exists (select from {targets.name_of(table)} where {condition})"
+        return bool(one(self._connection, select))
+
+    def _schema_and_types(
+        self, connection: Connection, table: Table, former: Table | None
+    ) -> Iterable[str]:
+        schema = type_ddl.schema_statements(connection, table.schema)
+        return chain(schema, type_ddl.statements(connection, table, former, self._shared))
+
+    def _run(self, step: ddl.Step) -> str:
+        """Returns what it ran in the end."""
+        if step.otherwise is None:
+            self._connection.execute(step.sql)
+            return step.sql
+        try:
+            with self._connection.transaction():
+                self._connection.execute(step.sql)
+        except (psycopg.DataError, psycopg.IntegrityError, psycopg.ProgrammingError):
+            return self._run(ddl.Step(step.otherwise)) if step.otherwise else ""
+        return step.sql

@@ -1,0 +1,109 @@
+"""What the log's tables looked like, from its Relation messages and a catalog that may be newer."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from pumphouse.tables import Column, Table
+from pumphouse_workers.drivers.postgres.connection import Connection, one, query, quoted
+from pumphouse_workers.sources.postgres.catalog import CatalogReader, SourceTable
+from pumphouse_workers.sources.postgres.pgoutput import Relation
+
+_TYPE_NAMES = """
+select format_type(type, modifier) from unnest($1::oid[], $2::int[]) as t (type, modifier)
+"""
+_LEFT_ITS_TABLE = """
+select exists (select from pg_class where oid = $1 and relkind = 'p')
+  and not exists (select from pg_partition_ancestors($2::oid::regclass) where relid = $1)
+  and not exists (select from pg_publication_rel r join pg_publication p on p.oid = r.prpubid
+                  where r.prrelid = $2 and p.pubname = $3)
+"""
+
+
+class LogShapes:
+    def __init__(self, connection: Connection, publication: str) -> None:
+        self._connection = connection
+        self._publication = publication
+        self._type_versions: object = None
+
+    def shape(self, relation: Relation) -> Table:
+        """The log has the last word on names, types and the key."""
+        reader = CatalogReader(self._connection)
+        source = reader.with_partitions(relation.oid)
+        current = reader.shape(source) if source else None
+        formatted = self._connection.execute(
+            _TYPE_NAMES, [list(relation.type_oids), list(relation.type_modifiers)]
+        )
+        types = [
+            reader.types.name(oid, name)
+            for oid, (name,) in zip(relation.type_oids, formatted, strict=True)
+        ]
+        known = current.columns if source and current and _lines_up(relation, source) else None
+        columns = tuple(
+            replace(known[index], name=name, type=types[index])
+            if known
+            else Column(name, types[index])
+            for index, name in enumerate(relation.columns)
+        )
+        key = _key(relation, columns, current)
+        # Under a FULL root, a partition with a key logs NULL for every other column.
+        leaves = source.leaves if source else ()
+        whole = relation.identity == "f" and all(each.identity == "f" for each in leaves)
+        logged = (relation.namespace, relation.name, columns, key)
+        if current and (current.schema, current.name, current.columns, current.key) == logged:
+            return replace(current, whole_old_rows=whole)
+        return Table(
+            relation.namespace,
+            relation.name,
+            columns,
+            key,
+            generated=None,
+            types=reader.types.needed_by(relation.type_oids),
+            id=relation.oid,
+            whole_old_rows=whole,
+            database=self._connection.info.dbname,
+        )
+
+    def left_its_table(self, root: Relation, partition: Relation) -> bool:
+        """A partition can come and go between two looks at the catalog, and take its rows along."""
+        return bool(
+            one(self._connection, _LEFT_ITS_TABLE, root.oid, partition.oid, self._publication)
+        )
+
+    def types_changed(self, tables: Collection[Table]) -> bool:
+        """The log says nothing of a new enum label before it sends a row with one."""
+        names = {
+            quoted(each.schema, each.name)
+            for table in tables
+            for each in table.types
+            if each.kind in ("enum", "composite")
+        }
+        if not names:
+            return False
+        before = self._type_versions
+        self._type_versions = self._connection.execute(
+            query(__package__, "type_versions"), [sorted(names)]
+        ).fetchall()
+        return self._type_versions != before
+
+
+def _lines_up(relation: Relation, source: SourceTable) -> bool:
+    """Whether the message's columns are the catalog's first ones, whatever their names are now."""
+    names = tuple(each.name for each in source.stored)
+    none_dropped = len(source.attributes) == source.attributes_ever
+    count = len(relation.columns)
+    # A generated column that has become a plain one pushes later names along.
+    pushed = any(name in names[index + 1 :] for index, name in enumerate(relation.columns))
+    return names[:count] == relation.columns or (
+        none_dropped and count <= len(names) and not pushed
+    )
+
+
+def _key(relation: Relation, columns: Sequence[Column], current: Table | None) -> tuple[int, ...]:
+    places = {column.id or column.name: index for index, column in enumerate(columns)}
+    in_catalog = [current.columns[index] for index in current.key] if current else []
+    found = [places.get(column.id, places.get(column.name, -1)) for column in in_catalog]
+    if relation.identity == "f":
+        # Every column is flagged then, so only the catalog knows the key.
+        return () if -1 in found else tuple(found)
+    flagged = [relation.columns.index(name) for name in relation.key]
+    return tuple(found if set(found) == set(flagged) else flagged)

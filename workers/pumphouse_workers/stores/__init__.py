@@ -1,0 +1,1 @@
+"""Where checkpoints, dead letters, decisions and calls are kept outside Redis."""

@@ -1,0 +1,1 @@
+"""The schema `pumphouse` in a PostgreSQL sink, or in another sink's `store`."""

@@ -1,0 +1,222 @@
+"""The fence and the checkpoint, in the sink's own schema `pumphouse`."""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from pumphouse.errors import Blocked, UnknownFormat
+from pumphouse.fencing import Outbid, Token
+from pumphouse.formats import JsonCodec
+from pumphouse.formats.stored import SCHEMA_CHANGE
+from pumphouse.positions import Position
+from pumphouse.progress import ORDER, TABLE_STATE, Bookkeeping, Checkpoint, Order, TableState
+from pumphouse.schema import LoggedChange, SchemaChange
+from pumphouse.tables import Table, UserType
+from pumphouse_workers.drivers.postgres.connection import Connection, one, query, schema_statements
+from pumphouse_workers.protocols import Ownership
+from pumphouse_workers.stores.fencing import fenced
+
+CHECKPOINT_FORMAT = 1
+CALL_TABLES = ("call_shards", "calls", "call_floors")
+
+_CHANGE = JsonCodec[SchemaChange](SchemaChange, SCHEMA_CHANGE)
+_DDL_LOCK = int.from_bytes(b"pumpsink")
+_MINE = "pipeline_id = $1 and sink = $2"
+
+
+class Owner(NamedTuple):
+    #: The names of the pipeline, the sink and the source's table.
+    writer: tuple[str, str, str]
+    retired: bool
+
+
+def installed(connection: Connection, table: str = "tables") -> bool:
+    return bool(one(connection, "select to_regclass($1) is not null", f"pumphouse.{table}"))
+
+
+def lock_for_ddl(connection: Connection) -> None:
+    """IF NOT EXISTS still fails when two transactions race."""
+    connection.execute("select pg_advisory_xact_lock($1)", [_DDL_LOCK])
+
+
+def notes_table(target: str) -> str:
+    """Where a copy in progress notes the rows to keep, or in a table with no key, to remove."""
+    return f"pumphouse.copy_{hashlib.sha256(target.encode()).hexdigest()[:24]}"
+
+
+def owners(connection: Connection) -> dict[str, Owner]:
+    """By target."""
+    rows = connection.execute(
+        "select target, pipeline, sink, source, retired from pumphouse.tables"
+        " join pumphouse.checkpoints using (pipeline_id, sink)"
+    )
+    return {row[0]: Owner(row[1:4], row[4]) for row in rows}
+
+
+def target_taken(target: str, owner: Owner) -> Blocked:
+    pipeline, sink, source = owner.writer
+    return Blocked(
+        "target_taken",
+        f"Table {target} at the sink is already written by sink {sink} of pipeline {pipeline}, "
+        f"from {source}.",
+        'Give one of them another `target`, such as "{pipeline}.{table}".',
+    )
+
+
+def install(
+    connection: Connection, last_table: str = "dead_letters", script: str = "create_bookkeeping"
+) -> None:
+    if installed(connection, last_table):
+        return
+    with connection.transaction():
+        lock_for_ddl(connection)
+        for statement in schema_statements(connection, "pumphouse"):
+            connection.execute(statement)
+        connection.execute(query(__package__, script))
+
+
+def place_orders(
+    connection: Connection, pipeline_id: str, sink: str, orders: Sequence[Order]
+) -> None:
+    install(connection)
+    with connection.transaction():
+        for order in orders:
+            connection.execute(
+                "insert into pumphouse.orders values ($1, $2, $3, $4) on conflict do nothing",
+                [pipeline_id, sink, order.id, ORDER.dump_text(order)],
+            )
+
+
+def schema_log(connection: Connection, pipeline_id: str, sink: str) -> list[LoggedChange]:
+    rows = connection.execute(
+        f"select applied_at, approved_by, change::text from pumphouse.schema_changes where {_MINE}"
+        " order by number",
+        [pipeline_id, sink],
+    )
+    return [LoggedChange(at, by, _CHANGE.validate_json(change)) for at, by, change in rows]
+
+
+def forget(connection: Connection, pipeline_id: str, sink: str) -> None:
+    """The record of schema changes stays, and so do dead letters."""
+    with connection.transaction():
+        for table in ("checkpoints", "orders"):
+            connection.execute(f"delete from pumphouse.{table} where {_MINE}", [pipeline_id, sink])
+        if installed(connection, "calls"):
+            for table in CALL_TABLES:
+                delete = f"delete from pumphouse.{table} where queue = $1"
+                connection.execute(delete, [f"{pipeline_id} {sink}"])
+        for (target,) in connection.execute(
+            f"delete from pumphouse.tables where {_MINE} returning target", [pipeline_id, sink]
+        ).fetchall():
+            connection.execute(f"drop table if exists {notes_table(target)}")
+
+
+class CheckpointRow:
+    def __init__(
+        self, connection: Connection, ownership: Ownership, target_of: Callable[[Table], str]
+    ) -> None:
+        self._target_of = target_of
+        self._connection = connection
+        self._ownership = ownership
+        self._key = [ownership.pipeline_id, ownership.sink]
+        token = ownership.token
+        self._token = [token.placement, token.epoch, token.nonce]
+        self._position: Position | None = None
+
+    def fence(self) -> Checkpoint:
+        """Writes our token, after which no earlier owner can commit, and reads the checkpoint."""
+        install(self._connection)
+        execute = self._connection.execute
+        with self._connection.transaction():
+            execute(
+                "insert into pumphouse.checkpoints"
+                " (pipeline_id, sink, placement, epoch, nonce, pipeline, format)"
+                " values ($1, $2, $3, $4, $5, $6, $7) on conflict do nothing",
+                [*self._key, *self._token, self._ownership.pipeline, CHECKPOINT_FORMAT],
+            )
+            version, self._position, resume, *stored = execute(
+                "select format, position, resume, placement, epoch, nonce"
+                f" from pumphouse.checkpoints where {_MINE} for update",
+                self._key,
+            ).fetchall()[0]
+            if version != CHECKPOINT_FORMAT:
+                raise UnknownFormat("The sink's checkpoint", version, CHECKPOINT_FORMAT)
+            if not self._ownership.token.may_replace(Token(*stored)):
+                raise Outbid(Token(*stored))
+            # A removed sink's last owner must not put its row back.
+            self._ownership.confirm()
+            execute(
+                "update pumphouse.checkpoints set placement = $3, epoch = $4, nonce = $5"
+                f" where {_MINE}",
+                [*self._key, *self._token],
+            )
+            orders = execute(f"select body from pumphouse.orders where {_MINE}", self._key)
+            return Checkpoint(
+                self._position,
+                self._tables(),
+                [ORDER.validate_json(body) for (body,) in orders],
+                resume,
+            )
+
+    def _tables(self) -> dict[str, TableState]:
+        """A table whose `target` has changed is new again."""
+        tables, execute = {}, self._connection.execute
+        for target, text in execute(
+            f"select target, state from pumphouse.tables where {_MINE}", self._key
+        ).fetchall():
+            state = TABLE_STATE.validate_json(text)
+            if target == self._target_of(state.table):
+                tables[state.table.qualified] = state
+            else:
+                execute("delete from pumphouse.tables where target = $1", [target])
+                execute(f"drop table if exists {notes_table(target)}")
+        return tables
+
+    def others_use(self, user_type: UserType) -> bool:
+        mention = {"table": {"types": [{"schema": user_type.schema, "name": user_type.name}]}}
+        select = f"select from pumphouse.tables where not ({_MINE}) and state::jsonb @> $3 limit 1"
+        return bool(self._connection.execute(select, [*self._key, json.dumps(mention)]).rowcount)
+
+    def advance(self, position: Position, bookkeeping: Bookkeeping) -> None:
+        """Compare-and-set, inside the transaction that holds the data."""
+        moved = self._connection.execute(
+            f"update pumphouse.checkpoints set position = $7, resume = $8 where {_MINE}"
+            " and (placement, epoch, nonce) = ($3, $4, $5) and position is not distinct from $6",
+            [*self._key, *self._token, self._position, position, bookkeeping.resume],
+        )
+        if moved.rowcount != 1:
+            raise fenced()
+        self._position = position
+        self._record(bookkeeping)
+
+    def _record(self, bookkeeping: Bookkeeping) -> None:
+        execute = self._connection.execute
+        # Retired ones first, since another table may be taking their target.
+        for state in sorted(bookkeeping.tables.values(), key=lambda each: each.status != "retired"):
+            self._store(state)
+        for order_id in bookkeeping.finished_orders:
+            execute(
+                f"delete from pumphouse.orders where {_MINE} and id = $3", [*self._key, order_id]
+            )
+        for applied in bookkeeping.schema_changes:
+            execute(
+                "insert into pumphouse.schema_changes (pipeline_id, sink, approved_by, change)"
+                " values ($1, $2, $3, $4)",
+                [*self._key, applied.approved_by, _CHANGE.dump_text(applied.change)],
+            )
+
+    def _store(self, state: TableState) -> None:
+        target, retired = self._target_of(state.table), state.status == "retired"
+        text = TABLE_STATE.dump_text(state)
+        stored = self._connection.execute(
+            "insert into pumphouse.tables as t (pipeline_id, sink, source, target, retired, state)"
+            " values ($1, $2, $3, $4, $5, $6) on conflict (target) do update"
+            " set pipeline_id = $1, sink = $2, source = $3, retired = $5, state = $6"
+            " where (t.pipeline_id, t.sink, t.source) = ($1, $2, $3) or t.retired",
+            [*self._key, state.table.qualified, target, retired, text],
+        )
+        if not stored.rowcount and not retired:
+            raise target_taken(target, owners(self._connection)[target])
+        if stored.rowcount and retired:
+            self._connection.execute(f"drop table if exists {notes_table(target)}")

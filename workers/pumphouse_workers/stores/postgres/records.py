@@ -1,0 +1,89 @@
+"""What an operator reads and writes in the schema `pumphouse`: orders, history, dead letters."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+
+from pumphouse.progress import Order
+from pumphouse.schema import LoggedChange
+from pumphouse_workers.dead_letters.store import Letter
+from pumphouse_workers.drivers.postgres.connection import Connection, one
+from pumphouse_workers.drivers.postgres.errors import explained
+from pumphouse_workers.drivers.postgres.eviction import application_name, evict
+from pumphouse_workers.events.event import Event
+from pumphouse_workers.stores.postgres import checkpoints
+from pumphouse_workers.stores.postgres.server import open_connection
+
+_MINE = "pumphouse.dead_letters where pipeline_id = $1 and sink = $2"
+
+
+class PostgresLetterBox:
+    """On a sink's own connection, a letter commits with the checkpoint that passes it."""
+
+    def __init__(self, connection: Connection, pipeline_id: str, sink: str | None) -> None:
+        self._connection = connection
+        self._key = [pipeline_id, sink]
+
+    @explained("sink")
+    def letters(self) -> list[Letter]:
+        if not checkpoints.installed(self._connection, "dead_letters"):
+            return []
+        rows = self._connection.execute(f"select letter from {_MINE} order by position", self._key)
+        return [Letter.decode(text) for (text,) in rows]
+
+    @explained("sink")
+    def event(self, letter_id: str) -> Event | None:
+        found = one(
+            self._connection, f"select event from {_MINE} and id = $3", *self._key, letter_id
+        )
+        return Event.unpack(found) if found else None
+
+    @explained("sink")
+    def put(self, letter: Letter, event: Event, change: str) -> None:
+        self._connection.execute(
+            "insert into pumphouse.dead_letters values ($1, $2, $3, $4, $5, $6, $7)"
+            " on conflict (pipeline_id, sink, id) do update"
+            " set letter = $5, change = $6, event = $7",
+            [*self._key, letter.id, letter.position, letter.encode(), change, event.pack()],
+        )
+
+    @explained("sink")
+    def update(self, letter: Letter) -> None:
+        self._connection.execute(
+            "update pumphouse.dead_letters set letter = $4"
+            " where pipeline_id = $1 and sink = $2 and id = $3",
+            [*self._key, letter.id, letter.encode()],
+        )
+
+    @explained("sink")
+    def discard(self, letter_ids: Collection[str]) -> None:
+        self._connection.execute(
+            f"delete from {_MINE} and id = any($3)", [*self._key, list(letter_ids)]
+        )
+
+
+class PostgresRecords:
+    def __init__(self, connection: Connection, pipeline_id: str, sink: str) -> None:
+        self._connection = connection
+        self._key = pipeline_id, sink
+        self.letter_box = PostgresLetterBox(connection, pipeline_id, sink)
+
+    @explained("sink")
+    def place_orders(self, orders: Sequence[Order]) -> None:
+        checkpoints.place_orders(self._connection, *self._key, orders)
+
+    @explained("sink")
+    def schema_log(self) -> list[LoggedChange]:
+        installed = checkpoints.installed(self._connection)
+        return checkpoints.schema_log(self._connection, *self._key) if installed else []
+
+    @explained("sink")
+    def forget(self) -> None:
+        if checkpoints.installed(self._connection):
+            evict(self._connection, application_name(*self._key), lambda: None)
+            checkpoints.forget(self._connection, *self._key)
+
+
+@contextmanager
+def open_records(url: str, pipeline_id: str, sink: str) -> Iterator[PostgresRecords]:
+    with open_connection(url) as connection:
+        yield PostgresRecords(connection, pipeline_id, sink)

@@ -1,0 +1,68 @@
+"""A `store`: the PostgreSQL database that keeps the books of a sink that can keep none."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+
+from pumphouse.decisions import Decisions
+from pumphouse.errors import Blocked
+from pumphouse.positions import Position
+from pumphouse.progress import Bookkeeping, Checkpoint
+from pumphouse_workers.dead_letters.store import LetterBox
+from pumphouse_workers.drivers.postgres.connection import Connection, connect, parse_url
+from pumphouse_workers.drivers.postgres.errors import explained
+from pumphouse_workers.drivers.postgres.eviction import application_name, evict
+from pumphouse_workers.protocols import Books, Ownership, Records, SinkCheck
+from pumphouse_workers.stores.postgres import decision_table, server
+from pumphouse_workers.stores.postgres.checkpoints import CheckpointRow
+from pumphouse_workers.stores.postgres.records import PostgresLetterBox, open_records
+
+
+class Store:
+    def __init__(self, url: str) -> None:
+        self._url = url
+        try:
+            parse_url(url)
+        except Blocked as error:
+            raise Blocked("bad_option", f"store: {error.cause}", error.remedy) from None
+
+    @explained("sink")
+    def check(self, pipeline: str, sink: str) -> SinkCheck:
+        with server.open_connection(self._url) as connection:
+            return server.check(connection, pipeline, sink, set())
+
+    def probe(self) -> None:
+        connect(self._url, "sink").close()
+
+    def read_decisions(self, pipeline: str, sink: str) -> list[Decisions]:
+        return decision_table.read(self._url, pipeline, sink)
+
+    def write_decisions(self, decided: Decisions, sink: str) -> bool:
+        return decision_table.write(self._url, decided, sink)
+
+    def records(self, pipeline_id: str, sink: str) -> AbstractContextManager[Records]:
+        return open_records(self._url, pipeline_id, sink)
+
+    @contextmanager
+    def books(self, ownership: Ownership) -> Iterator[tuple[Books, LetterBox]]:
+        key = ownership.pipeline_id, ownership.sink
+        with closing(server.open_connection(self._url, application_name(*key))) as connection:
+            yield _Books(connection, ownership), PostgresLetterBox(connection, *key)
+
+
+class _Books:
+    def __init__(self, connection: Connection, ownership: Ownership) -> None:
+        self._connection = connection
+        self._ownership = ownership
+        self._name = name = application_name(ownership.pipeline_id, ownership.sink)
+        # It has no targets there, so each table gets a name that is this sink's alone.
+        self._row = CheckpointRow(connection, ownership, lambda table: f"{name} {table.qualified}")
+
+    @explained("sink")
+    def fence(self) -> Checkpoint:
+        evict(self._connection, self._name, self._ownership.confirm)
+        return self._row.fence()
+
+    @explained("sink")
+    def advance(self, position: Position, bookkeeping: Bookkeeping) -> None:
+        with self._connection.transaction():
+            self._row.advance(position, bookkeeping)

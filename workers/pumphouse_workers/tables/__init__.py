@@ -1,0 +1,1 @@
+"""What every sink that keeps tables shares."""

@@ -1,0 +1,272 @@
+"""Finds the columns that `exclude_columns` and `mask` name, and takes the excluded ones out.
+
+A rule binds to a column's id when it first matches, so it follows the column through any rename.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from pumphouse.changes import PATCH, UNCHANGED, UPDATE, Batch, Chunk
+from pumphouse.errors import Blocked, suggest
+from pumphouse.names import ColumnPattern, spelt
+from pumphouse.specs import PipelineSpec
+from pumphouse.tables import Catalog, CatalogEntry, Table
+from pumphouse_workers.transforms.computed_columns import computed_from, narrower
+from pumphouse_workers.transforms.held_tables import HeldTables
+
+#: In `ColumnRules.matches`, comes before the name of a collection.
+DOCUMENTS_OF = "the documents of "
+
+
+@dataclass(frozen=True)
+class Binding:
+    """What is remembered of one table."""
+
+    #: Each column's id by its name, as last seen.
+    columns: dict[str, int]
+    #: The ids that each rule has matched, those of dropped columns too.
+    rules: dict[str, tuple[int, ...]]
+
+
+#: By the table's id.
+Bindings: TypeAlias = dict[int, Binding]
+
+
+def merged(stored: Mapping[int, Binding], newer: Mapping[int, Binding]) -> Bindings:
+    """Only ever adds, so that a stale owner or an old file cannot set a column free."""
+    result = dict(stored)
+    for table_id, binding in newer.items():
+        rules = dict(stored[table_id].rules) if table_id in stored else {}
+        for rule, ids in binding.rules.items():
+            rules[rule] = tuple(sorted({*ids, *rules.get(rule, ())}))
+        result[table_id] = Binding(binding.columns, rules)
+    return result
+
+
+class ColumnRules:
+    """One pipeline's column rules. With `held`, it also leaves out the tables held back."""
+
+    def __init__(
+        self,
+        spec: PipelineSpec,
+        bindings: Mapping[int, Binding],
+        held: HeldTables | None = None,
+    ) -> None:
+        self.bindings = dict(bindings)
+        self._held = held
+        self._listed: list[Table] = []
+        self._problems: dict[str, Blocked] = {}
+        self._patterns = [ColumnPattern(rule) for rule in spec.column_rules]
+        self._excluding = set(spec.source.exclude_columns)
+        self._fitted: dict[str, tuple[Table, Table | None]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._patterns)
+
+    def fit(self, table: Table) -> Table | None:
+        """Without its excluded columns, and with each other one's rules.
+
+        None for a table that is held back, and for a shape from the log in which the columns
+        cannot be told apart.
+        """
+        known = self._fitted.get(table.qualified)
+        if known is None or known[0] is not table:
+            tagged = self._tagged(table)
+            is_held = tagged and self._held and self._held.problem(tagged)
+            known = (table, self._reduced(tagged) if tagged and not is_held else None)
+            self._fitted[table.qualified] = known
+        return known[1]
+
+    def held_back(self, tables: Iterable[Table]) -> dict[str, Blocked]:
+        """Take note of all the source's tables, and return why each is held back, if it is."""
+        if not (self and self._held):
+            return {}
+        if (listed := list(tables)) != self._listed:
+            # These shapes may be ahead of the log, so no rule binds to them yet.
+            bindings, tagged = self.bindings, list(filter(None, map(self._tagged, listed)))
+            self.bindings, self._listed = bindings, listed
+            self._fitted.clear()
+            self._problems = {e.qualified: why for e in tagged if (why := self._held.problem(e))}
+        collections = (each for each in listed if each.has_documents)
+        return self._problems | {
+            each.qualified: why for each in collections if (why := self._held.problem(each))
+        }
+
+    def matches(self, tables: Collection[Table]) -> dict[str, list[str]]:
+        """Return the columns that each rule matches, and the collections that it looks into."""
+        found: dict[str, list[str]] = {each.written: [] for each in self._patterns}
+        for table in filter(None, map(self._tagged, tables)):
+            for column in table.columns:
+                for rule in column.rules:
+                    found[rule].append(f"{table.qualified}.{spelt(column.name)}")
+            for rule in self.of_documents(table):
+                found[rule].append(DOCUMENTS_OF + table.qualified)
+        return found
+
+    def of_documents(self, table: Table) -> list[str]:
+        """Return the rules that take fields out of a collection's documents."""
+        return [
+            each.written
+            for each in self._patterns
+            if table.has_documents and each.written in self._excluding and each.table.takes(table)
+        ]
+
+    def lookalikes(self, table: Table) -> list[tuple[str, str]]:
+        """Return each column that has a ruled column's name and no rule, with that rule."""
+        tagged = self._tagged(table)
+        return list(self._held.lookalikes(tagged)) if tagged and self._held else []
+
+    def unbound(self, tables: Collection[Table]) -> Iterator[tuple[str, Blocked]]:
+        """Rules that match no column and never have, since a misspelt one would hide nothing."""
+        bound = {rule for each in self.bindings.values() for rule in each.rules}
+        for pattern in self._patterns:
+            rule = pattern.written
+            if rule in bound:
+                continue
+            documents = [
+                each for each in tables if each.has_documents and pattern.table.takes(each)
+            ]
+            if documents and rule not in self._excluding:
+                cause = f"The mask {rule} names no column of {documents[0].qualified}."
+                remedy = "A document's field cannot be masked. Exclude it instead."
+                yield rule, Blocked("column_missing", cause, remedy)
+            elif pattern.exact and not documents:
+                names = [
+                    f"{each.qualified}.{name}" for each in tables for name in each.column_types
+                ]
+                cause = f"No captured table has the column {rule}."
+                remedy = suggest(rule, names) if names else "Take the rule out."
+                yield rule, Blocked("column_missing", cause, remedy)
+
+    def apply(self, batch: Batch) -> Batch:
+        self._examine_documents(batch)
+        fitted = {number: self.fit(table) for number, table in batch.tables.items()}
+        if doubtful := {batch.tables[n].qualified for n, table in fitted.items() if table is None}:
+            batch = batch.only({table.qualified for table in batch.tables.values()} - doubtful)
+            batch = replace(batch, unlogged=tuple(sorted({*batch.unlogged, *doubtful})))
+        tables = {number: table for number, table in fitted.items() if table}
+        narrowers = {
+            number: narrower(batch.tables[number], table)
+            for number, table in tables.items()
+            if len(table.columns) < len(batch.tables[number].columns)
+        }
+        batch = replace(batch.with_rows(narrowers), tables=tables)
+        if narrowers:
+            batch = _without_empty_patches(batch)
+        if batch.catalog:
+            batch = replace(batch, catalog=self.fit_catalog(batch.catalog))
+        if batch.chunk is None:
+            return batch
+        if chunk := self.fit_chunk(batch.chunk):
+            return replace(batch, chunk=chunk)
+        unlogged = tuple(sorted({*batch.unlogged, batch.chunk.table.qualified}))
+        return replace(batch, chunk=None, unlogged=unlogged)
+
+    def fit_chunk(self, chunk: Chunk) -> Chunk | None:
+        """Return the chunk without its excluded values, or None wherever `fit` does."""
+        if (table := self.fit(chunk.table)) is None:
+            return None
+        if len(table.columns) < len(chunk.table.columns):
+            chunk = chunk.with_rows(narrower(chunk.table, table))
+        return replace(chunk, table=table)
+
+    def _examine_documents(self, batch: Batch) -> None:
+        if self._held is None:
+            return
+        for number, table in batch.tables.items():
+            if table.has_documents:
+                rows = (change[4] for change in batch.changes() if change[1] == number)
+                if self._held.examine_documents(table, rows):
+                    self._fitted.pop(table.qualified, None)
+        chunk = batch.chunk
+        if (
+            chunk
+            and chunk.table.has_documents
+            and self._held.examine_documents(chunk.table, chunk.rows)
+        ):
+            self._fitted.pop(chunk.table.qualified, None)
+
+    def fit_catalog(self, catalog: Catalog) -> Catalog:
+        self.held_back(each.table for each in catalog.entries)
+        entries = (
+            self._entry(each, table) for each in catalog.entries if (table := self.fit(each.table))
+        )
+        return catalog.altered(entries)
+
+    def _entry(self, entry: CatalogEntry, table: Table) -> CatalogEntry:
+        """A part may come and may not go, so a column that is let in again is copied again."""
+        rules = self.bindings[table.id].rules if table.id in self.bindings else {}
+        ids = sorted({each for rule in self._excluding for each in rules.get(rule, ())})
+        parts = (*entry.lineage.born_parts, *(f"without {each}" for each in ids))
+        return replace(entry, table=table, lineage=replace(entry.lineage, born_parts=parts))
+
+    def _tagged(self, table: Table) -> Table | None:
+        ids = {each.name: each.id for each in table.columns}
+        binding = self.bindings.get(table.id)
+        if all(ids.values()):
+            binding = self._bind(table, ids)
+        elif binding and any(each.written in binding.rules for each in self._patterns):
+            if list(ids) != list(binding.columns):
+                return None
+            ids = binding.columns
+
+        def rules_of(name: str, column_id: int) -> tuple[str, ...]:
+            return tuple(
+                each.written
+                for each in self._patterns
+                if each.takes(table, name)
+                or (binding and column_id in binding.rules.get(each.written, ()))
+            )
+
+        columns = tuple(
+            replace(each, rules=rules_of(each.name, ids[each.name])) for each in table.columns
+        )
+        generated = table.generated and tuple(
+            each for each in table.generated if not self._hides(rules_of(each.name, each.id))
+        )
+        tagged = replace(table, columns=columns, generated=generated)
+        if self._held:
+            self._held.note(tagged)
+        return tagged
+
+    def _hides(self, rules: Collection[str]) -> bool:
+        return not self._excluding.isdisjoint(rules)
+
+    def _bind(self, table: Table, ids: dict[str, int]) -> Binding | None:
+        every = ids | {each.name: each.id for each in table.generated or ()}
+        rules = {
+            each.written: matched
+            for each in self._patterns
+            if (matched := tuple(every[n] for n in every if each.takes(table, n)))
+        }
+        if rules or table.id in self.bindings:
+            self.bindings = merged(self.bindings, {table.id: Binding(ids, rules)})
+        return self.bindings.get(table.id)
+
+    def _reduced(self, table: Table) -> Table:
+        names = [each.name for each in table.columns if self._hides(each.rules)]
+        if set(names) & set(table.key_names) or len(names) == len(table.columns):
+            raise Blocked(
+                "key_excluded",
+                f"`exclude_columns` names the key of {table.qualified}, or all of its columns.",
+                "Its rows could not be told apart. Mask the key with a hash instead.",
+            )
+        return table.without([*names, *computed_from(table, names)])
+
+
+def _without_empty_patches(batch: Batch) -> Batch:
+    """An update whose only unchanged values were excluded is a whole row after all."""
+    transactions = [
+        (
+            start,
+            source_id,
+            committed_at,
+            [
+                (UPDATE, *each[1:]) if each[0] == PATCH and UNCHANGED not in each[4] else each
+                for each in changes
+            ],
+        )
+        for start, source_id, committed_at, changes in batch.transactions
+    ]
+    return replace(batch, transactions=transactions)

@@ -1,0 +1,1 @@
+"""Compares a source's tables with a sink's."""

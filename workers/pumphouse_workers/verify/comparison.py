@@ -1,0 +1,189 @@
+"""Compares one range of a table between a source and a sink, while both keep changing.
+
+Checksums that differ only make suspects. A suspect differs for real if neither side wrote it
+while the pipeline caught up, since by then the sink had all that the source had.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, Literal
+
+from pydantic import TypeAdapter
+
+from pumphouse.admin import Admin
+from pumphouse.errors import Blocked, PumphouseError
+from pumphouse.monitoring import wait
+from pumphouse.progress import KeyText
+from pumphouse.secrets import Secrets
+from pumphouse.tables import Table
+from pumphouse_workers import connectors
+from pumphouse_workers.protocols import Comparable
+from pumphouse_workers.verify.portable_digests import PortableDigests, has_ranges
+from pumphouse_workers.verify.protocols import Digests, KeyRange, RowReader
+
+JOB = "compare"
+ROWS_PER_RANGE = 50_000
+MAX_NAMED_KEYS = 10_000
+
+_BUCKETS = 1024
+# A table with no key is one range, however large it is.
+_KEYLESS_BUCKETS = 65_536
+_ROWS_PER_LISTING = 200_000
+_KEYS_PER_LOOKUP = 20_000
+_ROUNDS = 4
+_ROUNDS_TO_CONVICT = 2
+_CATCH_UP_SECONDS = 600
+
+Difference = Literal["missing", "extra", "different"]
+
+
+@dataclass(frozen=True)
+class Task:
+    pipeline: str
+    sink: str
+    table: Table
+    span: KeyRange
+
+
+@dataclass
+class Findings:
+    rows: int = 0
+    differing: int = 0
+    #: Suspects that were written again in every round.
+    changing: int = 0
+    keys: list[tuple[Difference, KeyText]] = field(default_factory=list)
+
+    #: False if a repair cannot ask the source for these keys.
+    by_key: bool = True
+
+    def name(self, how: Difference, key: KeyText) -> None:
+        self.differing += 1
+        self.keys.append((how, key))
+
+    def add(self, other: "Findings") -> None:
+        self.by_key &= other.by_key
+        self.rows += other.rows
+        self.changing += other.changing
+        # Where the two sides order keys differently, two ranges can find the same row.
+        known = set(self.keys) if other.keys else set()
+        new = [each for each in other.keys if each not in known]
+        self.differing += other.differing - (len(other.keys) - len(new))
+        self.keys += new[: MAX_NAMED_KEYS - len(self.keys)]
+
+
+TASK, FINDINGS = TypeAdapter(Task), TypeAdapter(Findings)
+
+
+def run_job(admin: Admin, secrets: Secrets, argument: Any) -> Any:
+    task = TASK.validate_python(argument)
+    pipeline = admin.find(task.pipeline)
+    if not (pipeline and pipeline.spec and task.sink in pipeline.spec.sinks):
+        raise PumphouseError(
+            "unknown_pipeline", f"{task.pipeline} was changed or removed meanwhile."
+        )
+    source = connectors.for_source(pipeline.spec.source, secrets)
+    sink = connectors.for_sink(pipeline.spec.sinks[task.sink], secrets)
+    if not isinstance(sink, Comparable):
+        raise PumphouseError("not_comparable", f"Sink {task.sink} has no rows to compare.")
+    with source.reader(task.table) as ours, sink.reader(task.pipeline, task.table) as theirs:
+        alike = pipeline.spec.source.type == pipeline.spec.sinks[task.sink].type
+        findings = compare(
+            digests_of(ours, task.table, alike),
+            digests_of(theirs, task.table, alike),
+            task.span,
+            _BUCKETS if task.table.key and (alike or has_ranges(task.table)) else _KEYLESS_BUCKETS,
+            lambda: wait.wait(admin, task.pipeline, _CATCH_UP_SECONDS),
+        )
+    return FINDINGS.dump_python(findings, mode="json")
+
+
+def digests_of(reader: RowReader, table: Table, alike: bool) -> Digests:
+    """Databases that are alike may compute their own."""
+    return reader if alike and isinstance(reader, Digests) else PortableDigests(reader, table)
+
+
+def compare(
+    source: Digests, sink: Digests, span: KeyRange, count: int, catch_up: Callable[[], None]
+) -> Findings:
+    expected, found = source.buckets(span, count), sink.buckets(span, count)
+    findings = Findings(rows=sum(rows for rows, _ in expected.values()))
+    sizes = {
+        bucket: max(side.get(bucket, (0, 0))[0] for side in (expected, found))
+        for bucket in expected.keys() | found.keys()
+        if expected.get(bucket) != found.get(bucket)
+    }
+    for buckets in _in_listings(sizes):
+        ours, theirs = source.rows(span, count, buckets), sink.rows(span, count, buckets)
+        suspects = iter(sorted({key for key, _ in ours.items() ^ theirs.items()}))
+        while some := list(islice(suspects, _KEYS_PER_LOOKUP)):
+            findings.add(_try(source, sink, some, catch_up))
+    return findings
+
+
+def _in_listings(sizes: dict[int, int]) -> Iterator[list[int]]:
+    buckets, rows = list[int](), 0
+    for bucket, size in sizes.items():
+        buckets.append(bucket)
+        rows += size
+        if rows >= _ROWS_PER_LISTING:
+            yield buckets
+            buckets, rows = [], 0
+    if buckets:
+        yield buckets
+
+
+def _try(
+    source: Digests, sink: Digests, keys: Sequence[KeyText], catch_up: Callable[[], None]
+) -> Findings:
+    try:
+        return _observe(source, sink, keys, catch_up)
+    except Blocked as error:
+        if error.code != "source_bad_text":
+            raise
+    # One of the sink's keys is no value of the source's type.
+    if len(keys) == 1:
+        return Findings(differing=1, keys=[("extra", keys[0])], by_key=False)
+    findings = _try(source, sink, keys[: len(keys) // 2], catch_up)
+    findings.add(_try(source, sink, keys[len(keys) // 2 :], catch_up))
+    return findings
+
+
+def _observe(
+    source: Digests, sink: Digests, keys: Sequence[KeyText], catch_up: Callable[[], None]
+) -> Findings:
+    findings = Findings()
+    strikes = dict.fromkeys(keys, 0)
+    large: dict[KeyText, set[tuple[str | None, ...]]] = defaultdict(set)
+    for _ in range(_ROUNDS):
+        keys = list(strikes)
+        if not keys:
+            break
+        sink_before, source_before = sink.lookup(keys), source.lookup(keys)
+        catch_up()
+        sink_after, source_after = sink.lookup(keys), source.lookup(keys)
+        for key in keys:
+            before = source_before.get(key), sink_before.get(key)
+            ours, theirs = after = source_after.get(key), sink_after.get(key)
+            large[key] |= {
+                tuple(row.large_checksum if row else None for row in pair)
+                for pair in (before, after)
+            }
+            strikes[key] = strikes[key] + 1 if before == after else 0
+            if (ours and ours.checksum) == (theirs and theirs.checksum):
+                del strikes[key]
+            elif strikes[key] == _ROUNDS_TO_CONVICT:
+                del strikes[key]
+                if ours and theirs:
+                    findings.name("different", key)
+                else:
+                    findings.name("missing" if ours else "extra", key)
+    for key in strikes:
+        # The stream has just set this row, but for any large values that the updates left alone.
+        (ours_large, theirs_large), *others = large[key]
+        if not others and ours_large and theirs_large and ours_large != theirs_large:
+            findings.name("different", key)
+        else:
+            findings.changing += 1
+    return findings
