@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from bench.backlog import NARROW_ROW, TABLE, check_copy
 from bench.measuring import SETTINGS, cpu_seconds, cpu_since, print_rates, run_sql
-from pumphouse_ops.local.stand import Stand
+from pumphouse_ops.local.local_cluster import Stand
 
 
 def run(rounds: int, rows: int) -> None:

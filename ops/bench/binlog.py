@@ -11,9 +11,9 @@ from pathlib import Path
 import psycopg
 
 from bench.measuring import SETTINGS, cpu_seconds, cpu_since, print_rates
-from pumphouse_ops import steering
+from pumphouse_ops.local.local_cluster import Stand
 from pumphouse_ops.local.mysql import MariaDb
-from pumphouse_ops.local.stand import Stand
+from pumphouse_ops.operations import pause_resume
 
 _CHANGES = 1_000_000
 _TABLE = """
@@ -40,7 +40,7 @@ def _round() -> dict[str, float]:
         stand.apply("bench", source_url=server.url("bench"))
         stand.wait("bench")
         partitions = stand.partitions()
-        steering.pause(stand.admin, partitions)
+        pause_resume.pause(stand.admin, partitions)
         cursor.execute("show master status")
         file, offset, *_ = cursor.fetchone()
         for statement in _backlog():
@@ -51,7 +51,7 @@ def _round() -> dict[str, float]:
             "mysql-replication": _driver(server, file, offset),
         }
         before, began = cpu_seconds(stand), time.monotonic()
-        steering.resume(stand.admin, partitions)
+        pause_resume.resume(stand.admin, partitions)
         stand.wait("bench")
         seconds["pumphouse"] = time.monotonic() - began
         print(f"    {cpu_since(before, stand)}", flush=True)

@@ -15,8 +15,8 @@ from bench.measuring import (
     run_sql,
     seconds_until,
 )
-from pumphouse_ops import steering
-from pumphouse_ops.local.stand import Stand
+from pumphouse_ops.local.local_cluster import Stand
+from pumphouse_ops.operations import pause_resume
 
 Peer = type[peers.Native | peers.Recvlogical | peers.Debezium]
 
@@ -58,13 +58,13 @@ def _round(
         stand.apply("bench", source_url, sink_url)
         stand.wait("bench")
         partitions = stand.partitions()
-        steering.pause(stand.admin, partitions)
+        pause_resume.pause(stand.admin, partitions)
         backlog.write(stand.source.url())
 
         seconds = {each.name: each.drain(backlog.changes) for each in contenders}
         before = cpu_seconds(stand)
         seconds["pumphouse"] = seconds_until(
-            lambda: steering.resume(stand.admin, partitions), stand.sink.url(), ARRIVED
+            lambda: pause_resume.resume(stand.admin, partitions), stand.sink.url(), ARRIVED
         )
         cpu = cpu_since(before, stand)
         print(f"    {seconds['pumphouse']:.2f} s, {peak_mib(stand):.0f} MiB; {cpu}", flush=True)

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from random import Random
 
 from pumphouse_ops.chaos import faults, runner
-from pumphouse_ops.chaos.arena import Arena
+from pumphouse_ops.chaos.chaos_cluster import Arena
 from pumphouse_ops.chaos.kinds import KINDS, Kind
 from pumphouse_ops.chaos.report import Report
 from pumphouse_ops.chaos.workload import Transfers

@@ -9,8 +9,9 @@ from contextlib import ExitStack
 from bench import sample
 from bench.backlog import TABLE, Backlog
 from bench.measuring import SETTINGS, cpu_seconds, cpu_since, print_rates, run_sql, spread
-from pumphouse_ops import steering, supervisor
-from pumphouse_ops.local.stand import Stand, until
+from pumphouse_ops.local.local_cluster import Stand, until
+from pumphouse_ops.operations import pause_resume
+from pumphouse_ops.process import supervisor
 
 _CALLS, _PROCESSES = 5000, 2
 _OPTIONS = ["--import=bench.sample", f"--function-processes={_PROCESSES}"]
@@ -72,10 +73,10 @@ def _changes() -> float:
         run_sql(stand.source.url(), "insert into orders (id) select generate_series(-999, -1)")
         stand.wait("bench")
         partitions = stand.partitions()
-        steering.pause(stand.admin, partitions)
+        pause_resume.pause(stand.admin, partitions)
         backlog.write(stand.source.url())
         before, began = cpu_seconds(stand), time.monotonic()
-        steering.resume(stand.admin, partitions)
+        pause_resume.resume(stand.admin, partitions)
         stand.wait("bench")
         seconds = time.monotonic() - began
         print(f"    {seconds:.2f} s; {cpu_since(before, stand)}", flush=True)

@@ -9,7 +9,7 @@ import psycopg
 from bench import peers
 from bench.backlog import NARROW_ROW, TABLE, check_copy
 from bench.measuring import SETTINGS, run_sql, spread
-from pumphouse_ops.local.stand import Stand, until
+from pumphouse_ops.local.local_cluster import Stand, until
 
 _INSERT = f"insert into orders select {NARROW_ROW} from nextval('ids') g"
 _COMMITTED = "pg_xact_commit_timestamp(xmin)"

@@ -8,9 +8,9 @@ import psycopg
 
 from bench.backlog import TABLE, Backlog, check_copy
 from bench.measuring import SETTINGS, cpu_seconds, cpu_since, peak_mib, run_sql
-from pumphouse_ops import steering
+from pumphouse_ops.local.local_cluster import Stand
 from pumphouse_ops.local.servers import Postgres
-from pumphouse_ops.local.stand import Stand
+from pumphouse_ops.operations import pause_resume
 
 _IDLE_SECONDS = 20
 _PROGRESS = """
@@ -43,7 +43,7 @@ def _wait_for_all(stand: Stand) -> None:
 
 
 def _busy(stand: Stand, urls: dict[str, tuple[str, str]], backlog: Backlog) -> None:
-    steering.pause(stand.admin, stand.partitions())
+    pause_resume.pause(stand.admin, stand.partitions())
     for source_url, _ in urls.values():
         backlog.write(source_url)
     partitions = stand.partitions()

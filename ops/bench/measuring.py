@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import psycopg
 
-from pumphouse_ops.local.stand import Stand
+from pumphouse_ops.local.local_cluster import Stand
 
 SETTINGS = {
     "shared_buffers": "512MB",

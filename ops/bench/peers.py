@@ -10,7 +10,7 @@ import psycopg
 
 from bench.backlog import ARRIVED, TABLE, check_copy
 from bench.measuring import run_sql, seconds_until
-from pumphouse_ops.local.stand import Stand
+from pumphouse_ops.local.local_cluster import Stand
 
 PUBLICATION = "create publication peers for table orders"
 

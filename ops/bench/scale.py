@@ -12,8 +12,8 @@ import psutil
 from bench import trivial
 from pumphouse.admin import Admin, new_pipeline_id
 from pumphouse.specs import PipelineSpec
-from pumphouse_ops import steering
-from pumphouse_ops.local.stand import Stand, until
+from pumphouse_ops.local.local_cluster import Stand, until
+from pumphouse_ops.operations import pause_resume
 
 _SPEC = PipelineSpec.model_validate(
     {"source": {"url": "trivial://", "tables": ["*"]}, "sinks": {"s": {"url": "trivial://"}}}
@@ -49,7 +49,7 @@ def _settled(admin: Admin, workers: int) -> dict[str, int]:
     """Each partition's epoch, once all are running and evenly spread."""
 
     def epochs() -> dict[str, int] | None:
-        partitions = steering.partitions_of(admin.pipelines())
+        partitions = pause_resume.partitions_of(admin.pipelines())
         counts = Counter(each.owner for each in partitions).values()
         even = len(counts) == workers and max(counts) - min(counts) <= 1
         if even and all(each.state == "running" for each in partitions):

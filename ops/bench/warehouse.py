@@ -9,9 +9,9 @@ import psycopg
 from bench import peers
 from bench.backlog import TABLE, Backlog
 from bench.measuring import SETTINGS, cpu_seconds, cpu_since, peak_mib, print_rates, run_sql
-from pumphouse_ops import steering
 from pumphouse_ops.local.clickhouse import ClickHouse
-from pumphouse_ops.local.stand import Stand
+from pumphouse_ops.local.local_cluster import Stand
+from pumphouse_ops.operations import pause_resume
 
 _BLOCK_ROWS = 100_000
 _TOTALS = "select count(*), sum(id), sum(amount), sum(paid::int) from {}"
@@ -31,12 +31,12 @@ def _round(backlog: Backlog) -> dict[str, float]:
         stand.apply("bench", sink_url=server.url())
         stand.wait("bench")
         partitions = stand.partitions()
-        steering.pause(stand.admin, partitions)
+        pause_resume.pause(stand.admin, partitions)
         backlog.write(stand.source.url())
         rates = {reader.name: backlog.changes / reader.drain(backlog.changes)}
 
         before, began = cpu_seconds(stand), time.monotonic()
-        steering.resume(stand.admin, partitions)
+        pause_resume.resume(stand.admin, partitions)
         stand.wait("bench")
         seconds = time.monotonic() - began
         print(f"    {seconds:.2f} s, {peak_mib(stand):.0f} MiB; {cpu_since(before, stand)}")

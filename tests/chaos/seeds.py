@@ -2,13 +2,13 @@
 
 from random import Random
 
-from pumphouse_ops.chaos import outlets, sources
+from pumphouse_ops.chaos import sinks, sources
 from pumphouse_ops.chaos.kinds import KINDS
 
 SEEDS = range(50)
 FAULTS_PER_SEED = 4
 #: ClickHouse and the function cost twice what the others do, so they have fewer turns.
-_SINKS = (*outlets.KINDS, "webhook", "redis", "kafka", "webhook")
+_SINKS = (*sinks.KINDS, "webhook", "redis", "kafka", "webhook")
 
 
 def plan(seed):

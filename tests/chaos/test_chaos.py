@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from pumphouse_ops.chaos import outlets, sources
+from pumphouse_ops.chaos import sinks, sources
 from pumphouse_ops.chaos.kinds import KINDS
 from pumphouse_ops.chaos.runner import schedule
 from tests.chaos import seeds
@@ -41,7 +41,7 @@ OF_SINKS = ["sigkill", "sigstop", "cut_database_link", "lost_reply", "flushall",
 
 def test_every_promise_holds_for_every_kind_of_sink(tmp_path):
     report = passes("--seed", 1, "--faults", ",".join(OF_SINKS), "--report", tmp_path / "run.json")
-    assert len(report["sinks"]) == 2 + len(outlets.KINDS)
+    assert len(report["sinks"]) == 2 + len(sinks.KINDS)
     assert report["stalls"].keys() == set(OF_SINKS)
     assert {"gap_ignored", "pause_ignored", "leaked"} <= set(report["not_tested"])
     assert report["faults"][0]["detail"].startswith("in the first copy")
@@ -77,7 +77,7 @@ def test_a_seed_gives_one_schedule():
 def test_the_many_seeds_give_each_source_every_fault_and_every_sink():
     plans = [seeds.plan(seed) for seed in seeds.SEEDS]
     met = {(source, each) for source, faults, sink in plans for each in (*faults, sink)}
-    assert met == set(product(sources.KINDS, [*KINDS, *outlets.KINDS]))
+    assert met == set(product(sources.KINDS, [*KINDS, *sinks.KINDS]))
 
 
 @pytest.mark.parametrize(

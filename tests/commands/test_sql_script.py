@@ -2,7 +2,7 @@
 
 import pytest
 
-from pumphouse_ops.sql_script import printable_sql
+from pumphouse_ops.cli.sql_script import printable_sql
 from tests.sources.test_mysql import new_server
 
 NAME = "a\x1b[2J\n;--\\ é\u202e"

@@ -8,8 +8,8 @@ from pumphouse.external import commands
 from pumphouse.external.commands import ConnectorRecord
 from pumphouse.external.connect import Seen, Task
 from pumphouse.external.specs import ConnectorSpec
-from pumphouse_ops.connect_commands import ManagedConnector
 from pumphouse_ops.local.servers import Redis
+from pumphouse_ops.operations.connect_commands import ManagedConnector
 from tests.debezium.connect_server import Connect
 from tests.support.rig import eventually
 

@@ -16,8 +16,8 @@ import redis
 from pumphouse import Batch, Blocked, Cluster, Token
 from pumphouse.formats import checkpoint_codec
 from pumphouse.specs import SinkSpec
-from pumphouse_ops import records
 from pumphouse_ops.local.servers import Redis
+from pumphouse_ops.operations import records
 from pumphouse_workers.protocols import Ownership
 from pumphouse_workers.sinks.postgres.sink import PostgresSink
 from tests.functions.conftest import Bench

@@ -14,7 +14,7 @@ import tomli_w
 
 from pumphouse import Cluster
 from pumphouse.monitoring import wait
-from pumphouse_ops import steering
+from pumphouse_ops.operations import pause_resume
 from pumphouse_workers.drivers.postgres.connection import connect
 from tests.support.forked import Forked
 
@@ -234,7 +234,7 @@ class Rig:
     @contextmanager
     def capture_behind(self):
         """Capture reads what happens in the block only afterwards, with a newer catalog."""
-        steering.pause(self.admin, [self.partition()])
+        pause_resume.pause(self.admin, [self.partition()])
         yield
         self.admin.resume("shop/capture")
 

@@ -7,10 +7,10 @@ from random import Random
 
 from pumphouse.errors import PumphouseError, Transient
 from pumphouse.specs import PipelineSpec
-from pumphouse_ops.chaos.arena import PIPELINE, RECOVERY_SECONDS, SINKS, Arena
+from pumphouse_ops.chaos.chaos_cluster import PIPELINE, RECOVERY_SECONDS, SINKS, Arena
 from pumphouse_ops.chaos.faults import Outcome, await_standstill_shown
 from pumphouse_ops.chaos.history import RULED_COLUMN, Hold
-from pumphouse_ops.local.stand import within
+from pumphouse_ops.local.local_cluster import within
 
 _SLOW_SINK, _OTHER_SINK = SINKS
 _RULED_TABLE, _, _RULED_NAME = RULED_COLUMN.partition(".")

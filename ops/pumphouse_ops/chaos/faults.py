@@ -15,8 +15,7 @@ from pumphouse.coordination.keys import HOME
 from pumphouse.coordination.presence import DEFAULT_LEASE_SECONDS
 from pumphouse.errors import PumphouseError
 from pumphouse.monitoring.status import PartitionStatus
-from pumphouse_ops import ownership
-from pumphouse_ops.chaos.arena import (
+from pumphouse_ops.chaos.chaos_cluster import (
     FAR,
     PIPELINE,
     RECOVERY_SECONDS,
@@ -25,9 +24,10 @@ from pumphouse_ops.chaos.arena import (
     Arena,
 )
 from pumphouse_ops.chaos.history import STANDSTILL_SECONDS, Hold, StatusSample
+from pumphouse_ops.local.local_cluster import until, within
 from pumphouse_ops.local.proxy import Proxy
 from pumphouse_ops.local.servers import Database, Redis
-from pumphouse_ops.local.stand import until, within
+from pumphouse_ops.operations import ownership
 
 Outcome = tuple[str, bool]
 _WRITES = {"webhook": b'"changes"', "redis": b"seen_token", "clickhouse": b"INSERT INTO"}

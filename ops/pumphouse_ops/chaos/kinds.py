@@ -6,7 +6,7 @@ from random import Random
 
 from pumphouse.coordination.keys import HOME
 from pumphouse_ops.chaos import actions, faults
-from pumphouse_ops.chaos.arena import FAR, Arena
+from pumphouse_ops.chaos.chaos_cluster import FAR, Arena
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from dataclasses import replace
 from random import Random
 
 from pumphouse.errors import PumphouseError
-from pumphouse_ops.chaos.arena import PIPELINE, RECOVERY_SECONDS, Arena
+from pumphouse_ops.chaos.chaos_cluster import PIPELINE, RECOVERY_SECONDS, Arena
 from pumphouse_ops.chaos.history import EventHistory, Fault, History, Row, Snapshot, Tables
 from pumphouse_ops.chaos.kinds import KINDS, Kind
 from pumphouse_ops.chaos.sources import GROWING
 from pumphouse_ops.chaos.workload import Transfers, Workload
-from pumphouse_ops.local.stand import until, within
+from pumphouse_ops.local.local_cluster import until, within
 
 #: For each packet to or from the source, so that the first copy lasts some seconds.
 _FIRST_COPY_DELAY_SECONDS = 0.02

@@ -15,7 +15,7 @@ from pumphouse.errors import PumphouseError
 from pumphouse_ops.chaos.history import Row, RowChange, Tables, Transaction
 from pumphouse_ops.chaos.sources import GROWING, Source, run
 from pumphouse_ops.local.bank import OPENING_BALANCE
-from pumphouse_ops.local.stand import until
+from pumphouse_ops.local.local_cluster import until
 
 #: More than a copy's first chunk holds.
 _ACCOUNTS = 700

@@ -9,10 +9,10 @@ from pumphouse_ops.cli import (  # noqa: F401
     external,
     files,
     ownership,
+    pause_resume,
     running,
     schema,
     serve,
-    steering,
     tail,
     watching,
 )

@@ -26,8 +26,8 @@ from pumphouse.coordination import connection
 from pumphouse.coordination.keys import DEFAULT_NAMESPACE, check_name
 from pumphouse.errors import BadInput, Blocked, PumphouseError
 from pumphouse.secrets import Secrets, redact_message
-from pumphouse_ops.actions import Operator
-from pumphouse_ops.logs import UNPRINTABLE, printable
+from pumphouse_ops.operations.operator import Operator
+from pumphouse_ops.process.logs import UNPRINTABLE, printable
 
 _SHARED = "Shared options"
 # JSON's and TOML's own writers escape the characters below these.

@@ -9,14 +9,15 @@ import typer
 from pydantic_core import to_jsonable_python
 
 from pumphouse.errors import BadInput, suggest
-from pumphouse_ops.chaos import checker, outlets, runner, sources
+from pumphouse_ops.chaos import checker, runner, sources
+from pumphouse_ops.chaos import sinks as outlets
 from pumphouse_ops.chaos.history import Fault
 from pumphouse_ops.chaos.kinds import KINDS
 from pumphouse_ops.chaos.report import Report, html
 from pumphouse_ops.cli import views
 from pumphouse_ops.cli.app import Json, Shared, command, err, out, print_json, say
-from pumphouse_ops.logs import start_logging
-from pumphouse_ops.signals import cleaning_up
+from pumphouse_ops.process.logs import start_logging
+from pumphouse_ops.process.signals import cleaning_up
 
 
 @command("Running")

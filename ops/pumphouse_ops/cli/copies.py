@@ -8,7 +8,6 @@ import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from pumphouse.errors import PumphouseError
-from pumphouse_ops import steering
 from pumphouse_ops.cli.app import (
     Json,
     Shared,
@@ -20,8 +19,9 @@ from pumphouse_ops.cli.app import (
     say,
     say_each,
 )
-from pumphouse_ops.cli.steering import Pattern, Sink
-from pumphouse_ops.verifying import Result, Verifier
+from pumphouse_ops.cli.pause_resume import Pattern, Sink
+from pumphouse_ops.operations import pause_resume
+from pumphouse_ops.operations.verify import Result, Verifier
 
 _PANEL = "Copies"
 _KEYS_SHOWN = 20
@@ -45,7 +45,7 @@ def backfill(
     With no table named it is the way out of a gap, and makes a new slot if one is needed.
     It returns once the sinks have the order. `wait` returns once the copy is done.
     """
-    pipelines = steering.matching(shared.admin, pattern, sink)
+    pipelines = pause_resume.matching(shared.admin, pattern, sink)
     if reset:
         what = ", ".join(tables or ["every table"])
         confirm([f"This empties the targets of {what} of {each.name}." for each in pipelines], yes)
@@ -71,7 +71,7 @@ def verify(
     The databases compute the checksums, as jobs on the workers. It exits 1 if a row differs.
     """
     reports, skipped = [], []
-    for pipeline in steering.matching(shared.admin, pattern, sink):
+    for pipeline in pause_resume.matching(shared.admin, pattern, sink):
         verifier = Verifier(shared.cluster, pipeline)
         verifier.catch_up()
         results = verifier.targets(tables or [], sink)

@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 from pydantic_core import to_jsonable_python
 
-from pumphouse_ops import letters
 from pumphouse_ops.cli import views
 from pumphouse_ops.cli.app import (
     Json,
@@ -20,11 +19,12 @@ from pumphouse_ops.cli.app import (
     say,
     say_each,
 )
-from pumphouse_ops.cli.steering import Pattern, Sink
+from pumphouse_ops.cli.pause_resume import Pattern, Sink
 from pumphouse_ops.cli.watching import Pattern as AnyPattern
 from pumphouse_ops.cli.watching import chosen_pipelines
-from pumphouse_ops.letters import Found
-from pumphouse_ops.logs import printable
+from pumphouse_ops.operations import dead_letters
+from pumphouse_ops.operations.dead_letters import Found
+from pumphouse_ops.process.logs import printable
 
 group = typer.Typer(no_args_is_help=True, help="Look at, retry and discard what a sink refused.")
 app.add_typer(group, name="dead-letters", rich_help_panel="Copies")
@@ -36,7 +36,7 @@ def _find(
     shared: Shared, pattern: str | None, sink: str | None, ids: list[str] | None
 ) -> list[Found]:
     pipelines = chosen_pipelines(shared, pattern, sink)
-    return letters.find(shared.cluster, pipelines, sink, ids or ())
+    return dead_letters.find(shared.cluster, pipelines, sink, ids or ())
 
 
 @command("Commands", group, "list")
@@ -46,14 +46,14 @@ def list_letters(
     """List them with the reason for each, and without their values."""
     found = [(held, each) for held in _find(shared, pattern, sink, None) for each in held.letters]
     if as_json:
-        print_json({"dead_letters": [letters.described(*each) for each in found]})
+        print_json({"dead_letters": [dead_letters.described(*each) for each in found]})
         return
     table = views.new_table("ID", "PIPELINE", "SINK", "TABLE", "OP", "TIME (UTC)", "REASON")
     for held, each in found:
         reason = f"Superseded by a later change. {each.reason}" if each.superseded else each.reason
         cells = (each.table, each.op, f"{each.refused_at:%Y-%m-%d %H:%M:%S}", reason)
         table.add_row(printable(each.id), held.name, held.sink or "", *map(printable, cells))
-    views.show(table if found else letters.NONE)
+    views.show(table if found else dead_letters.NONE)
 
 
 @command("Commands", group)
@@ -68,7 +68,9 @@ def show(
             if as_json:
                 # The change is put in as text, so that its numbers keep their digits.
                 described = json.dumps(
-                    to_jsonable_python(letters.described(held, letter) | {"detail": letter.detail})
+                    to_jsonable_python(
+                        dead_letters.described(held, letter) | {"detail": letter.detail}
+                    )
                 )
                 entries.append(f'{described[:-1]}, "change": {change}}}')
             else:
@@ -77,7 +79,7 @@ def show(
     if as_json:
         print_json_text(f'{{"dead_letters": [{", ".join(entries)}]}}')
     elif not found:
-        say(letters.NONE)
+        say(dead_letters.NONE)
 
 
 @command("Commands", group)
@@ -93,7 +95,7 @@ def retry(
 
     It asks first if a table has to be copied whole, and exits 1 if any is still a dead letter.
     """
-    confirm(letters.retry_consequences(_find(shared, pattern, sink, ids)), yes)
+    confirm(dead_letters.retry_consequences(_find(shared, pattern, sink, ids)), yes)
     lines, cleared = shared.operator.retry_letters(pattern, sink, ids or [], timeout)
     say_each(lines)
     if not cleared:

@@ -10,7 +10,6 @@ from typing import Annotated, TypeVar
 import typer
 
 from pumphouse.errors import BadInput, suggest
-from pumphouse_ops import checking, deciding, records, steering
 from pumphouse_ops.cli.app import Json, Shared, Yes, app, command, err, say
 from pumphouse_ops.evidence import (
     certification,
@@ -39,7 +38,8 @@ from pumphouse_ops.evidence.report import (
     as_json,
     save,
 )
-from pumphouse_ops.logs import printable
+from pumphouse_ops.operations import check, decisions, pause_resume, records
+from pumphouse_ops.process.logs import printable
 
 group = typer.Typer(no_args_is_help=True, help="Certify a route, and gate its promotion.")
 app.add_typer(group, name="evidence", rich_help_panel="Copies")
@@ -255,9 +255,9 @@ def collect(
     chaos = inputs.load(chaos_report, collecting.ChaosReport) if chaos_report else None
     if drill and chaos:
         raise BadInput("bad_option", "--drill and --chaos-report answer one question.", "Give one.")
-    pipeline = steering.named(shared.admin, name)
+    pipeline = pause_resume.named(shared.admin, name)
     spec = records.spec_of(pipeline)
-    sinks = checking.comparable_sinks(spec, shared.secrets) or list(spec.sinks)
+    sinks = check.comparable_sinks(spec, shared.secrets) or list(spec.sinks)
     # So that a run which is cut short leaves no earlier verdict behind.
     for unfinished in (f"{GATE.file}.json", f"{GATE.file}.md", "index.html"):
         save(output_dir / unfinished, "")
@@ -290,10 +290,10 @@ def promote(
 ) -> None:
     """Record a green live gate, which lifts the hold of `require_promotion`."""
     path = gate_json / f"{GATE.file}.json" if gate_json.is_dir() else gate_json
-    written, pipeline = Written.load(path, GATE), steering.named(shared.admin, name)
+    written, pipeline = Written.load(path, GATE), pause_resume.named(shared.admin, name)
     collecting.check_gate(written, pipeline)
     if pipeline.held:
-        for warning in deciding.decide(
+        for warning in decisions.decide(
             shared.cluster, [pipeline], lambda: shared.admin.promote(name)
         ):
             say(warning)

@@ -9,10 +9,10 @@ from pumphouse.coordination.keys import CONNECTOR
 from pumphouse.errors import BadInput, suggest
 from pumphouse.external.connect import Action, Plan
 from pumphouse.monitoring import overview
-from pumphouse_ops.actions import check_person
 from pumphouse_ops.cli import status_view, views
 from pumphouse_ops.cli.app import Json, Shared, Yes, app, command, print_json, say
-from pumphouse_ops.connect_commands import ManagedConnector
+from pumphouse_ops.operations.connect_commands import ManagedConnector
+from pumphouse_ops.operations.operator import check_person
 
 group = typer.Typer(no_args_is_help=True, help="Watch and operate Kafka Connect's connectors.")
 app.add_typer(group, name="connectors", rich_help_panel="Debezium")

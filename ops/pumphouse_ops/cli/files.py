@@ -12,8 +12,6 @@ from pumphouse.config import pipeline_file
 from pumphouse.config.pipeline_file import File
 from pumphouse.errors import PumphouseError
 from pumphouse.external.registry import by_service
-from pumphouse_ops import applying, checking, clearing, loading, steering
-from pumphouse_ops.checking import Problem
 from pumphouse_ops.cli.app import (
     Json,
     Shared,
@@ -27,9 +25,13 @@ from pumphouse_ops.cli.app import (
     say_each,
     warn,
 )
-from pumphouse_ops.differences import differences
-from pumphouse_ops.logs import printable
-from pumphouse_ops.sql_script import printable_sql
+from pumphouse_ops.cli.sql_script import printable_sql
+from pumphouse_ops.operations import apply as applying
+from pumphouse_ops.operations import check as checking
+from pumphouse_ops.operations import clear_columns, load, pause_resume
+from pumphouse_ops.operations.check import Problem
+from pumphouse_ops.operations.differences import differences
+from pumphouse_ops.process.logs import printable
 
 _PANEL = "Pipeline files"
 _MOST_NAMES = 20
@@ -55,7 +57,7 @@ def check(
     It changes nothing and needs no Redis. To hand the fixes to a DBA:
     `pumphouse check shop.toml --sql > fixes.sql`
     """
-    file = loading.load(files, shared.secrets)
+    file = load.load(files, shared.secrets)
     checked = checking.check(file.pipelines, shared.secrets)
     problems = [problem for each in checked for problem in each.problems]
     problems += checking.check_connectors(file.connectors, shared.secrets)
@@ -185,7 +187,7 @@ def apply_files(
     clear: bool = False,
 ) -> bool:
     """False if a pipeline was stored but cannot run."""
-    file, registry = loading.load(files, shared.secrets), shared.cluster.registry
+    file, registry = load.load(files, shared.secrets), shared.cluster.registry
     pipelines = file.pipelines
     registry.check_owners(pipelines, file.runtimes, file.connectors)
     stored = {name: shared.admin.find(name) for name in pipelines}
@@ -209,7 +211,7 @@ def apply_files(
         if lines:
             _say_column_rules(each)
         losses += applying.losses(each, before)
-        if kept := list(clearing.old_values(shared.cluster, each, before)):
+        if kept := list(clear_columns.old_values(shared.cluster, each, before)):
             old_values[each.name] = kept
     known = by_service(registry.runtimes(), registry.connectors())
     others = by_service(file.runtimes, file.connectors)
@@ -234,7 +236,7 @@ def apply_files(
         if not stored[each.name]:
             _say_still_stopped(each)
         if clear or (agreed and each.name in old_values):
-            clearing.clear(shared.cluster, each, steering.named(shared.admin, each.name))
+            clear_columns.clear(shared.cluster, each, pause_resume.named(shared.admin, each.name))
             say(f"The old values are being erased. Follow that with: pumphouse wait {each.name}")
         elif each.name in old_values:
             say(f"To erase them from the sinks of {each.name}, apply again with --clear-excluded.")

@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from pumphouse_ops import ownership
 from pumphouse_ops.cli import views
 from pumphouse_ops.cli.app import (
     Json,
@@ -17,7 +16,8 @@ from pumphouse_ops.cli.app import (
     say,
     say_each,
 )
-from pumphouse_ops.cli.steering import Pattern
+from pumphouse_ops.cli.pause_resume import Pattern
+from pumphouse_ops.operations import ownership
 
 _PANEL = "Ownership"
 

@@ -14,14 +14,15 @@ from pumphouse.cluster import Cluster
 from pumphouse.coordination import jobs
 from pumphouse.coordination.presence import DEFAULT_LEASE_SECONDS
 from pumphouse.errors import BadInput, Blocked, Transient
-from pumphouse_ops import leftovers, loading, restoring, supervisor
 from pumphouse_ops.cli.app import Shared, Yes, command, out, say
 from pumphouse_ops.cli.files import Adopt, Files, apply_files
 from pumphouse_ops.cli.serve import LogJson, ReadToken
-from pumphouse_ops.demo import run_demo
+from pumphouse_ops.local.demo import run_demo
 from pumphouse_ops.local.embedded_redis import default_state_folder, embedded_redis
-from pumphouse_ops.logs import start_logging
-from pumphouse_ops.signals import cleaning_up, on_ending
+from pumphouse_ops.operations import leftovers, load, restore
+from pumphouse_ops.process import supervisor
+from pumphouse_ops.process.logs import start_logging
+from pumphouse_ops.process.signals import cleaning_up, on_ending
 from pumphouse_workers.functions import pool
 from pumphouse_workers.runtime import parent
 from pumphouse_workers.runtime.job_runner import JobRunner
@@ -77,7 +78,7 @@ def run(
     With no Redis named it starts its own, which keeps its data in a private folder. The next `run`
     of the same files goes on where this one stopped.
     """
-    file = loading.load(files, shared.secrets)
+    file = load.load(files, shared.secrets)
     pool.describe(imports or ())
     if shared.redis and state_dir:
         raise BadInput(
@@ -148,7 +149,7 @@ def worker(
     settings = WorkerSettings(
         worker_id or default_worker_id(), lease_seconds, stuck_seconds, shared.secrets
     )
-    loading.load(config or [], shared.secrets)
+    load.load(config or [], shared.secrets)
     start_logging(settings.id, shared.debug, log_json)
     names = _names(settings.id, processes) if processes > 1 else [settings.id]
     with _probes(shared, http, read_token, names):
@@ -172,7 +173,7 @@ def worker(
         on_ending(member.leave)
         if config:
             arguments = (cluster, config)
-            threading.Thread(target=restoring.keep_applied, args=arguments, daemon=True).start()
+            threading.Thread(target=restore.keep_applied, args=arguments, daemon=True).start()
         if supervised:
             parent.when_gone(member.leave)
         member.run()

@@ -6,13 +6,13 @@ import typer
 
 from pumphouse.monitoring.status import PipelineStatus
 from pumphouse.schema import SchemaChange, SchemaPlan, classify
-from pumphouse_ops import ordering, records
 from pumphouse_ops.cli import views
 from pumphouse_ops.cli.app import Json, Shared, Yes, app, command, print_json, say, say_each
-from pumphouse_ops.cli.steering import Sink
+from pumphouse_ops.cli.pause_resume import Sink
 from pumphouse_ops.cli.watching import Pattern, chosen_pipelines
 from pumphouse_ops.evidence import evolution
-from pumphouse_ops.logs import printable
+from pumphouse_ops.operations import backfill, records
+from pumphouse_ops.process.logs import printable
 
 schema_app = typer.Typer(no_args_is_help=True, help="Review and approve schema changes.")
 app.add_typer(schema_app, name="schema", rich_help_panel="Copies")
@@ -22,7 +22,7 @@ def _waiting(
     shared: Shared, pattern: str | None, sink: str | None
 ) -> list[tuple[PipelineStatus, str, SchemaPlan]]:
     pipelines = chosen_pipelines(shared, pattern, sink)
-    return [(each, *found) for each in pipelines for found in ordering.plans(each, sink)]
+    return [(each, *found) for each in pipelines for found in backfill.plans(each, sink)]
 
 
 @command("Commands", schema_app)
@@ -55,7 +55,7 @@ def plan(shared: Shared, pattern: Pattern = None, sink: Sink = None, as_json: Js
         say(f"  Backfill: {'the table is copied again' if each.backfill else 'none needed'}")
         say(f"  To go on: pumphouse schema approve {pipeline.name} --by NAME")
     if not waiting:
-        say(ordering.nothing_waits(shared.admin))
+        say(backfill.nothing_waits(shared.admin))
 
 
 def _described(change: SchemaChange) -> dict[str, object]:

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from pumphouse_ops.cli.app import Shared, command, say
-from pumphouse_ops.logs import start_logging
-from pumphouse_ops.signals import on_ending
+from pumphouse_ops.process.logs import start_logging
+from pumphouse_ops.process.signals import on_ending
 
 LogJson = Annotated[
     bool,

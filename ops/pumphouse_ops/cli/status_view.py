@@ -15,7 +15,7 @@ from pumphouse.monitoring.overview import PipelineView, Snapshot
 from pumphouse.monitoring.status import PartitionStatus
 from pumphouse_ops.cli.app import out
 from pumphouse_ops.cli.views import new_table
-from pumphouse_ops.logs import printable
+from pumphouse_ops.process.logs import printable
 
 _COLOURS = {
     "running": "green",

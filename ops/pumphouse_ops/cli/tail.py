@@ -10,9 +10,9 @@ from pumphouse.changes import Batch
 from pumphouse.coordination import tail as listening
 from pumphouse.errors import BadInput
 from pumphouse.specs import SinkSpec
-from pumphouse_ops import records, steering
 from pumphouse_ops.cli.app import Json, Shared, command, err, print_json_text
-from pumphouse_ops.logs import printable
+from pumphouse_ops.operations import pause_resume, records
+from pumphouse_ops.process.logs import printable
 from pumphouse_workers.events import event as events
 from pumphouse_workers.events import plain
 from pumphouse_workers.events.event import Event
@@ -35,7 +35,7 @@ def tail(
 
     Nothing waits for it. If it falls behind, it says what it has missed and goes on.
     """
-    pipeline, *others = steering.our_own(steering.matching(shared.admin, name, sink))
+    pipeline, *others = pause_resume.our_own(pause_resume.matching(shared.admin, name, sink))
     if others:
         raise BadInput("bad_name", f"{name} matches several pipelines.", "Name one.")
     spec = records.spec_of(pipeline).sinks[sink] if sink else SinkSpec(type="tail", url="-")

@@ -13,9 +13,9 @@ from pumphouse.monitoring import overview
 from pumphouse.monitoring import wait as waiting
 from pumphouse.monitoring.overview import Snapshot
 from pumphouse.monitoring.status import PipelineStatus
-from pumphouse_ops import steering
 from pumphouse_ops.cli import status_view, views
 from pumphouse_ops.cli.app import Json, Shared, command, err, out, print_json, say
+from pumphouse_ops.operations import pause_resume
 
 _PANEL = "Watching"
 
@@ -28,7 +28,7 @@ def chosen_pipelines(
     shared: Shared, pattern: str | None, sink: str | None = None
 ) -> list[PipelineStatus]:
     if pattern or sink:
-        found = steering.matching(shared.admin, pattern or "*", sink)
+        found = pause_resume.matching(shared.admin, pattern or "*", sink)
         names = {each.name for each in found}
         theirs = (each for each in shared.admin.services() if each.name.partition(":")[0] in names)
         return found + [each for each in theirs if each.name not in names]
@@ -85,7 +85,7 @@ def history(
     as_json: Json = False,
 ) -> None:
     """Show every change of ownership with its cause, and who did what."""
-    events = steering.history(
+    events = pause_resume.history(
         shared.admin, chosen_pipelines(shared, pattern) if pattern else None, limit
     )
     if as_json:
@@ -108,7 +108,9 @@ def wait(
     """
     began = time.monotonic()
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
-    for name in [each.name for each in steering.our_own(steering.matching(shared.admin, pattern))]:
+    for name in [
+        each.name for each in pause_resume.our_own(pause_resume.matching(shared.admin, pattern))
+    ]:
         left = timeout and max(0.0, round(timeout - (time.monotonic() - began), 1))
         with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as bars:
             waiting.wait(shared.admin, name, left, _Bars(bars).update)

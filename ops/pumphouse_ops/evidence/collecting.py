@@ -10,7 +10,6 @@ from pumphouse.errors import PumphouseError
 from pumphouse.monitoring.status import PipelineStatus
 from pumphouse.positions import Position
 from pumphouse.specs import type_of_scheme
-from pumphouse_ops import records
 from pumphouse_ops.evidence import certification, evolution, gate, observability, recovery
 from pumphouse_ops.evidence.evolution import SchemaPolicy
 from pumphouse_ops.evidence.inputs import Input
@@ -18,6 +17,7 @@ from pumphouse_ops.evidence.measuring import Measurements
 from pumphouse_ops.evidence.observability import Metrics, Slo
 from pumphouse_ops.evidence.recovery import RecoveryPolicy, Scenario
 from pumphouse_ops.evidence.report import APPLY, Live, Report, Stream, Written, finding
+from pumphouse_ops.operations import records
 
 _GATE_SECONDS = 24 * 3600
 #: The pipeline has followed these only with an approval, and has copied their tables again.

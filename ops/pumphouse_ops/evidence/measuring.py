@@ -15,10 +15,10 @@ from pumphouse.monitoring.overview import PipelineView
 from pumphouse.monitoring.status import OwnerStatus, PipelineStatus
 from pumphouse.polling import attempts
 from pumphouse.positions import Position
-from pumphouse_ops import checking, ordering, records, steering
 from pumphouse_ops.evidence import evolution
 from pumphouse_ops.evidence.evolution import Planned
-from pumphouse_ops.verifying import Verifier
+from pumphouse_ops.operations import backfill, check, pause_resume, records
+from pumphouse_ops.operations.verify import Verifier
 from pumphouse_workers import connectors
 from pumphouse_workers.capture.retention import RetentionMeter
 from pumphouse_workers.protocols import Retention
@@ -117,7 +117,7 @@ class Meter:
             )
 
     def _pipeline(self) -> PipelineStatus:
-        return steering.named(self._admin, self._name)
+        return pause_resume.named(self._admin, self._name)
 
     def _view(self) -> PipelineView:
         return overview.snapshot([self._pipeline()], self._admin.workers()).pipelines[0]
@@ -164,7 +164,7 @@ class Meter:
                 admin.pin(each.id, next((one for one in takers if one != each.owner), each.owner))
                 admin.revoke(each.id, each.epoch, "a recovery drill")
             epochs = {each.id: each.epoch for each in before.partitions}
-            taken = steering.until(
+            taken = pause_resume.until(
                 admin, before.partitions, lambda now: bool(now.owner) and now.epoch > epochs[now.id]
             )
             moves = [f"{each.id} went to {each.owner} at epoch {each.epoch}" for each in taken]
@@ -202,7 +202,7 @@ class Meter:
             released = unacknowledged or (earliest or "") >= (found.start or "")
             if released:
                 break
-        checked = checking.check_one(self._name, self._spec, self._cluster.secrets)
+        checked = check.check_one(self._name, self._spec, self._cluster.secrets)
         checked.require(self._spec.sinks)
         in_redis = {each.sink: each.checkpoint for each in self._pipeline().partitions}
         oldest = min(each.position or in_redis[sink] or "" for sink, each in checked.sinks.items())
@@ -211,7 +211,7 @@ class Meter:
 
     def _compare(self) -> None:
         verifier = Verifier(self._cluster, self._pipeline())
-        sinks = checking.comparable_sinks(self._spec, self._cluster.secrets)
+        sinks = check.comparable_sinks(self._spec, self._cluster.secrets)
         results = [each for sink in sinks for each in verifier.targets([], sink)]
         self.found.warnings += verifier.skipped
         self.found.warnings += [
@@ -239,7 +239,7 @@ class Meter:
         pipeline = self._pipeline()
         changes = [
             each
-            for _, plan in ordering.plans(pipeline, None)
+            for _, plan in backfill.plans(pipeline, None)
             for each in evolution.of_waiting(plan)
         ]
         self.found.waiting_changes = len(changes)

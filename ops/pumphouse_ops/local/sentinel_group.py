@@ -5,8 +5,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from pumphouse_ops.local.local_cluster import until
 from pumphouse_ops.local.servers import Redis
-from pumphouse_ops.local.stand import until
 
 _SERVICE = "group"
 #: On a busy machine, an eager sentinel would fail over unasked.

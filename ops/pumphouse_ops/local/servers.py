@@ -18,7 +18,7 @@ from pumphouse.coordination import connection
 from pumphouse.errors import PumphouseError
 from pumphouse.polling import attempts
 from pumphouse_ops.local import programs
-from pumphouse_ops.signals import uninterrupted
+from pumphouse_ops.process.signals import uninterrupted
 
 _START_SECONDS = 60
 _NOBODY = 65534

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from starlette.requests import Request
 
 from pumphouse.errors import BadInput
-from pumphouse_ops.loading import MIN_TOKEN_LENGTH
+from pumphouse_ops.operations.load import MIN_TOKEN_LENGTH
 
 Role: TypeAlias = Literal["operator", "reader"]
 MAX_BODY_BYTES = 2**20

@@ -8,8 +8,8 @@ from urllib.parse import unquote
 from fastapi import APIRouter, Depends, Header, Query, Request
 
 from pumphouse.errors import BadInput
-from pumphouse_ops import letters
-from pumphouse_ops.actions import Operator, check_person
+from pumphouse_ops.operations import dead_letters
+from pumphouse_ops.operations.operator import Operator, check_person
 from pumphouse_ops.web.reading import Watching
 
 
@@ -95,7 +95,7 @@ def approve(
 def retry_dead_letters(
     operator: Acting, name: str, id: _Many = None, sink: str | None = None, confirm: bool = False
 ) -> Done:
-    consequences = letters.retry_consequences(operator.dead_letters(name, sink, id or []))
+    consequences = dead_letters.retry_consequences(operator.dead_letters(name, sink, id or []))
     if consequences and not confirm:
         raise BadInput("unconfirmed", " ".join(consequences), "Add confirm=true.")
     return Done(operator.retry_letters(name, sink, id or [], timeout_seconds=60)[0])

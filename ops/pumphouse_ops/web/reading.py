@@ -10,7 +10,8 @@ from pumphouse.errors import BadInput
 from pumphouse.monitoring.health import Health
 from pumphouse.monitoring.overview import PipelineView, Snapshot, WorkerView
 from pumphouse.monitoring.status import HistoryEvent, PartitionStatus, State
-from pumphouse_ops import letters, steering
+from pumphouse_ops.operations import pause_resume
+from pumphouse_ops.operations.dead_letters import described, find
 from pumphouse_ops.web.access import Role
 from pumphouse_ops.web.watcher import ALL, Sample, Watcher
 
@@ -123,8 +124,8 @@ def dead_letters(
     watcher: Watching, name: str, paging: Annotated[Paging, Depends()]
 ) -> Page[dict[str, Any]]:
     """Without their values."""
-    found = letters.find(watcher.cluster, [steering.named(watcher.cluster.admin, name)], None, ())
-    return paging.of([letters.described(held, each) for held in found for each in held.letters])
+    found = find(watcher.cluster, [pause_resume.named(watcher.cluster.admin, name)], None, ())
+    return paging.of([described(held, each) for held in found for each in held.letters])
 
 
 @router.get("/partitions")
@@ -173,8 +174,8 @@ def history(
 ) -> Page[HistoryEvent]:
     """Changes of ownership and operators' actions, newest first. `total` counts only those read."""
     admin = watcher.cluster.admin
-    chosen = [steering.named(admin, pipeline)] if pipeline else None
-    return paging.of(steering.history(admin, chosen, paging.offset + paging.limit + 1)[::-1])
+    chosen = [pause_resume.named(admin, pipeline)] if pipeline else None
+    return paging.of(pause_resume.history(admin, chosen, paging.offset + paging.limit + 1)[::-1])
 
 
 @router.get("/series")

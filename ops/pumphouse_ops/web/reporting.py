@@ -10,7 +10,7 @@ from pumphouse.coordination.keys import RUNTIME
 from pumphouse.errors import BadInput, Blocked
 from pumphouse.external.runtimes import Report
 from pumphouse.external.specs import RuntimeSpec
-from pumphouse_ops.loading import runtime_token
+from pumphouse_ops.operations.load import runtime_token
 from pumphouse_ops.web.access import Access, Denied
 from pumphouse_ops.web.reading import Watching
 from pumphouse_ops.web.watcher import Watcher

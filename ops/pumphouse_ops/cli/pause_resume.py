@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from pumphouse_ops import steering
 from pumphouse_ops.cli.app import Shared, Yes, command, confirm, say_each
+from pumphouse_ops.operations import pause_resume
 
 _PANEL = "Steering"
 
@@ -48,7 +48,7 @@ def remove(
     yes: Yes = False,
 ) -> None:
     """Stop a pipeline for good, and drop its slot and publication. The sinks keep their data."""
-    pipelines = steering.matching(shared.admin, pattern, sink)
+    pipelines = pause_resume.matching(shared.admin, pattern, sink)
     labels = [f"sink {sink} of {each.name}" if sink else each.name for each in pipelines]
     confirm([f"This removes {label}. To bring it back takes a new copy." for label in labels], yes)
     say_each(shared.operator.remove(pipelines, sink, force))

@@ -13,7 +13,7 @@ from pumphouse.errors import BadInput, PumphouseError
 from pumphouse.external.registry import by_service
 from pumphouse.secrets import Secrets
 from pumphouse.specs import PipelineSpec
-from pumphouse_ops import applying, checking, loading
+from pumphouse_ops.operations import apply, check, load
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def keep_applied(cluster: Cluster, files: Sequence[Path]) -> NoReturn:
             seen |= stored
             if not wanted or not all(map(admin.was_removed, wanted - stored)):
                 # Read now, since the files may have been edited and applied since the start.
-                file = loading.load(files, secrets)
+                file = load.load(files, secrets)
                 others = by_service(file.runtimes, file.connectors)
                 wanted = {*file.pipelines, *others}
                 cluster.registry.check_owners(
@@ -79,7 +79,7 @@ def _restore_all(
 def _restore(admin: Admin, name: str, spec: PipelineSpec, was_lost: bool, secrets: Secrets) -> None:
     if admin.was_removed(name) or admin.find(name):
         return
-    checked = checking.check_one(name, spec, secrets, admin)
+    checked = check.check_one(name, spec, secrets, admin)
     if checked.decided and checked.decided.removed:
         cause = "It was removed."
         remedy = "Take it out of the file, or bring it back with `pumphouse apply`."
@@ -89,14 +89,14 @@ def _restore(admin: Admin, name: str, spec: PipelineSpec, was_lost: bool, secret
         decided = _with_rules_of(spec, checked.decided.applied_to(spec))
         if decided.model_dump() != spec.model_dump():
             log.warning("The file of %s differs from its last `apply`, whose settings hold.", name)
-            checked = checking.check_one(name, decided, secrets, admin)
+            checked = check.check_one(name, decided, secrets, admin)
     for problem in checked.problems:
         # Capture goes on holding that table back, and the others need not wait for a person.
         if not (problem.error.code == "table_held_back" and checked.in_force):
             raise problem.error
-    if losses := list(applying.losses(checked, None)):
+    if losses := list(apply.losses(checked, None)):
         raise PumphouseError("unconfirmed", losses[0], "To agree, run `pumphouse apply` yourself.")
-    warning = applying.apply(admin, checked, secrets, only_if_missing=True, was_lost=was_lost)
+    warning = apply.apply(admin, checked, secrets, only_if_missing=True, was_lost=was_lost)
     log.log(logging.ERROR if warning else logging.INFO, "%s", warning or f"{name} was applied")
 
 

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.live import Live
 
 from pumphouse_ops.local import bank, programs
-from pumphouse_ops.local.stand import Stand, until
-from pumphouse_ops.signals import cleaning_up
+from pumphouse_ops.local.local_cluster import Stand, until
+from pumphouse_ops.process.signals import cleaning_up
 
 _ACCOUNTS = 20_000
 _TRANSFERS_PER_SECOND = 500

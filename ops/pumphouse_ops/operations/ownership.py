@@ -9,14 +9,14 @@ from pumphouse.coordination.keys import HOME, Partition
 from pumphouse.errors import BadInput, PumphouseError, suggest
 from pumphouse.monitoring.status import PartitionStatus, WorkerStatus
 from pumphouse.polling import attempts
-from pumphouse_ops import steering
+from pumphouse_ops.operations import pause_resume
 
 _ANSWER_SECONDS = 5
 
 
 def find_partition(admin: Admin, partition_id: str) -> PartitionStatus:
-    pipelines = steering.matching(admin, Partition.parse(partition_id).pipeline)
-    partitions = {each.id: each for each in steering.partitions_of(pipelines)}
+    pipelines = pause_resume.matching(admin, Partition.parse(partition_id).pipeline)
+    partitions = {each.id: each for each in pause_resume.partitions_of(pipelines)}
     if partition_id not in partitions:
         cause = f"There is no partition {partition_id}."
         raise BadInput("unknown_partition", cause, suggest(partition_id, partitions))
@@ -117,7 +117,7 @@ def move(cluster: Cluster, pipeline: str, group_name: str) -> None:
             f"See the log of worker {min(absent)}.",
         )
     admin.move(pipeline, group_name)
-    _until_taken(admin, steering.partitions_of(steering.matching(admin, pipeline)))
+    _until_taken(admin, pause_resume.partitions_of(pause_resume.matching(admin, pipeline)))
 
 
 def remove_group(cluster: Cluster, name: str, force: bool) -> None:
@@ -137,7 +137,7 @@ def remove_group(cluster: Cluster, name: str, force: bool) -> None:
 
 
 def owned_by(admin: Admin, worker: str) -> list[PartitionStatus]:
-    everything = steering.partitions_of(admin.everything())
+    everything = pause_resume.partitions_of(admin.everything())
     return [partition for partition in everything if partition.owner == worker]
 
 
@@ -145,7 +145,7 @@ def _until_taken(admin: Admin, partitions: Sequence[PartitionStatus]) -> list[Pa
     def taken(now: PartitionStatus) -> bool:
         return now.state != "unowned" or not any(each.takes_partitions for each in admin.workers())
 
-    return steering.until(admin, partitions, taken)
+    return pause_resume.until(admin, partitions, taken)
 
 
 def _until_or_force(
@@ -161,4 +161,4 @@ def _until_or_force(
             admin.revoke(now.id, now.epoch, f"{now.owner} did not answer an operator's request")
         return False
 
-    return steering.until(admin, partitions, done_or_forced)
+    return pause_resume.until(admin, partitions, done_or_forced)

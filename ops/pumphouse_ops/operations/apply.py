@@ -13,8 +13,8 @@ from pumphouse.positions import Mark
 from pumphouse.progress import BackfillOrder, Recopy
 from pumphouse.secrets import Secrets
 from pumphouse.specs import PipelineSpec
-from pumphouse_ops import filter_changes, records
-from pumphouse_ops.checking import Checked
+from pumphouse_ops.operations import filter_changes, records
+from pumphouse_ops.operations.check import Checked
 from pumphouse_workers import connectors
 from pumphouse_workers.protocols import Installation, Installer, SinkCheck
 from pumphouse_workers.runtime import decision_stores

@@ -12,7 +12,7 @@ from pumphouse.positions import Mark
 from pumphouse.progress import BackfillOrder, Order
 from pumphouse.schema import SchemaPlan
 from pumphouse.tables import Table
-from pumphouse_ops import applying, checking, records, steering
+from pumphouse_ops.operations import apply, check, pause_resume, records
 from pumphouse_workers import connectors
 from pumphouse_workers.protocols import FindsGaps
 from pumphouse_workers.runtime import decision_stores
@@ -55,7 +55,7 @@ def backfill(
 ) -> bool:
     """Returns whether the source had to start anew."""
     admin, secrets, spec = cluster.admin, cluster.secrets, records.spec_of(pipeline)
-    checked = checking.check_one(pipeline.name, spec, secrets)
+    checked = check.check_one(pipeline.name, spec, secrets)
     sinks = [sink for sink in spec.sinks if only_sink in (None, sink)]
     checked.require(sinks)
     checked.locate_sinks(admin.fingerprint)
@@ -69,7 +69,7 @@ def backfill(
     if not written:
         held = [each.position for each in checked.sinks.values() if each.position]
         held += [each.checkpoint for each in pipeline.partitions if each.checkpoint]
-        installation = applying.installation_of(pipeline.id, checked)
+        installation = apply.installation_of(pipeline.id, checked)
         for each in checked.source.installed:
             if each.pipeline_id == pipeline.id:
                 # A sink that is down just now is still one of the pipeline's.
@@ -100,7 +100,7 @@ def plans(pipeline: PipelineStatus, only_sink: str | None) -> list[tuple[str, Sc
     """What each blocked delivery would do, by sink."""
     return [
         (partition.sink, plan)
-        for partition in steering.partitions_of([pipeline], only_sink)
+        for partition in pause_resume.partitions_of([pipeline], only_sink)
         if partition.sink and partition.state == "blocked"
         for plan in pipeline.said[partition.id].plans
     ]
@@ -114,6 +114,6 @@ def nothing_waits(admin: Admin) -> str:
 
 def restart(admin: Admin, name: str, sink: str | None, cause: str) -> None:
     """Reads the epoch now: an owner that starts later than this has seen the order."""
-    for partition in steering.partitions_of(steering.matching(admin, name)):
+    for partition in pause_resume.partitions_of(pause_resume.matching(admin, name)):
         if partition.sink == sink:
             admin.revoke(partition.id, partition.epoch, cause)

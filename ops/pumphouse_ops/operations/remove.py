@@ -7,7 +7,7 @@ from pumphouse.cluster import Cluster
 from pumphouse.coordination.keys import Partition
 from pumphouse.errors import BadInput, Blocked, PumphouseError, Transient
 from pumphouse.monitoring.status import PipelineStatus
-from pumphouse_ops import deciding, records
+from pumphouse_ops.operations import decisions, records
 from pumphouse_workers import connectors
 from pumphouse_workers.runtime import decision_stores
 
@@ -27,11 +27,11 @@ def remove(cluster: Cluster, pipeline: PipelineStatus, force: bool) -> list[str]
         with _unless_forced(force, left, "its calls in its store"):
             cluster.queues.store_of(cluster.queues.find(pipeline.name)).clear()
     if pipeline.kind in ("runtime", "connector"):
-        left.append(deciding.removal_warning(pipeline.name))
+        left.append(decisions.removal_warning(pipeline.name))
     if spec := pipeline.spec:
         for partition in pipeline.partitions:
             admin.freeze(partition.id, "the pipeline is being removed")
-        left += filter(None, [deciding.record_removal(cluster, pipeline.name)])
+        left += filter(None, [decisions.record_removal(cluster, pipeline.name)])
         with (
             _unless_forced(force, left, f"the slot and publication of id {pipeline.id}"),
             connectors.for_source(spec.source, secrets).installer() as installer,

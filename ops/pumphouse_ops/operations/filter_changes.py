@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pumphouse.errors import Blocked
 from pumphouse.specs import PipelineSpec
 from pumphouse.tables import Table
-from pumphouse_ops.checking import Checked
+from pumphouse_ops.operations.check import Checked
 from pumphouse_workers.transforms.column_rules import DOCUMENTS_OF, ColumnRules
 
 

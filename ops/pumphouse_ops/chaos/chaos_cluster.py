@@ -22,16 +22,17 @@ from pumphouse.monitoring.status import PartitionStatus
 from pumphouse.polling import attempts
 from pumphouse.secrets import Secrets
 from pumphouse.specs import PipelineSpec
-from pumphouse_ops import ownership
-from pumphouse_ops.actions import Operator
-from pumphouse_ops.chaos import outlets, sources
+from pumphouse_ops.chaos import sources
 from pumphouse_ops.chaos.history import RULED_COLUMN, Hold
 from pumphouse_ops.chaos.observer import Observer, StatusWatcher
+from pumphouse_ops.chaos.sinks import start
 from pumphouse_ops.chaos.workload import Transfers
+from pumphouse_ops.local.local_cluster import LocalCluster, until, within
 from pumphouse_ops.local.proxy import Proxy
 from pumphouse_ops.local.sentinel_group import SentinelGroup
 from pumphouse_ops.local.servers import Redis
-from pumphouse_ops.local.stand import LocalCluster, until, within
+from pumphouse_ops.operations import ownership
+from pumphouse_ops.operations.operator import Operator
 
 PIPELINE = "bank"
 SINKS = ("first", "second")
@@ -70,7 +71,7 @@ class Arena:
             for sink in SINKS:
                 connection.execute(f"create database {sink}")
         self.observers = {sink: Observer(self.stand.sink.url(sink)) for sink in SINKS}
-        self.outlets = {name: outlets.start(stack, name, "${file:store}") for name in outlet_kinds}
+        self.outlets = {name: start(stack, name, "${file:store}") for name in outlet_kinds}
         self.sinks = [*SINKS, *self.outlets]
         # They must be gone before those servers are.
         stack.callback(self.stand.stop_workers)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from pumphouse_ops.logs import UNPRINTABLE, printable
+from pumphouse_ops.process.logs import UNPRINTABLE, printable
 
 _UNPRINTABLE = re.compile("[" + "".join(map(chr, UNPRINTABLE)) + "]")
 _COMMENT = r"--[^\n]*"

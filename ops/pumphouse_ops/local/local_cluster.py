@@ -14,8 +14,9 @@ from pumphouse.monitoring.status import PartitionStatus
 from pumphouse.polling import attempts
 from pumphouse.secrets import Secrets
 from pumphouse.specs import PipelineSpec
-from pumphouse_ops import applying, checking, steering, supervisor
 from pumphouse_ops.local.servers import Postgres, Redis
+from pumphouse_ops.operations import apply, check, pause_resume
+from pumphouse_ops.process import supervisor
 
 PATIENCE_SECONDS = 120
 
@@ -68,7 +69,7 @@ class LocalCluster:
         supervisor.stop_workers([each for each in self.workers.values() if each.poll() is None])
 
     def partitions(self) -> list[PartitionStatus]:
-        return steering.partitions_of(self.admin.pipelines())
+        return pause_resume.partitions_of(self.admin.pipelines())
 
     def wait(self, name: str, seconds: float = PATIENCE_SECONDS) -> None:
         wait.wait(self.admin, name, seconds)
@@ -94,7 +95,7 @@ class Stand(LocalCluster):
                 "sinks": {"copy": sink or {"url": sink_url or self.sink.url()}},
             }
         )
-        checked = checking.check_one(name, spec, Secrets())
+        checked = check.check_one(name, spec, Secrets())
         if checked.problems:
             raise checked.problems[0].error
-        applying.apply(self.admin, checked, Secrets())
+        apply.apply(self.admin, checked, Secrets())

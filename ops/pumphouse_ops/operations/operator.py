@@ -11,7 +11,14 @@ from pumphouse.cluster import Cluster
 from pumphouse.errors import BadInput, PumphouseError
 from pumphouse.monitoring.status import PartitionStatus, PipelineStatus
 from pumphouse.progress import Approval
-from pumphouse_ops import deciding, letters, ordering, ownership, removing, steering
+from pumphouse_ops.operations import (
+    backfill,
+    dead_letters,
+    decisions,
+    ownership,
+    pause_resume,
+    remove,
+)
 
 
 def check_person(name: str) -> str:
@@ -29,35 +36,35 @@ class Operator:
 
     def pipelines(self, name: str, sink: str | None = None) -> list[PipelineStatus]:
         if not self._patterns:
-            steering.named(self._admin, name)
-        return steering.matching(self._admin, name, sink)
+            pause_resume.named(self._admin, name)
+        return pause_resume.matching(self._admin, name, sink)
 
     def note(self, names: Iterable[str], what: str, sink: str | None = None) -> None:
         for name in sorted(set(names)):
             self._admin.note(name, self.actor, _for_sink(what, sink))
 
     def pause(self, name: str, sink: str | None) -> list[str]:
-        pipelines = steering.our_own(self.pipelines(name, sink))
+        pipelines = pause_resume.our_own(self.pipelines(name, sink))
         partitions = self._partitions(name, sink, "pause")
         # At once, since a database that does not answer is often the reason for a pause.
         for partition in partitions:
             self._admin.pause(partition.id)
-        warnings = deciding.decide(
-            self._cluster, pipelines, lambda: steering.pause(self._admin, partitions)
+        warnings = decisions.decide(
+            self._cluster, pipelines, lambda: pause_resume.pause(self._admin, partitions)
         )
         return [f"{each.id} is paused" for each in partitions] + warnings
 
     def resume(self, name: str, sink: str | None) -> list[str]:
         partitions = self._partitions(name, sink, "resume")
-        warnings = deciding.decide(
+        warnings = decisions.decide(
             self._cluster,
             self.pipelines(name, sink),
-            lambda: steering.resume(self._admin, partitions),
+            lambda: pause_resume.resume(self._admin, partitions),
         )
         return [f"{each.id} is resumed" for each in partitions] + warnings
 
     def retry(self, name: str, sink: str | None) -> list[str]:
-        retried = steering.retry(self._admin, self._partitions(name, sink, "retry"))
+        retried = pause_resume.retry(self._admin, self._partitions(name, sink, "retry"))
         return list(map(_how_it_is, retried)) or ["Nothing is blocked or retrying."]
 
     def remove(
@@ -66,9 +73,9 @@ class Operator:
         lines = []
         for each in pipelines:
             if sink:
-                left = removing.remove_sink(self._cluster, each, sink, force)
+                left = remove.remove_sink(self._cluster, each, sink, force)
             else:
-                left = removing.remove(self._cluster, each, force)
+                left = remove.remove(self._cluster, each, force)
             self._admin.note_on_cluster(each.name, self.actor, _for_sink("remove", sink))
             lines.append(f"Removed sink {sink} of {each.name}" if sink else f"Removed {each.name}")
             lines += left
@@ -80,7 +87,7 @@ class Operator:
         what, lines = ", ".join(tables or ["every table"]), []
         noted = f"backfill of {what} after a reset" if reset else f"backfill of {what}"
         for each in self.pipelines(name, sink):
-            renewed = ordering.backfill(self._cluster, each, tables, sink, reset)
+            renewed = backfill.backfill(self._cluster, each, tables, sink, reset)
             self.note([each.name], noted, sink)
             if renewed:
                 lines.append(f"The source of {each.name} is read from its present end.")
@@ -95,7 +102,7 @@ class Operator:
         by, pipelines = check_person(by), {each.name: each for each in self.pipelines(name, sink)}
         chosen = defaultdict(list)
         for pipeline in pipelines.values():
-            for its_sink, plan in ordering.plans(pipeline, sink):
+            for its_sink, plan in backfill.plans(pipeline, sink):
                 for change in plan.changes:
                     if change.id in plan.waiting and change.id in (ids or plan.waiting):
                         chosen[pipeline.name, its_sink].append(change)
@@ -103,21 +110,23 @@ class Operator:
             cause = f"No change with id {min(unknown)[:80]} waits."
             raise BadInput("unknown_change", cause, "See which do with: pumphouse schema plan")
         if not chosen:
-            raise PumphouseError("nothing_waits", ordering.nothing_waits(self._admin))
+            raise PumphouseError("nothing_waits", backfill.nothing_waits(self._admin))
         lines, restarted = [], []
         for (its_name, its_sink), changes in chosen.items():
             pipeline, approved = pipelines[its_name], [each.id for each in changes]
             self.note([its_name], f"approval of {', '.join(approved)} by {by}", its_sink)
-            ordering.place(
+            backfill.place(
                 self._cluster, pipeline, its_sink, [Approval(each, by) for each in approved]
             )
-            restarted += steering.partitions_of([pipeline], its_sink)
+            restarted += pause_resume.partitions_of([pipeline], its_sink)
             lines += [f"{by} approved {each} for sink {its_sink} of {its_name}" for each in changes]
-        attempted = steering.until_attempted(self._admin, restarted)
+        attempted = pause_resume.until_attempted(self._admin, restarted)
         return lines + [_how_it_is(each) for each in attempted if each.error]
 
-    def dead_letters(self, name: str, sink: str | None, ids: Sequence[str]) -> list[letters.Found]:
-        return letters.find(self._cluster, self.pipelines(name, sink), sink, ids)
+    def dead_letters(
+        self, name: str, sink: str | None, ids: Sequence[str]
+    ) -> list[dead_letters.Found]:
+        return dead_letters.find(self._cluster, self.pipelines(name, sink), sink, ids)
 
     def retry_letters(
         self, name: str, sink: str | None, ids: Sequence[str], timeout_seconds: float
@@ -132,14 +141,14 @@ class Operator:
                 why = superseded if each.superseded else each.reason
                 lines.append(f"  {each.id} is still a dead letter. {why}")
                 cleared = False
-        return lines or [letters.NONE], cleared
+        return lines or [dead_letters.NONE], cleared
 
-    def discard_letters(self, found: Sequence[letters.Found]) -> list[str]:
+    def discard_letters(self, found: Sequence[dead_letters.Found]) -> list[str]:
         for held in found:
             self.note([held.name], f"discard of {len(held.letters):,} dead letters", held.sink)
             held.discard()
         lines = [f"Discarded {len(held.letters):,} for {held.label}" for held in found]
-        return lines or [letters.NONE]
+        return lines or [dead_letters.NONE]
 
     def drain(self, worker: str, undo: bool) -> list[str]:
         ownership.find_worker(self._admin, worker)
@@ -160,17 +169,17 @@ class Operator:
             return [_whose_it_is(ownership.handoff(self._admin, partition, worker))]
 
     def freeze(self, partition: str) -> list[str]:
-        pipeline = steering.named(self._admin, self._pipeline_of(partition))
+        pipeline = pause_resume.named(self._admin, self._pipeline_of(partition))
         self.note([pipeline.name], f"freeze of {partition}")
-        warnings = deciding.decide(
+        warnings = decisions.decide(
             self._cluster, [pipeline], lambda: ownership.freeze(self._admin, partition)
         )
         return [f"{partition} is frozen", *warnings]
 
     def thaw(self, partition: str) -> list[str]:
-        pipeline = steering.named(self._admin, self._pipeline_of(partition))
+        pipeline = pause_resume.named(self._admin, self._pipeline_of(partition))
         self.note([pipeline.name], f"thaw of {partition}")
-        warnings = deciding.decide(
+        warnings = decisions.decide(
             self._cluster, [pipeline], lambda: ownership.thaw(self._admin, partition)
         )
         return [_whose_it_is(ownership.find_partition(self._admin, partition)), *warnings]
@@ -188,7 +197,7 @@ class Operator:
     def _partitions(self, name: str, sink: str | None, what: str) -> list[PartitionStatus]:
         pipelines = self.pipelines(name, sink)
         self.note((each.name for each in pipelines), what, sink)
-        return steering.partitions_of(pipelines, sink)
+        return pause_resume.partitions_of(pipelines, sink)
 
     @contextmanager
     def _noting(self, names: Sequence[str], what: str) -> Iterator[None]:

@@ -11,8 +11,8 @@ from pumphouse.monitoring import wait
 from pumphouse.monitoring.status import PipelineStatus
 from pumphouse.names import ColumnPattern
 from pumphouse.progress import BackfillOrder, Order, Resend
-from pumphouse_ops import ordering, records
-from pumphouse_ops.failed_calls import FailedCalls
+from pumphouse_ops.operations import backfill, records
+from pumphouse_ops.operations.failed_calls import FailedCalls
 from pumphouse_workers import connectors
 from pumphouse_workers.dead_letters.store import Letter
 from pumphouse_workers.delivery.table_tracker import MAX_STRAYS
@@ -126,7 +126,7 @@ class Held:
                 kept.place_orders(orders)
             if discard and kept.letter_box:
                 kept.letter_box.discard([each.id for each in self.letters])
-        ordering.restart(self.cluster.admin, self.name, self.sink, "its dead letters were changed")
+        backfill.restart(self.cluster.admin, self.name, self.sink, "its dead letters were changed")
 
 
 Found = Held | FailedCalls

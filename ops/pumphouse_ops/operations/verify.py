@@ -10,7 +10,7 @@ from pumphouse.monitoring import wait
 from pumphouse.monitoring.status import PipelineStatus
 from pumphouse.progress import BackfillOrder
 from pumphouse.tables import Table
-from pumphouse_ops import checking, ordering, records
+from pumphouse_ops.operations import backfill, check, records
 from pumphouse_workers import connectors
 from pumphouse_workers.protocols import Comparable
 from pumphouse_workers.verify import comparison
@@ -49,10 +49,10 @@ class Verifier:
     def targets(self, written: Sequence[str], only_sink: str | None) -> list[Result]:
         """Masked columns are left out. What cannot be compared at all is noted in `skipped`."""
         name = self._pipeline.name
-        checked = checking.check_one(name, self._spec, self._secrets)
+        checked = check.check_one(name, self._spec, self._secrets)
         sinks = [sink for sink in self._spec.sinks if only_sink in (None, sink)]
         checked.require(sinks)
-        chosen = {each.qualified for each in ordering.chosen_tables(checked.source.tables, written)}
+        chosen = {each.qualified for each in backfill.chosen_tables(checked.source.tables, written)}
         results = []
         for sink in sinks:
             connector = connectors.for_sink(self._spec.sinks[sink], self._secrets)
@@ -86,7 +86,7 @@ class Verifier:
         """The rows are read again and placed in the stream, so they cannot undo a newer change."""
         for sink in {each.sink for each in results}:
             orders = [_repair_order(each) for each in results if each.sink == sink]
-            ordering.place(self._cluster, self._pipeline, sink, orders)
+            backfill.place(self._cluster, self._pipeline, sink, orders)
         self.catch_up()
 
     def _tasks(self, results: Sequence[Result]) -> Iterator[Task]:

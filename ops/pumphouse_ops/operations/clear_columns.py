@@ -8,8 +8,8 @@ from pumphouse.cluster import Cluster
 from pumphouse.monitoring.status import PipelineStatus
 from pumphouse.names import spelt
 from pumphouse.progress import ClearColumns
-from pumphouse_ops import filter_changes, ordering, records
-from pumphouse_ops.checking import Checked
+from pumphouse_ops.operations import backfill, filter_changes, records
+from pumphouse_ops.operations.check import Checked
 from pumphouse_workers import connectors
 from pumphouse_workers.dead_letters.store import Letter, LetterBox
 from pumphouse_workers.events import plain
@@ -45,7 +45,7 @@ def clear(cluster: Cluster, checked: Checked, stored: PipelineStatus) -> None:
                     box.put(letter, event, plain.encode(checked.name, event)[1])
             if columns := filter_changes.hidden(checked, sink):
                 kept.place_orders([ClearColumns(columns)])
-        ordering.restart(cluster.admin, checked.name, sink, "its old values are being cleared")
+        backfill.restart(cluster.admin, checked.name, sink, "its old values are being cleared")
 
 
 def _ruled_letters(

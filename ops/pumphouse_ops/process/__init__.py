@@ -1,0 +1,1 @@
+"""Running as a process: logs, signals and child workers."""
