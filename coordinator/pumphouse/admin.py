@@ -20,7 +20,7 @@ from pumphouse.coordination.keys import (
     own_id,
     sink_service_name,
 )
-from pumphouse.coordination.topology import Place, Topology
+from pumphouse.coordination.topology import Assignment, Topology
 from pumphouse.decisions import Decisions, settings_of
 from pumphouse.errors import BadInput, PumphouseError, Transient
 from pumphouse.formats import checkpoint_codec
@@ -277,7 +277,7 @@ class Admin:
         return [found[name] for name in sorted(found)]
 
     def groups(self) -> list[GroupStatus]:
-        urls, places, statuses = self._topology.urls(), self._topology.places(), []
+        urls, places, statuses = self._topology.urls(), self._topology.assignments(), []
         for name, group in self._topology.groups().items():
             try:
                 group.check()
@@ -319,12 +319,12 @@ class Admin:
         if resident:
             # A sink that has seen a later placement shows that Redis has forgotten a move.
             placement = placement + 1 if placement > resident.placement else resident.placement
-        elif indexed := self._topology.places().get(name):
+        elif indexed := self._topology.assignments().get(name):
             placement = max(placement, indexed.placement)
         elif placement > 1:
             # It has lived on another group, and must beat any copy that is left there.
             placement += 1
-        self._topology.admit(name, pipeline_id, Place(group.name, placement))
+        self._topology.admit(name, pipeline_id, Assignment(group.name, placement))
         reply = self._run(
             "declare",
             name,
@@ -372,7 +372,7 @@ class Admin:
         except PumphouseError as error:
             if group.name == HOME:
                 raise
-            for name, place in sorted(self._topology.places().items()):
+            for name, place in sorted(self._topology.assignments().items()):
                 if place.group == group.name:
                     yield unreachable_pipeline(name, group.name, error)
 

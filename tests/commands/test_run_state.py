@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from pumphouse import Cluster
-from pumphouse.monitoring import wait
+from pumphouse.monitoring.wait import wait_until_synced
 from pumphouse_ops.local.embedded_redis import default_state_folder
 from tests.functions.conftest import Bench
 from tests.support.rig import eventually
@@ -37,7 +37,7 @@ class Run:
 
     def wait(self, pipeline="shop"):
         with Cluster(self.url, self._rig.namespace) as cluster:
-            wait.wait(cluster.admin, pipeline, 60)
+            wait_until_synced(cluster.admin, pipeline, 60)
 
     def end(self, number=signal.SIGINT):
         """Returns the processes that it had started."""

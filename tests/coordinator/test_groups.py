@@ -4,7 +4,7 @@ import pytest
 
 from pumphouse import Cluster, Frozen, Moved, PipelineSpec, PumphouseError, Transient
 from pumphouse.coordination import relocation
-from pumphouse.coordination.topology import Place
+from pumphouse.coordination.topology import Assignment
 from pumphouse_ops.local.servers import Redis
 from tests.support.samples import at, batch
 
@@ -73,7 +73,7 @@ def test_anybody_finishes_a_move_whose_driver_died(cluster, far, steps_done):
     if steps_done > 1:
         relocation.seed(cluster.topology.group("far"), "p", frozen)
     if steps_done > 2:
-        cluster.topology.place("p", Place("far", 2))
+        cluster.topology.assign("p", Assignment("far", 2))
     with pytest.raises(Frozen):
         session.renew()
     with pytest.raises(Frozen):
@@ -81,7 +81,7 @@ def test_anybody_finishes_a_move_whose_driver_died(cluster, far, steps_done):
 
     relocation.settle(cluster.topology)
     assert where(cluster) == {"far": 2}
-    assert cluster.topology.places() == {"p": Place("far", 2)}
+    assert cluster.topology.assignments() == {"p": Assignment("far", 2)}
 
 
 def test_a_driver_that_wakes_up_late_changes_nothing(cluster, far):
@@ -93,7 +93,7 @@ def test_a_driver_that_wakes_up_late_changes_nothing(cluster, far):
     relocation.finish(cluster.topology, "p", cluster.topology.home, frozen)
 
     assert where(cluster) == {"home": 3}
-    assert cluster.topology.places() == {"p": Place("home", 3)}
+    assert cluster.topology.assignments() == {"p": Assignment("home", 3)}
     session.renew()
 
 

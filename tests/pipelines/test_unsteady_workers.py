@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from pumphouse.errors import PumphouseError
-from pumphouse.monitoring import wait
+from pumphouse.monitoring.wait import wait_until_synced
 from tests.support.rig import eventually
 
 CAPTURE, DELIVERY = "shop/capture", "shop/delivery/replica"
@@ -73,7 +73,7 @@ def test_a_rebalance_lets_a_slow_transaction_finish(rig, rows):
         rig.start_workers()
         # Long enough to have been cut off several times over.
         with pytest.raises(PumphouseError):
-            wait.wait(rig.admin, "shop", 3)
+            wait_until_synced(rig.admin, "shop", 3)
     rig.assert_copied()
     eventually(lambda: causes(rig, DELIVERY))
     assert causes(rig, DELIVERY) == ["the balancer moved it to w2"]

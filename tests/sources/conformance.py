@@ -27,7 +27,7 @@ from pumphouse_workers import connectors
 from pumphouse_workers.events.event import of_changes
 from pumphouse_workers.protocols import Whence
 from pumphouse_workers.runtime.connector_context import ownership_of
-from pumphouse_workers.runtime.runner_control import Pulse
+from pumphouse_workers.runtime.runner_control import RunnerControl
 from tests.support.rig import eventually
 
 CAPTURE, DELIVERY = "shop/capture", "shop/delivery/replica"
@@ -157,7 +157,7 @@ class SourceConformance:
         def read(mark, count):
             events, ends = [], []
             with closing(
-                connector.open(ownership_of(session, Pulse(), rig.cluster.queues))
+                connector.open(ownership_of(session, RunnerControl(), rig.cluster.queues))
             ) as source:
                 at = source.start(Whence(mark, mark.position))
                 assert at <= mark.position

@@ -13,7 +13,7 @@ import psycopg
 import tomli_w
 
 from pumphouse import Cluster
-from pumphouse.monitoring import wait
+from pumphouse.monitoring.wait import wait_until_synced
 from pumphouse_ops.operations import pause_resume
 from pumphouse_workers.drivers.postgres.connection import connect
 from tests.support.forked import Forked
@@ -229,7 +229,7 @@ class Rig:
         return eventually(lambda: (now := self.partition(partition_id)).state in states and now)
 
     def wait(self, name="shop", seconds=90):
-        wait.wait(self.admin, name, seconds)
+        wait_until_synced(self.admin, name, seconds)
 
     @contextmanager
     def capture_behind(self):

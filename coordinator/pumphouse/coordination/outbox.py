@@ -74,8 +74,12 @@ class Reader:
         self._deadline_seconds = deadline_seconds
         self._ahead: dict[tuple[int, int], Future[list[Entry]]] = {}
 
-    def read(self, place: Reply, timeout_seconds: float) -> list[Entry]:
-        reset, sequence, (count, next_count) = place["reset"], place["sequence"], place["counts"]
+    def read(self, next_read: Reply, timeout_seconds: float) -> list[Entry]:
+        reset, sequence, (count, next_count) = (
+            next_read["reset"],
+            next_read["sequence"],
+            next_read["counts"],
+        )
         fetched, self._ahead = self._ahead.get((reset, sequence)), {}
         entries = (
             fetched.result() if fetched else self._fetch(reset, sequence, count, timeout_seconds)

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from pumphouse.coordination.group import Group, Resident
 from pumphouse.coordination.scripts import Reply
-from pumphouse.coordination.topology import Place, Topology
+from pumphouse.coordination.topology import Assignment, Topology
 from pumphouse.errors import BadInput, PumphouseError
 
 
@@ -52,14 +52,14 @@ def seed(target: Group, pipeline: str, frozen: Reply) -> None:
 
 def finish(topology: Topology, pipeline: str, group: Group, frozen: Reply) -> None:
     target = topology.group(frozen["pipeline"]["moving_to"])
-    place = Place(target.name, int(frozen["pipeline"]["moving_placement"]))
+    assignment = Assignment(target.name, int(frozen["pipeline"]["moving_placement"]))
     seed(target, pipeline, frozen)
-    topology.place(pipeline, place)
+    topology.assign(pipeline, assignment)
     if group.name != target.name:
-        _retire(group, pipeline, place)
+        _retire(group, pipeline, assignment)
 
 
-def _retire(group: Group, pipeline: str, successor: Place) -> None:
+def _retire(group: Group, pipeline: str, successor: Assignment) -> None:
     group.scripts.run("move_retire", {"pipeline": pipeline, "placement": successor.placement})
 
 
@@ -69,10 +69,10 @@ def settle(topology: Topology, names: list[str] | None = None) -> None:
     if len(groups) == 1 and names is None:
         return
     found, _ = topology.search(groups, names)
-    places = topology.places()
+    assignments = topology.assignments()
     for pipeline, copies in found.items():
         with suppress(PumphouseError):
-            _settle_one(topology, groups, pipeline, copies, places.get(pipeline))
+            _settle_one(topology, groups, pipeline, copies, assignments.get(pipeline))
 
 
 def _settle_one(
@@ -80,21 +80,23 @@ def _settle_one(
     groups: Mapping[str, Group],
     pipeline: str,
     copies: Mapping[str, Resident],
-    indexed: Place | None,
+    indexed: Assignment | None,
 ) -> None:
     # A group that was down at the time may still have a pipeline that has been removed.
-    unindexed = [name for name, each in copies.items() if Place(name, each.placement) != indexed]
+    unindexed = [
+        name for name, each in copies.items() if Assignment(name, each.placement) != indexed
+    ]
     for name in unindexed:
         if topology.was_removed(pipeline, copies[name].id):
             groups[name].scripts.run("forget", {"pipeline": pipeline, "id": copies[name].id})
             return
     # Of equal placements, the one in the index wins.
     name = max(copies, key=lambda name: (copies[name].placement, indexed and indexed.group == name))
-    latest = Place(name, copies[name].placement)
+    latest = Assignment(name, copies[name].placement)
     if copies[name].moving_to:
         if frozen := freeze(groups[name], pipeline, copies[name], None):
             finish(topology, pipeline, groups[name], frozen)
-    elif latest == indexed or topology.place(pipeline, latest) == latest:
+    elif latest == indexed or topology.assign(pipeline, latest) == latest:
         for other, resident in copies.items():
             if other != name and resident.id == copies[name].id:
                 _retire(groups[other], pipeline, latest)

@@ -18,7 +18,9 @@ from pumphouse.errors import Transient
 _LOOK_SECONDS = 1.0
 
 
-def batches(topology: Topology, pipeline: str, on_listening: Callable[[], None]) -> Iterator[Batch]:
+def staged_batches(
+    topology: Topology, pipeline: str, on_listening: Callable[[], None]
+) -> Iterator[Batch]:
     """Never ends. Where it has missed some, a batch starts after the end of the one before."""
     while True:
         with suppress(Transient):

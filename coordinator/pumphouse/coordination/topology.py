@@ -25,12 +25,12 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Place:
+class Assignment:
     group: str
     placement: int
 
     @classmethod
-    def parse(cls, entry: str) -> "Place":
+    def parse(cls, entry: str) -> "Assignment":
         group, placement = entry.split()
         return cls(group, int(placement))
 
@@ -104,12 +104,14 @@ class Topology:
 
     def remove_group(self, name: str) -> None:
         self.home.command("HSET", self._keys.groups, name, _REMOVED)
-        for pipeline, place in self.places().items():
-            if place.group == name:
+        for pipeline, assignment in self.assignments().items():
+            if assignment.group == name:
                 self.home.command("HDEL", self._keys.topology, pipeline)
 
-    def places(self) -> dict[str, Place]:
-        return {name: Place.parse(entry) for name, entry in self._hash(self._keys.topology).items()}
+    def assignments(self) -> dict[str, Assignment]:
+        return {
+            name: Assignment.parse(entry) for name, entry in self._hash(self._keys.topology).items()
+        }
 
     def locate(self, pipeline: str) -> Group:
         """The group that has a pipeline, or for one that is nowhere, the group it belongs on."""
@@ -120,7 +122,7 @@ class Topology:
             entry = self.home.command("HGET", self._keys.topology, pipeline, deadline_seconds=0)
         except Transient:
             entry = None
-        indexed = groups.get(Place.parse(entry.decode()).group) if entry else None
+        indexed = groups.get(Assignment.parse(entry.decode()).group) if entry else None
         if indexed and pipeline in indexed.residents([pipeline]):
             return indexed
         found, failure = self.search(groups, [pipeline])
@@ -149,15 +151,15 @@ class Topology:
                 failure = error
         return found, failure
 
-    def place(self, pipeline: str, place: Place) -> Place:
+    def assign(self, pipeline: str, assignment: Assignment) -> Assignment:
         """Returns what the index holds afterwards, which is never an earlier placement."""
-        arguments = {"topology": self._keys.topology, "name": pipeline} | vars(place)
-        return Place.parse(self.home.scripts.run("place", arguments)["entry"])
+        arguments = {"topology": self._keys.topology, "name": pipeline} | vars(assignment)
+        return Assignment.parse(self.home.scripts.run("place", arguments)["entry"])
 
-    def admit(self, pipeline: str, pipeline_id: str, place: Place) -> None:
+    def admit(self, pipeline: str, pipeline_id: str, assignment: Assignment) -> None:
         self.home.command("SETNX", self._keys.format, KEY_FORMAT)
         self.home.command("SREM", self._keys.removed, pipeline, f"{pipeline} {pipeline_id}")
-        self.place(pipeline, place)
+        self.assign(pipeline, assignment)
 
     def forget(self, pipeline: str, pipeline_id: str) -> None:
         self.note_removed(pipeline, pipeline_id)

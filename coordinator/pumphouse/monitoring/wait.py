@@ -14,7 +14,7 @@ _MAX_POLL_SECONDS = 0.1
 _MISSING_SECONDS = 15
 
 
-def wait(
+def wait_until_synced(
     admin: Admin,
     name: str,
     timeout_seconds: float | None,

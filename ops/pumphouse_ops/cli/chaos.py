@@ -10,7 +10,7 @@ from pydantic_core import to_jsonable_python
 
 from pumphouse.errors import BadInput, suggest
 from pumphouse_ops.chaos import checker, runner, sources
-from pumphouse_ops.chaos import sinks as outlets
+from pumphouse_ops.chaos import sinks as chaos_sinks
 from pumphouse_ops.chaos.history import Fault
 from pumphouse_ops.chaos.kinds import KINDS
 from pumphouse_ops.chaos.report import Report, html
@@ -37,7 +37,7 @@ def chaos(
         list[str] | None,
         typer.Option(
             metavar="TYPE,...",
-            help=f"Beside PostgreSQL, only these, of: {', '.join(outlets.KINDS)}. "
+            help=f"Beside PostgreSQL, only these, of: {', '.join(chaos_sinks.KINDS)}. "
             "The default is each whose extra is installed.",
         ),
     ] = None,
@@ -60,9 +60,13 @@ def chaos(
     if source not in sources.KINDS:
         cause = f"There is no source {source[:80]!r}."
         raise BadInput("unknown_source", cause, suggest(source, list(sources.KINDS)))
-    others = _chosen(sinks, ["postgres", *outlets.KINDS], "sink") if sinks else outlets.available()
+    others = (
+        _chosen(sinks, ["postgres", *chaos_sinks.KINDS], "sink")
+        if sinks
+        else chaos_sinks.available()
+    )
     others = [each for each in others if each != "postgres"]
-    if lacking := set(others) - set(outlets.available()):
+    if lacking := set(others) - set(chaos_sinks.available()):
         cause = f"The sink {min(lacking)} needs packages that are not installed."
         raise BadInput("driver_missing", cause, "Run: pip install 'pumphouse[chaos]'")
     paths = _report_paths(report) if report else None

@@ -26,10 +26,9 @@ from pumphouse_ops.cli.app import (
     warn,
 )
 from pumphouse_ops.cli.sql_script import printable_sql
-from pumphouse_ops.operations import apply as applying
-from pumphouse_ops.operations import check as checking
 from pumphouse_ops.operations import clear_columns, load, pause_resume
-from pumphouse_ops.operations.check import Problem
+from pumphouse_ops.operations.apply import apply_pipeline, find_losses
+from pumphouse_ops.operations.check import Checked, Problem, check_connectors, check_pipelines
 from pumphouse_ops.operations.differences import differences
 from pumphouse_ops.process.logs import printable
 
@@ -58,9 +57,9 @@ def check(
     `pumphouse check shop.toml --sql > fixes.sql`
     """
     file = load.load(files, shared.secrets)
-    checked = checking.check(file.pipelines, shared.secrets)
+    checked = check_pipelines(file.pipelines, shared.secrets)
     problems = [problem for each in checked for problem in each.problems]
-    problems += checking.check_connectors(file.connectors, shared.secrets)
+    problems += check_connectors(file.connectors, shared.secrets)
     for caveat in dict.fromkeys(each.caveat for each in checked if each.caveat):
         warn(caveat)
     if as_json:
@@ -96,7 +95,7 @@ def check(
         raise typer.Exit(1)
 
 
-def _say_column_rules(checked: checking.Checked) -> None:
+def _say_column_rules(checked: Checked) -> None:
     for rule, columns in checked.matches.items():
         if columns:
             say(f"  {rule} matches {_some_of(columns)}")
@@ -123,7 +122,7 @@ def _as_json(problem: Problem) -> dict[str, str | None]:
     }
 
 
-def _print_offers(checked: Sequence[checking.Checked]) -> None:
+def _print_offers(checked: Sequence[Checked]) -> None:
     for each in checked:
         for offer in each.source.offers:
             print(f"-- Optional, on the source of pipeline {each.name}:")
@@ -191,7 +190,7 @@ def apply_files(
     pipelines = file.pipelines
     registry.check_owners(pipelines, file.runtimes, file.connectors)
     stored = {name: shared.admin.find(name) for name in pipelines}
-    checked = checking.check(pipelines, shared.secrets, shared.admin)
+    checked = check_pipelines(pipelines, shared.secrets, shared.admin)
     if problems := [str(problem) for each in checked for problem in each.problems]:
         raise PumphouseError.of_lines("refused", [*problems, "Nothing was changed."])
 
@@ -210,7 +209,7 @@ def apply_files(
             say("  No table matches yet. Those that come to match will be copied.", "yellow")
         if lines:
             _say_column_rules(each)
-        losses += applying.losses(each, before)
+        losses += find_losses(each, before)
         if kept := list(clear_columns.old_values(shared.cluster, each, before)):
             old_values[each.name] = kept
     known = by_service(registry.runtimes(), registry.connectors())
@@ -228,7 +227,7 @@ def apply_files(
 
     confirm(losses, yes)
     agreed = bool(old_values) and (yes or clear or _wants_clearing())
-    warnings = [applying.apply(shared.admin, each, shared.secrets, adopt) for each in checked]
+    warnings = [apply_pipeline(shared.admin, each, shared.secrets, adopt) for each in checked]
     for name, other in others.items():
         registry.declare(name, other)
     shared.operator.note(changed, "apply")
@@ -245,7 +244,7 @@ def apply_files(
     return not any(warnings)
 
 
-def _say_still_stopped(checked: checking.Checked) -> None:
+def _say_still_stopped(checked: Checked) -> None:
     """After a loss of Redis the pipeline reads as new, so nobody would expect it to be stopped."""
     if decided := checked.in_force:
         for role in decided.paused:

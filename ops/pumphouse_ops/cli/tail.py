@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from pumphouse.changes import Batch
-from pumphouse.coordination import tail as listening
+from pumphouse.coordination.tail import staged_batches
 from pumphouse.errors import BadInput
 from pumphouse.specs import SinkSpec
 from pumphouse_ops.cli.app import Json, Shared, command, err, print_json_text
@@ -40,7 +40,7 @@ def tail(
         raise BadInput("bad_name", f"{name} matches several pipelines.", "Name one.")
     spec = records.spec_of(pipeline).sinks[sink] if sink else SinkSpec(type="tail", url="-")
     masks = Masks(spec, shared.secrets)
-    batches = listening.batches(
+    batches = staged_batches(
         shared.cluster.topology, pipeline.name, lambda: err.print(f"Listening to {pipeline.name}")
     )
     passing = chain.from_iterable(

@@ -10,9 +10,9 @@ from rich.live import Live
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
 
 from pumphouse.monitoring import overview
-from pumphouse.monitoring import wait as waiting
 from pumphouse.monitoring.overview import Snapshot
 from pumphouse.monitoring.status import PipelineStatus
+from pumphouse.monitoring.wait import wait_until_synced
 from pumphouse_ops.cli import status_view, views
 from pumphouse_ops.cli.app import Json, Shared, command, err, out, print_json, say
 from pumphouse_ops.operations import pause_resume
@@ -113,7 +113,7 @@ def wait(
     ]:
         left = timeout and max(0.0, round(timeout - (time.monotonic() - began), 1))
         with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as bars:
-            waiting.wait(shared.admin, name, left, _Bars(bars).update)
+            wait_until_synced(shared.admin, name, left, _Bars(bars).update)
         say(f"{name} has caught up")
 
 

@@ -17,7 +17,7 @@ from pumphouse_workers import connectors
 from pumphouse_workers.delivery.pump import Delivery
 from pumphouse_workers.protocols import Sink
 from pumphouse_workers.runtime.connector_context import ownership_of
-from pumphouse_workers.runtime.runner_control import Pulse
+from pumphouse_workers.runtime.runner_control import RunnerControl
 from pumphouse_workers.transforms.masks import Masks
 
 PIPELINE, SINK = "conformance", "sink"
@@ -66,15 +66,15 @@ class Owner:
     def __init__(self, stage: "Stage") -> None:
         admin, self._stage = stage.cluster.admin, stage
         admin.revoke(_DELIVERY, stage.cluster.open(_DELIVERY).token.epoch, "a test")
-        session, pulse = stage.cluster.open(_DELIVERY), Pulse()
+        session, control = stage.cluster.open(_DELIVERY), RunnerControl()
         session.claim("conformance", lease_seconds=600)
         #: By "before write", "after commit" and so on. Each runs once.
         self.hooks: dict[str, Callable[[], None]] = {}
         self.sink = stage.stack.enter_context(
-            closing(stage.connector.open(ownership_of(session, pulse, stage.cluster.queues)))
+            closing(stage.connector.open(ownership_of(session, control, stage.cluster.queues)))
         )
         sink: Any = Intercepted(self.sink, self.hooks)
-        self._delivery = Delivery(session, stage.spec, sink, Masks(stage.spec, Secrets()), pulse)
+        self._delivery = Delivery(session, stage.spec, sink, Masks(stage.spec, Secrets()), control)
         self._session = session
 
     def deliver(self) -> None:

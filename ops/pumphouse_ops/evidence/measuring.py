@@ -10,14 +10,16 @@ from datetime import UTC, datetime
 from pumphouse import positions
 from pumphouse.cluster import Cluster
 from pumphouse.errors import Blocked, PumphouseError, Transient
-from pumphouse.monitoring import overview, wait
+from pumphouse.monitoring import overview
 from pumphouse.monitoring.overview import PipelineView
 from pumphouse.monitoring.status import OwnerStatus, PipelineStatus
+from pumphouse.monitoring.wait import wait_until_synced
 from pumphouse.polling import attempts
 from pumphouse.positions import Position
 from pumphouse_ops.evidence import evolution
 from pumphouse_ops.evidence.evolution import Planned
 from pumphouse_ops.operations import backfill, check, pause_resume, records
+from pumphouse_ops.operations.check import check_one
 from pumphouse_ops.operations.verify import Verifier
 from pumphouse_workers import connectors
 from pumphouse_workers.capture.retention import RetentionMeter
@@ -168,7 +170,7 @@ class Meter:
                 admin, before.partitions, lambda now: bool(now.owner) and now.epoch > epochs[now.id]
             )
             moves = [f"{each.id} went to {each.owner} at epoch {each.epoch}" for each in taken]
-            wait.wait(admin, self._name, self._timeout_seconds)
+            wait_until_synced(admin, self._name, self._timeout_seconds)
             after = self._view().checkpoint
         finally:
             replayed = self._pipeline().totals.replayed - before.totals.replayed
@@ -202,7 +204,7 @@ class Meter:
             released = unacknowledged or (earliest or "") >= (found.start or "")
             if released:
                 break
-        checked = check.check_one(self._name, self._spec, self._cluster.secrets)
+        checked = check_one(self._name, self._spec, self._cluster.secrets)
         checked.require(self._spec.sinks)
         in_redis = {each.sink: each.checkpoint for each in self._pipeline().partitions}
         oldest = min(each.position or in_redis[sink] or "" for sink, each in checked.sinks.items())

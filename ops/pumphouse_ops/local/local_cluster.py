@@ -9,13 +9,15 @@ from typing import TypeVar
 from pumphouse.cluster import Cluster
 from pumphouse.coordination.keys import DEFAULT_NAMESPACE
 from pumphouse.errors import PumphouseError
-from pumphouse.monitoring import wait
 from pumphouse.monitoring.status import PartitionStatus
+from pumphouse.monitoring.wait import wait_until_synced
 from pumphouse.polling import attempts
 from pumphouse.secrets import Secrets
 from pumphouse.specs import PipelineSpec
 from pumphouse_ops.local.servers import Postgres, Redis
-from pumphouse_ops.operations import apply, check, pause_resume
+from pumphouse_ops.operations import pause_resume
+from pumphouse_ops.operations.apply import apply_pipeline
+from pumphouse_ops.operations.check import check_one
 from pumphouse_ops.process import supervisor
 
 PATIENCE_SECONDS = 120
@@ -72,7 +74,7 @@ class LocalCluster:
         return pause_resume.partitions_of(self.admin.pipelines())
 
     def wait(self, name: str, seconds: float = PATIENCE_SECONDS) -> None:
-        wait.wait(self.admin, name, seconds)
+        wait_until_synced(self.admin, name, seconds)
 
 
 class Stand(LocalCluster):
@@ -95,7 +97,7 @@ class Stand(LocalCluster):
                 "sinks": {"copy": sink or {"url": sink_url or self.sink.url()}},
             }
         )
-        checked = check.check_one(name, spec, Secrets())
+        checked = check_one(name, spec, Secrets())
         if checked.problems:
             raise checked.problems[0].error
-        apply.apply(self.admin, checked, Secrets())
+        apply_pipeline(self.admin, checked, Secrets())

@@ -20,7 +20,7 @@ from pumphouse_workers.protocols import Installation, Installer, SinkCheck
 from pumphouse_workers.runtime import decision_stores
 
 
-def losses(checked: Checked, stored: PipelineStatus | None) -> Iterator[str]:
+def find_losses(checked: Checked, stored: PipelineStatus | None) -> Iterator[str]:
     """What applying would destroy or expose, to be confirmed first."""
     if stored and stored.spec:
         old_sinks = set(stored.spec.sinks)
@@ -43,7 +43,7 @@ def losses(checked: Checked, stored: PipelineStatus | None) -> Iterator[str]:
             yield f"Sink {sink} is taken over from another pipeline named {checked.name}."
 
 
-def apply(
+def apply_pipeline(
     admin: Admin,
     checked: Checked,
     secrets: Secrets,

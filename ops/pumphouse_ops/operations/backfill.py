@@ -12,7 +12,8 @@ from pumphouse.positions import Mark
 from pumphouse.progress import BackfillOrder, Order
 from pumphouse.schema import SchemaPlan
 from pumphouse.tables import Table
-from pumphouse_ops.operations import apply, check, pause_resume, records
+from pumphouse_ops.operations import apply, pause_resume, records
+from pumphouse_ops.operations.check import check_one
 from pumphouse_workers import connectors
 from pumphouse_workers.protocols import FindsGaps
 from pumphouse_workers.runtime import decision_stores
@@ -39,7 +40,9 @@ def chosen_tables(tables: Sequence[Table], written: Sequence[str]) -> list[Table
     return list(chosen.values())
 
 
-def place(cluster: Cluster, pipeline: PipelineStatus, sink: str, orders: Sequence[Order]) -> None:
+def send_commands(
+    cluster: Cluster, pipeline: PipelineStatus, sink: str, orders: Sequence[Order]
+) -> None:
     """A delivery reads its orders when it starts, so this ends its epoch."""
     with records.of(cluster, pipeline, sink) as kept:
         kept.place_orders(orders)
@@ -55,7 +58,7 @@ def backfill(
 ) -> bool:
     """Returns whether the source had to start anew."""
     admin, secrets, spec = cluster.admin, cluster.secrets, records.spec_of(pipeline)
-    checked = check.check_one(pipeline.name, spec, secrets)
+    checked = check_one(pipeline.name, spec, secrets)
     sinks = [sink for sink in spec.sinks if only_sink in (None, sink)]
     checked.require(sinks)
     checked.locate_sinks(admin.fingerprint)
@@ -86,7 +89,7 @@ def backfill(
         order = BackfillOrder(
             tables=names if written else None, reset=reset, since=origin.position if origin else ""
         )
-        place(cluster, pipeline, sink, [order])
+        send_commands(cluster, pipeline, sink, [order])
     if origin:
         # The source's record may have been made anew, or restored from before a decision.
         decision_stores.catch_up(admin, pipeline.name, secrets)

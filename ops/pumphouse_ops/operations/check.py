@@ -103,7 +103,7 @@ def check_connectors(declared: Mapping[str, ConnectorSpec], secrets: Secrets) ->
             )
 
 
-def check(
+def check_pipelines(
     pipelines: Mapping[str, PipelineSpec], secrets: Secrets, admin: Admin | None = None
 ) -> list[Checked]:
     """With `admin`, the decisions that Redis has count too."""
@@ -124,7 +124,7 @@ def check(
 def check_one(
     name: str, spec: PipelineSpec, secrets: Secrets, admin: Admin | None = None
 ) -> Checked:
-    return check({name: spec}, secrets, admin)[0]
+    return check_pipelines({name: spec}, secrets, admin)[0]
 
 
 def _examine(name: str, spec: PipelineSpec, secrets: Secrets, admin: Admin | None) -> Checked:

@@ -7,8 +7,8 @@ from functools import cached_property
 
 from pumphouse.cluster import Cluster
 from pumphouse.errors import BadInput
-from pumphouse.monitoring import wait
 from pumphouse.monitoring.status import PipelineStatus
+from pumphouse.monitoring.wait import wait_until_synced
 from pumphouse.names import ColumnPattern
 from pumphouse.progress import BackfillOrder, Order, Resend
 from pumphouse_ops.operations import backfill, records
@@ -74,7 +74,7 @@ class Held:
             self._change([Resend(tuple(each.id for each in self.letters))], discard=False)
         else:
             self._change(self._rereads, discard=True)
-        wait.wait(self.cluster.admin, self.name, timeout_seconds)
+        wait_until_synced(self.cluster.admin, self.name, timeout_seconds)
         rows = {(each.table, key) for each in self.letters for key in each.keys or [()]}
         return [e for e in self.every() if any((e.table, key) in rows for key in e.keys or [()])]
 

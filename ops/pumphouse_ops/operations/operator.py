@@ -19,6 +19,7 @@ from pumphouse_ops.operations import (
     pause_resume,
     remove,
 )
+from pumphouse_ops.operations.backfill import send_commands
 
 
 def check_person(name: str) -> str:
@@ -115,7 +116,7 @@ class Operator:
         for (its_name, its_sink), changes in chosen.items():
             pipeline, approved = pipelines[its_name], [each.id for each in changes]
             self.note([its_name], f"approval of {', '.join(approved)} by {by}", its_sink)
-            backfill.place(
+            send_commands(
                 self._cluster, pipeline, its_sink, [Approval(each, by) for each in approved]
             )
             restarted += pause_resume.partitions_of([pipeline], its_sink)

@@ -13,7 +13,9 @@ from pumphouse.errors import BadInput, PumphouseError
 from pumphouse.external.registry import by_service
 from pumphouse.secrets import Secrets
 from pumphouse.specs import PipelineSpec
-from pumphouse_ops.operations import apply, check, load
+from pumphouse_ops.operations import load
+from pumphouse_ops.operations.apply import apply_pipeline, find_losses
+from pumphouse_ops.operations.check import check_one
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +81,7 @@ def _restore_all(
 def _restore(admin: Admin, name: str, spec: PipelineSpec, was_lost: bool, secrets: Secrets) -> None:
     if admin.was_removed(name) or admin.find(name):
         return
-    checked = check.check_one(name, spec, secrets, admin)
+    checked = check_one(name, spec, secrets, admin)
     if checked.decided and checked.decided.removed:
         cause = "It was removed."
         remedy = "Take it out of the file, or bring it back with `pumphouse apply`."
@@ -89,14 +91,14 @@ def _restore(admin: Admin, name: str, spec: PipelineSpec, was_lost: bool, secret
         decided = _with_rules_of(spec, checked.decided.applied_to(spec))
         if decided.model_dump() != spec.model_dump():
             log.warning("The file of %s differs from its last `apply`, whose settings hold.", name)
-            checked = check.check_one(name, decided, secrets, admin)
+            checked = check_one(name, decided, secrets, admin)
     for problem in checked.problems:
         # Capture goes on holding that table back, and the others need not wait for a person.
         if not (problem.error.code == "table_held_back" and checked.in_force):
             raise problem.error
-    if losses := list(apply.losses(checked, None)):
+    if losses := list(find_losses(checked, None)):
         raise PumphouseError("unconfirmed", losses[0], "To agree, run `pumphouse apply` yourself.")
-    warning = apply.apply(admin, checked, secrets, only_if_missing=True, was_lost=was_lost)
+    warning = apply_pipeline(admin, checked, secrets, only_if_missing=True, was_lost=was_lost)
     log.log(logging.ERROR if warning else logging.INFO, "%s", warning or f"{name} was applied")
 
 

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from pumphouse.cluster import Cluster
 from pumphouse.coordination import jobs
 from pumphouse.errors import PumphouseError
-from pumphouse.monitoring import wait
 from pumphouse.monitoring.status import PipelineStatus
+from pumphouse.monitoring.wait import wait_until_synced
 from pumphouse.progress import BackfillOrder
 from pumphouse.tables import Table
-from pumphouse_ops.operations import backfill, check, records
+from pumphouse_ops.operations import backfill, records
+from pumphouse_ops.operations.backfill import send_commands
+from pumphouse_ops.operations.check import check_one
 from pumphouse_workers import connectors
 from pumphouse_workers.protocols import Comparable
 from pumphouse_workers.verify import comparison
@@ -44,12 +46,12 @@ class Verifier:
             if partition.state in ("paused", "frozen"):
                 cause = f"{partition.id} is {partition.state}, so its sink cannot be compared."
                 raise PumphouseError("not_running", cause, "Let it run first.")
-        wait.wait(self._cluster.admin, self._pipeline.name, timeout_seconds)
+        wait_until_synced(self._cluster.admin, self._pipeline.name, timeout_seconds)
 
     def targets(self, written: Sequence[str], only_sink: str | None) -> list[Result]:
         """Masked columns are left out. What cannot be compared at all is noted in `skipped`."""
         name = self._pipeline.name
-        checked = check.check_one(name, self._spec, self._secrets)
+        checked = check_one(name, self._spec, self._secrets)
         sinks = [sink for sink in self._spec.sinks if only_sink in (None, sink)]
         checked.require(sinks)
         chosen = {each.qualified for each in backfill.chosen_tables(checked.source.tables, written)}
@@ -86,7 +88,7 @@ class Verifier:
         """The rows are read again and placed in the stream, so they cannot undo a newer change."""
         for sink in {each.sink for each in results}:
             orders = [_repair_order(each) for each in results if each.sink == sink]
-            backfill.place(self._cluster, self._pipeline, sink, orders)
+            send_commands(self._cluster, self._pipeline, sink, orders)
         self.catch_up()
 
     def _tasks(self, results: Sequence[Result]) -> Iterator[Task]:

@@ -21,7 +21,7 @@ def no_fence():
         entries = self._session.read(1)
         time.sleep(0.3)
         self._session.check_open = lambda: None
-        self._pulse.report(self._session, self._deliver(entries))
+        self._control.report(self._session, self._deliver(entries))
 
     checkpoints.CheckpointRow.advance = advance
     sink.evict = lambda *_: None

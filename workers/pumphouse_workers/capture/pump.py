@@ -16,7 +16,7 @@ from pumphouse_workers.capture.lag import CaptureLag
 from pumphouse_workers.capture.retention import RetentionMeter
 from pumphouse_workers.protocols import ChecksHistory, Source, Whence
 from pumphouse_workers.runtime import garbage
-from pumphouse_workers.runtime.runner_control import Pulse
+from pumphouse_workers.runtime.runner_control import RunnerControl
 from pumphouse_workers.runtime.throttle import turn
 from pumphouse_workers.transforms.column_rules import ColumnRules
 from pumphouse_workers.transforms.held_tables import HeldTables
@@ -40,7 +40,7 @@ class Capture:
         session: Session,
         claim: Claim,
         source: Source,
-        pulse: Pulse,
+        control: RunnerControl,
         check_decisions: Callable[[str], None],
     ) -> None:
         self._check_decisions = check_decisions
@@ -48,7 +48,7 @@ class Capture:
         self._reviewed = claim.reviewed
         self._session = session
         self._source = source
-        self._pulse = pulse
+        self._control = control
         self._plan = CopyPlan()
         self._outbox = session.poll()
         self._tail: Position = ""
@@ -70,7 +70,7 @@ class Capture:
     def run(self) -> None:
         """Returns when told to stop, or when the source must be opened again for a reset."""
         self._start()
-        self._pulse.interrupt = self._source.interrupt
+        self._control.interrupt = self._source.interrupt
         self._lag = CaptureLag(time.monotonic())
         while self._carry_on():
             self._serve_backfills()
@@ -109,9 +109,9 @@ class Capture:
         ):
             timeout = _POLL_SECONDS
         else:
-            with self._pulse.waiting_for_work():
+            with self._control.waiting_for_work():
                 return self._source.read(max(0, min(self._poll_at - now, _EXAMINE_SECONDS)))
-        with turn(self._pulse, needed=self._source.lag_seconds > _BEHIND_SECONDS):
+        with turn(self._control, needed=self._source.lag_seconds > _BEHIND_SECONDS):
             return self._source.read(timeout)
 
     def _start(self) -> None:
@@ -119,13 +119,13 @@ class Capture:
             self._reset()
         deadline = time.monotonic() + _REPORTS_SECONDS
         while (start := self._source.start(self._whence())) is None:
-            if time.monotonic() > deadline or self._pulse.stopping:
+            if time.monotonic() > deadline or self._control.stopping:
                 silent = self._outbox.checkpoints.keys() - self._outbox.reports.keys()
                 raise Transient(
                     "awaiting_sinks",
                     f"It cannot start until it has the checkpoint of sink {min(silent)}.",
                 )
-            self._pulse.sleep(_COPY_RETRY_SECONDS / 4)
+            self._control.sleep(_COPY_RETRY_SECONDS / 4)
             self._outbox = self._session.poll()
         if self._outbox.tail is not None and start > self._outbox.tail:
             self._reset()
@@ -146,11 +146,11 @@ class Capture:
         self._outbox = self._session.poll()
 
     def _carry_on(self) -> bool:
-        self._pulse.beat()
-        self._pulse.touch(self._source.silent_seconds)
-        if self._pulse.take_news() or time.monotonic() >= self._poll_at:
+        self._control.beat()
+        self._control.touch(self._source.silent_seconds)
+        if self._control.take_news() or time.monotonic() >= self._poll_at:
             self._poll()
-        return not (self._pulse.stopping or self._outbox.reset_wanted)
+        return not (self._control.stopping or self._outbox.reset_wanted)
 
     def _poll(self) -> None:
         self._outbox = self._session.poll()
@@ -234,7 +234,7 @@ class Capture:
             status = replace(
                 status, state="retrying", error=self._copy_waits[0], error_code="copy_waits"
             )
-        self._pulse.report(self._session, status)
+        self._control.report(self._session, status)
 
     def _no_room(self) -> Transient | None:
         """Return why capture is held back, once that has lasted long enough to matter."""
@@ -268,7 +268,7 @@ class Capture:
     def _copy(self, catalog: Catalog) -> None:
         waits, self._copy_at = None, 0
         for table, copy in self._plan.requests(catalog, self._outbox):
-            with turn(self._pulse, needed=True):
+            with turn(self._control, needed=True):
                 reason = self._source.copy(table, copy)
             if reason is None:
                 self._copy_waits = None
@@ -289,7 +289,7 @@ class Capture:
             self._held = self._held or (staged, time.monotonic())
             while True:
                 self._source.keep_alive()
-                self._pulse.sleep(wait_seconds)
+                self._control.sleep(wait_seconds)
                 wait_seconds = min(wait_seconds * 2, _MAX_FULL_WAIT_SECONDS)
                 self._poll()
                 if not self._carry_on():

@@ -22,7 +22,7 @@ from pumphouse_workers.delivery.schema_evolver import Shapes
 from pumphouse_workers.delivery.table_tracker import Ledger
 from pumphouse_workers.protocols import LAST_COMMIT, Sink
 from pumphouse_workers.runtime import garbage
-from pumphouse_workers.runtime.runner_control import Pulse
+from pumphouse_workers.runtime.runner_control import RunnerControl
 from pumphouse_workers.runtime.throttle import turn
 from pumphouse_workers.transforms.masks import Masks
 
@@ -42,13 +42,13 @@ _AWAITING_RESET = OwnerStatus(
 
 class Delivery:
     def __init__(
-        self, session: Session, spec: SinkSpec, sink: Sink, masks: Masks, pulse: Pulse
+        self, session: Session, spec: SinkSpec, sink: Sink, masks: Masks, control: RunnerControl
     ) -> None:
         self._session = session
         self._spec = spec
         self._sink = sink
         self._masks = masks
-        self._pulse = pulse
+        self._control = control
         self._takes_events = sink.traits.takes_events
         checkpoint = sink.start()
         self._ledger = Ledger(checkpoint, spec.backfill)
@@ -77,12 +77,12 @@ class Delivery:
 
     def run(self) -> None:
         """Returns when told to stop. An open transaction is left for the sink to roll back."""
-        while not self._pulse.stopping:
+        while not self._control.stopping:
             self._linger()
             self.step()
 
     def step(self) -> None:
-        with turn(self._pulse, needed=self._session.readable_bytes > _BACKLOG_BYTES):
+        with turn(self._control, needed=self._session.readable_bytes > _BACKLOG_BYTES):
             self._read_and_deliver()
         self._look_past_waiting_copies()
         self.refresh()
@@ -99,11 +99,11 @@ class Delivery:
     def _linger(self) -> None:
         """For a sink that wants large writes. A copy's chunks are large already."""
         until = self._written_at + self._sink.traits.linger_seconds
-        while time.monotonic() < until and not (self._ledger.copying or self._pulse.stopping):
+        while time.monotonic() < until and not (self._ledger.copying or self._control.stopping):
             if self._session.readable_bytes >= self._read_bytes // 2:
                 return
-            self._pulse.sleep(_LINGER_LOOK_SECONDS)
-            self._pulse.touch()
+            self._control.sleep(_LINGER_LOOK_SECONDS)
+            self._control.touch()
             self.refresh()
 
     @property
@@ -129,11 +129,11 @@ class Delivery:
 
     def _read_and_deliver(self) -> None:
         # Briefly at first, since the partition is not shown as running until this returns.
-        timeout = _IDLE_READ_SECONDS if self._pulse.status is _RUNNING else 0
-        with self._pulse.waiting_for_work():
+        timeout = _IDLE_READ_SECONDS if self._control.status is _RUNNING else 0
+        with self._control.waiting_for_work():
             entries = self._session.read(timeout)
-        if not self._pulse.stopping:
-            self._pulse.report(self._session, self._deliver(entries))
+        if not self._control.stopping:
+            self._control.report(self._session, self._deliver(entries))
         garbage.note(sum(each.size_bytes for each in entries))
 
     def _deliver(self, entries: Sequence[Entry]) -> OwnerStatus:
@@ -148,7 +148,7 @@ class Delivery:
                 raise self._gap("The source no longer has changes that sink {} needs.")
             if verdict is Verdict.RESET:
                 self._session.request_reset(entry.reset)
-                self._pulse.sleep(_RESET_WAIT_SECONDS)
+                self._control.sleep(_RESET_WAIT_SECONDS)
                 return _AWAITING_RESET
             self._take(self._masks.shapes(entry.batch.beyond(self._applied or "")))
             if entry.batch.catalog or (entry.batch.chunk and self._takes_events):

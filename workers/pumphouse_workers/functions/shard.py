@@ -12,7 +12,7 @@ from pumphouse.session import Session
 from pumphouse_workers.functions import policy
 from pumphouse_workers.functions.pool import Died, Pool
 from pumphouse_workers.functions.turn import Turn, ready_calls
-from pumphouse_workers.runtime.runner_control import Pulse, log_of
+from pumphouse_workers.runtime.runner_control import RunnerControl, log_of
 
 #: A submission wakes it sooner.
 _LOOK_SECONDS = 2.0
@@ -24,13 +24,13 @@ class _Stopped(Exception):
 
 class ShardPump:
     def __init__(
-        self, session: Session, queue: Queue, store: CallStore, pool: Pool, pulse: Pulse
+        self, session: Session, queue: Queue, store: CallStore, pool: Pool, control: RunnerControl
     ) -> None:
         self._session = session
         self._turn = Turn(queue, session.partition.shard or 0, session.token)
         self._store = store
         self._pool = pool
-        self._pulse = pulse
+        self._control = control
         if queue.function not in pool.functions:
             raise Transient("function_missing", f"This worker lacks {queue.function}.")
         self._settings = pool.functions[queue.function]
@@ -39,10 +39,10 @@ class ShardPump:
 
     def run(self) -> None:
         """Returns when told to stop, once the call that is running has ended."""
-        woken, pulse = threading.Event(), self._pulse
-        pulse.interrupt, pulse.grace_seconds = woken.set, self._settings.timeout_seconds
+        woken, control = threading.Event(), self._control
+        control.interrupt, control.grace_seconds = woken.set, self._settings.timeout_seconds
         self._store.fence(self._turn.shard, self._turn.token)
-        while not pulse.stopping:
+        while not control.stopping:
             woken.clear()
             ready, pending = ready_calls(self._store, self._turn.shard, limit=1)
             self._tend()
@@ -53,7 +53,7 @@ class ShardPump:
                 continue
             now = time.time()
             due = [each.not_before - now for each in pending if each.not_before > now]
-            with pulse.waiting_for_work():
+            with control.waiting_for_work():
                 woken.wait(min([_LOOK_SECONDS, *due]))
 
     def _take_turn(self) -> None:
@@ -80,11 +80,11 @@ class ShardPump:
 
     def _beat(self) -> None:
         self._session.check_open()
-        self._pulse.beat()
+        self._control.beat()
 
     def _beat_or_stop(self) -> None:
         self._beat()
-        if self._pulse.stopping:
+        if self._control.stopping:
             raise _Stopped
 
     def _tend(self) -> None:
@@ -105,4 +105,4 @@ class ShardPump:
             lag_seconds=max(0, time.time() - head.submitted_at) if head else 0,
             dead_letters=self._dead_letters,
         )
-        self._pulse.report(self._session, status)
+        self._control.report(self._session, status)

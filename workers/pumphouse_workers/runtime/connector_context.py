@@ -9,10 +9,10 @@ from pumphouse.positions import Position
 from pumphouse.progress import Bookkeeping, Checkpoint
 from pumphouse.session import Session
 from pumphouse_workers.protocols import Ownership
-from pumphouse_workers.runtime.runner_control import Pulse
+from pumphouse_workers.runtime.runner_control import RunnerControl
 
 
-def ownership_of(session: Session, pulse: Pulse, queues: Queues) -> Ownership:
+def ownership_of(session: Session, control: RunnerControl, queues: Queues) -> Ownership:
     partition = session.partition
     return Ownership(
         partition.pipeline,
@@ -20,40 +20,40 @@ def ownership_of(session: Session, pulse: Pulse, queues: Queues) -> Ownership:
         partition.sink,
         session.token,
         session.renew,
-        _Pace(session, pulse),
+        _Pace(session, control),
         _RedisBooks(session),
         queues,
     )
 
 
 class _Pace:
-    def __init__(self, session: Session, pulse: Pulse) -> None:
+    def __init__(self, session: Session, control: RunnerControl) -> None:
         self._session = session
-        self._pulse = pulse
+        self._control = control
         self._backed_off = False
 
     def beat(self) -> None:
         self._session.check_open()
-        self._pulse.beat()
-        self._pulse.touch()
+        self._control.beat()
+        self._control.touch()
         if self._backed_off:
             self._backed_off = False
-            self._pulse.report(self._session, OwnerStatus("running"))
+            self._control.report(self._session, OwnerStatus("running"))
 
     def wait(self, seconds: float) -> None:
         self.beat()
-        self._pulse.sleep(seconds)
-        if self._pulse.stopping:
+        self._control.sleep(seconds)
+        if self._control.stopping:
             raise Transient("stopping", "It is being handed over.")
 
     def back_off(self, trouble: Transient, seconds: float) -> None:
         self._backed_off = True
-        self._pulse.report(self._session, OwnerStatus("retrying", str(trouble), trouble.code))
+        self._control.report(self._session, OwnerStatus("retrying", str(trouble), trouble.code))
         until = time.monotonic() + seconds
-        while (left := until - time.monotonic()) > 0 and not self._pulse.stopping:
-            self._pulse.sleep(min(left, 1))
+        while (left := until - time.monotonic()) > 0 and not self._control.stopping:
+            self._control.sleep(min(left, 1))
         self._session.check_open()
-        if self._pulse.stopping:
+        if self._control.stopping:
             raise trouble
 
 

@@ -17,9 +17,9 @@ from pumphouse.errors import BadInput, PumphouseError
 from pumphouse.monitoring.status import WorkerStatus
 from pumphouse.session import renew_all
 from pumphouse_workers.runtime.balance import assign
-from pumphouse_workers.runtime.partition_runner import Tenure
+from pumphouse_workers.runtime.partition_runner import PartitionRunner
 from pumphouse_workers.runtime.reachability import Reachability
-from pumphouse_workers.runtime.settings import Equipment
+from pumphouse_workers.runtime.settings import WorkerContext
 
 log = logging.getLogger(__name__)
 
@@ -30,20 +30,20 @@ _RENEWALS_PER_LEASE = 3
 _OVERLOADED = 10**9
 
 
-class Member:
+class LeaseManager:
     def __init__(
-        self, group: Group, equipment: Equipment, status: Callable[[], WorkerStatus]
+        self, group: Group, worker_context: WorkerContext, status: Callable[[], WorkerStatus]
     ) -> None:
         self.group = group
-        self._equipment = equipment
-        self._settings = settings = equipment.settings
+        self._worker_context = worker_context
+        self._settings = settings = worker_context.settings
         self._status = status
         self._id = settings.id
         #: As this group last said. Home's word holds for the whole worker.
         self.drained = False
         self._presence = Presence(group.scripts)
         self._reachability = Reachability(group, settings)
-        self._tenures: dict[str, Tenure] = {}
+        self._runners: dict[str, PartitionRunner] = {}
         self._workers: dict[str, WorkerStatus] = {}
         self._leaving = False
         self._renew_at = self._survey_at = 0.0
@@ -57,7 +57,7 @@ class Member:
 
     @property
     def load(self) -> int:
-        return sum("/shard/" not in partition for partition in list(self._tenures))
+        return sum("/shard/" not in partition for partition in list(self._runners))
 
     def leave(self) -> None:
         self._leaving = True
@@ -65,7 +65,7 @@ class Member:
     def run(self) -> None:
         """Returns once it has left. With its Redis down, it has nothing to hand over."""
         try:
-            while not self._leaving or (self._tenures and not self._trouble):
+            while not self._leaving or (self._runners and not self._trouble):
                 try:
                     self._tick()
                 except PumphouseError as error:
@@ -74,15 +74,15 @@ class Member:
                     self._note_trouble(error)
                     time.sleep(_HEARTBEAT_SECONDS)
         finally:
-            for tenure in self._tenures.values():
-                tenure.pulse.stop(f"{self._id} left")
+            for runner in self._runners.values():
+                runner.control.stop(f"{self._id} left")
             self._presence.close()
 
     def _tick(self) -> None:
         self._drop_ended()
         self._heartbeat()
         now = time.monotonic()
-        newly_cut_off = self._reachability.watch(self._tenures)
+        newly_cut_off = self._reachability.watch(self._runners)
         if newly_cut_off or now >= self._renew_at:
             self._renew()
             self._renew_at = now + self._settings.lease_seconds / _RENEWALS_PER_LEASE
@@ -106,8 +106,8 @@ class Member:
     def _pass_on(self, news: set[str]) -> bool:
         """True if ownership may have changed."""
         for name in news:
-            if tenure := self._tenures.get(name) or self._tenures.get(f"{name}/capture"):
-                tenure.pulse.notify()
+            if runner := self._runners.get(name) or self._runners.get(f"{name}/capture"):
+                runner.control.notify()
         return "" in news
 
     def _just_stalled(self) -> bool:
@@ -129,10 +129,10 @@ class Member:
         self._trouble, self._renew_at, self._survey_at = error.code, 0, 0
 
     def _drop_ended(self) -> None:
-        for partition, tenure in list(self._tenures.items()):
-            if tenure.over:
-                tenure.pulse.stop("its lease was lost")
-                del self._tenures[partition]
+        for partition, runner in list(self._runners.items()):
+            if runner.over:
+                runner.control.stop("its lease was lost")
+                del self._runners[partition]
                 self._survey_at = 0
 
     def _heartbeat(self) -> None:
@@ -150,12 +150,12 @@ class Member:
             self._workers, self._survey_at = workers, 0
 
     def _renew(self) -> None:
-        held = [tenure for tenure in self._tenures.values() if tenure.session]
+        held = [runner for runner in self._runners.values() if runner.session]
         renew_all({each.session: each.status() for each in held if each.session})
-        for tenure in held:
-            if cause := tenure.overdue():
+        for runner in held:
+            if cause := runner.overdue():
                 with suppress(PumphouseError):
-                    tenure.hand_over(cause)
+                    runner.hand_over(cause)
 
     def _rebalance(self, holdings: dict[str, Holding]) -> None:
         if self._idle != (not holdings):
@@ -167,41 +167,41 @@ class Member:
         takers = {name: each for name, each in self._workers.items() if each.takes_partitions}
         plan = _plan(takers, holdings)
         self._reachability.forget_all_but(holdings)
-        for partition, tenure in self._tenures.items():
+        for partition, runner in self._runners.items():
             held = holdings.get(partition)
-            if tenure.claim and (held is None or held.epoch != tenure.claim.token.epoch):
+            if runner.claim and (held is None or held.epoch != runner.claim.token.epoch):
                 self._renew_at = 0
             elif held:
-                self._steer(tenure, held, plan.get(partition, self._id))
+                self._steer(runner, held, plan.get(partition, self._id))
         if self._id not in takers:
             return
         for partition, held in holdings.items():
-            if partition in self._tenures:
+            if partition in self._runners:
                 continue
             if plan.get(partition) == self._id and held.owner is None:
-                self._tenures[partition] = Tenure(
-                    partition, self.group, self._presence, self._equipment
+                self._runners[partition] = PartitionRunner(
+                    partition, self.group, self._presence, self._worker_context
                 )
             elif held.cut_off and held.owner:
                 self._reachability.try_rescue(partition, held)
 
-    def _steer(self, tenure: Tenure, held: Holding, planned: str) -> None:
-        if cause := self._reason_to_stop(tenure, held, planned):
-            tenure.stop(cause)
+    def _steer(self, runner: PartitionRunner, held: Holding, planned: str) -> None:
+        if cause := self._reason_to_stop(runner, held, planned):
+            runner.stop(cause)
         else:
-            tenure.move(None if planned == self._id else f"the balancer moved it to {planned}")
-        if tenure.pulse.stop_cause and tenure.pulse.waiting:
+            runner.move(None if planned == self._id else f"the balancer moved it to {planned}")
+        if runner.control.stop_cause and runner.control.waiting:
             with suppress(PumphouseError):
-                tenure.hand_over(tenure.pulse.stop_cause)
+                runner.hand_over(runner.control.stop_cause)
 
-    def _reason_to_stop(self, tenure: Tenure, held: Holding, planned: str) -> str | None:
+    def _reason_to_stop(self, runner: PartitionRunner, held: Holding, planned: str) -> str | None:
         if self._leaving:
             return f"{self._id} was told to stop"
         if self.drained:
             return f"{self._id} was drained"
         if held.freezing:
             return "it was frozen"
-        if tenure.claim and held.paused != tenure.claim.paused:
+        if runner.claim and held.paused != runner.claim.paused:
             return "it was paused" if held.paused else "it was resumed"
         if planned != self._id and held.pin == planned:
             return f"an operator moved it to {planned}"

@@ -27,8 +27,8 @@ from pumphouse_workers.kafka_connect.pump import watch
 from pumphouse_workers.protocols import Retention
 from pumphouse_workers.runtime import decision_stores
 from pumphouse_workers.runtime.connector_context import ownership_of
-from pumphouse_workers.runtime.runner_control import Pulse, log_of
-from pumphouse_workers.runtime.settings import Equipment
+from pumphouse_workers.runtime.runner_control import RunnerControl, log_of
+from pumphouse_workers.runtime.settings import WorkerContext
 from pumphouse_workers.runtime.unexpected import describe_unexpected, logging_unexpected
 from pumphouse_workers.transforms.masks import Masks
 
@@ -43,21 +43,21 @@ _UNKNOWN_ERROR_ATTEMPTS = 3
 _UNKNOWN_ERROR_KEPT_SECONDS = 3600
 
 
-class Tenure:
+class PartitionRunner:
     def __init__(
-        self, partition: str, group: Group, presence: Presence, equipment: Equipment
+        self, partition: str, group: Group, presence: Presence, worker_context: WorkerContext
     ) -> None:
         self.partition = partition
         self._log = logging.LoggerAdapter(log, {"partition": partition})
-        self.pulse = Pulse()
+        self.control = RunnerControl()
         #: Both are set once the claim has been won.
         self.session: Session | None = None
         self.claim: Claim | None = None
         self._peer = Partition.parse(partition).peer
         self._group = group
         self._presence = presence
-        self._equipment = equipment
-        self._settings = equipment.settings
+        self._worker_context = worker_context
+        self._settings = worker_context.settings
         self._retry_seconds = 0.0
         self._unknown_errors = 0
         #: When the last of them came, and how far the pump was.
@@ -78,21 +78,24 @@ class Tenure:
 
     def status(self) -> OwnerStatus:
         """What to say with a renewal. A pump that is stuck is never running."""
-        status, peer = self.pulse.status.aged(time.monotonic() - self.pulse.reported_at), self._peer
-        silent_seconds = self.pulse.silent_seconds
-        if self.pulse.cut_off and status.error is None:
+        status, peer = (
+            self.control.status.aged(time.monotonic() - self.control.reported_at),
+            self._peer,
+        )
+        silent_seconds = self.control.silent_seconds
+        if self.control.cut_off and status.error is None:
             status = OwnerStatus(
                 "retrying", f"The {peer} cannot be reached.", f"{peer}_unreachable"
             )
         elif silent_seconds > _STALLED_SECONDS:
             message = f"The {peer} has not answered for {silent_seconds:.0f} s."
             status = OwnerStatus("retrying", message, "stalled")
-        return replace(status, cut_off=True) if self.pulse.cut_off else status
+        return replace(status, cut_off=True) if self.control.cut_off else status
 
     def stop(self, cause: str) -> None:
         """Tells the pump to stop. One that takes longer than a lease period is cut off."""
         self._stopped_at = self._stopped_at or time.monotonic()
-        self.pulse.stop(cause)
+        self.control.stop(cause)
 
     def move(self, cause: str | None) -> None:
         """Stops the pump once that loses no work, however long it takes. None calls that off."""
@@ -101,26 +104,26 @@ class Tenure:
             self._stop_if_moving()
 
     def _is_mid_work(self) -> bool:
-        status, session = self.pulse.status, self.session
+        status, session = self.control.status, self.session
         if session is None or status.error or status.state == "paused":
             return False
         # A delivery may be writing the first piece of a transaction.
-        writing = session.partition.kind == "delivery" and not self.pulse.waiting
+        writing = session.partition.kind == "delivery" and not self.control.waiting
         return writing or session.has_unfinished_work
 
     def _stop_if_moving(self) -> None:
         if cause := self._move_cause:
-            self.pulse.stop(cause)
+            self.control.stop(cause)
 
     def overdue(self) -> str | None:
         """Why the partition should be given up without waiting for the pump, if it should."""
         now, settings = time.monotonic(), self._settings
-        if self.pulse.stopping and self.pulse.waiting:
-            return self.pulse.stop_cause
-        patience_seconds = settings.lease_seconds + self.pulse.grace_seconds
+        if self.control.stopping and self.control.waiting:
+            return self.control.stop_cause
+        patience_seconds = settings.lease_seconds + self.control.grace_seconds
         if self._stopped_at and now - self._stopped_at > patience_seconds:
-            return f"{self.pulse.stop_cause}, and its pump did not stop in time"
-        if self.pulse.silent_seconds > settings.stuck_seconds:
+            return f"{self.control.stop_cause}, and its pump did not stop in time"
+        if self.control.silent_seconds > settings.stuck_seconds:
             return f"its pump was stuck for {settings.stuck_seconds:g} s"
         return None
 
@@ -136,20 +139,20 @@ class Tenure:
             claim = session.claim(self._settings.id, self._presence, self._settings.lease_seconds)
         except PumphouseError as error:
             self._log.debug("Not claimed: %s", error.cause)
-            self.pulse.sleep(_FIRST_RETRY_SECONDS)
+            self.control.sleep(_FIRST_RETRY_SECONDS)
             return
         session.on_boundary = self._stop_if_moving
         self.claim, self.session, self._log = claim, session, log_of(session)
         self._log.info("Claimed")
         try:
             self._hold(session, claim)
-            self.hand_over(self.pulse.stop_cause or "")
+            self.hand_over(self.control.stop_cause or "")
         except PumphouseError as error:
             if not self._handed_over:
                 self._log.info("Lost. %s", error.cause)
 
     def _hold(self, session: Session, claim: Claim) -> None:
-        while not self.pulse.stopping:
+        while not self.control.stopping:
             if claim.paused:
                 self._stand_still(session, claim, "paused", None)
                 continue
@@ -158,38 +161,42 @@ class Tenure:
                     retry=retry_if_exception_type(Transient),
                     wait=self._next_wait,
                     before_sleep=lambda attempt: self._report_retry(session, attempt),
-                    sleep=self.pulse.sleep,
+                    sleep=self.control.sleep,
                 )(self._pump, session, claim)
             except Blocked as error:
                 self._log.error("Blocked: %s", error)
                 self._stand_still(session, claim, "blocked", error)
 
     def _pump(self, session: Session, claim: Claim) -> None:
-        if self.pulse.stopping:
+        if self.control.stopping:
             return
         partition, secrets = session.partition, self._settings.secrets
-        queues = self._equipment.queues
-        ownership = ownership_of(session, self.pulse, queues)
+        queues = self._worker_context.queues
+        ownership = ownership_of(session, self.control, queues)
         try:
             self._check_decisions(session, claim.unchecked_run)
             if partition.pipeline.endswith(CONNECTOR):
-                watch(session, claim, self._group, self._equipment, self.pulse)
+                watch(session, claim, self._group, self._worker_context, self.control)
             elif partition.kind == "shard":
                 queue = parse_queue(claim.service)
                 ShardPump(
-                    session, queue, queues.store_of(queue), self._equipment.pool, self.pulse
+                    session, queue, queues.store_of(queue), self._worker_context.pool, self.control
                 ).run()
             elif partition.sink is None:
                 ownership = replace(ownership, column_rules=claim.spec.column_rules)
                 source = connectors.for_source(claim.spec.source, secrets).open(ownership)
                 with closing(source):
                     Capture(
-                        session, claim, source, self.pulse, partial(self._check_decisions, session)
+                        session,
+                        claim,
+                        source,
+                        self.control,
+                        partial(self._check_decisions, session),
                     ).run()
             else:
                 spec = claim.spec.sinks[partition.sink]
                 with closing(connectors.for_sink(spec, secrets).open(ownership)) as sink:
-                    Delivery(session, spec, sink, Masks(spec, secrets), self.pulse).run()
+                    Delivery(session, spec, sink, Masks(spec, secrets), self.control).run()
         except Outbid as error:
             raise session.outbid(error.stored) from None
         except PumphouseError:
@@ -199,7 +206,7 @@ class Tenure:
 
     def _check_decisions(self, session: Session, redis_run: str) -> None:
         """Once for each run of Redis, since a restart or a failover may have lost one."""
-        partition, admin = session.partition, self._equipment.admin
+        partition, admin = session.partition, self._worker_context.admin
         if partition.kind == "shard" or redis_run in ("", *self._checked_runs):
             return
         own = partition.sink or decision_stores.SOURCE
@@ -230,17 +237,17 @@ class Tenure:
 
     def _next_wait(self, _: RetryCallState) -> float:
         """Doubles for as long as the pump makes no progress."""
-        doubled = 0 if self.pulse.status.state == "running" else self._retry_seconds * 2
+        doubled = 0 if self.control.status.state == "running" else self._retry_seconds * 2
         self._retry_seconds = min(max(doubled, _FIRST_RETRY_SECONDS), _MAX_RETRY_SECONDS)
         return self._retry_seconds
 
     def _report_retry(self, session: Session, attempt: RetryCallState) -> None:
         error = attempt.outcome and attempt.outcome.exception()
         if isinstance(error, Transient):
-            if str(error) != self.pulse.status.error:
+            if str(error) != self.control.status.error:
                 self._log.warning("Retrying: %s", error)
             with suppress(Transient):
-                self.pulse.report(session, OwnerStatus("retrying", str(error), error.code))
+                self.control.report(session, OwnerStatus("retrying", str(error), error.code))
 
     def _stand_still(
         self, session: Session, claim: Claim, state: State, error: Blocked | None
@@ -259,12 +266,12 @@ class Tenure:
                 return source.tend(session.pipeline_id)
             return None
 
-        while not self.pulse.stopping and time.monotonic() < until:
+        while not self.control.stopping and time.monotonic() < until:
             with suppress(Transient):
-                self.pulse.report(session, meter.fill_in(status) if is_capture else status)
+                self.control.report(session, meter.fill_in(status) if is_capture else status)
             if is_capture and time.monotonic() >= tend_at:
                 tend_at = time.monotonic() + _TEND_SECONDS
                 meter.measure(session.partition.pipeline, tend)
                 with suppress(Transient):
-                    self.pulse.report(session, meter.fill_in(status))
-            self.pulse.sleep(1)
+                    self.control.report(session, meter.fill_in(status))
+            self.control.sleep(1)

@@ -15,7 +15,7 @@ from pumphouse.coordination.keys import Partition
 from pumphouse.errors import PumphouseError
 from pumphouse.specs import PipelineSpec
 from pumphouse_workers import connectors
-from pumphouse_workers.runtime.partition_runner import Tenure
+from pumphouse_workers.runtime.partition_runner import PartitionRunner
 from pumphouse_workers.runtime.settings import WorkerSettings
 
 _SUSPECT_SECONDS = 1.5
@@ -39,27 +39,27 @@ class Reachability:
     def wary(self) -> bool:
         return bool(self._unreached)
 
-    def watch(self, tenures: Mapping[str, Tenure]) -> bool:
+    def watch(self, runners: Mapping[str, PartitionRunner]) -> bool:
         """Probes for each silent pump. True if one has just turned out to be cut off."""
         news, now = False, time.monotonic()
         # No probe was started meanwhile, so a pump's silence says nothing of its source or sink.
         unwatched_seconds, self._watched_at = max(0, now - self._watched_at - _WATCH_SECONDS), now
-        for partition, tenure in tenures.items():
-            pulse = tenure.pulse
-            pulse.excuse(unwatched_seconds)
-            idle = pulse.waiting or pulse.status.state in ("paused", "blocked")
-            if tenure.claim is None or tenure.claim.service or idle:
-                pulse.touch()
-            quiet_seconds = time.monotonic() - pulse.last_contact
+        for partition, runner in runners.items():
+            control = runner.control
+            control.excuse(unwatched_seconds)
+            idle = control.waiting or control.status.state in ("paused", "blocked")
+            if runner.claim is None or runner.claim.service or idle:
+                control.touch()
+            quiet_seconds = time.monotonic() - control.last_contact
             if quiet_seconds > _SUSPECT_SECONDS:
-                self._start(partition, partial(self._confirm, tenure), _PROBE_INTERVAL_SECONDS)
+                self._start(partition, partial(self._confirm, runner), _PROBE_INTERVAL_SECONDS)
             cut_off = quiet_seconds > max(self._settings.lease_seconds, 2 * _SUSPECT_SECONDS)
-            news |= cut_off and not pulse.cut_off
-            pulse.cut_off = cut_off
+            news |= cut_off and not control.cut_off
+            control.cut_off = cut_off
             if cut_off:
                 self._unreached.add(partition)
         for partition in list(self._unreached):
-            if partition not in tenures or not tenures[partition].pulse.cut_off:
+            if partition not in runners or not runners[partition].control.cut_off:
                 self._start(partition, partial(self._recheck, partition), _RESCUE_INTERVAL_SECONDS)
         return news
 
@@ -69,10 +69,10 @@ class Reachability:
     def try_rescue(self, partition: str, held: Holding) -> None:
         self._start(partition, partial(self._rescue, partition, held), _RESCUE_INTERVAL_SECONDS)
 
-    def _confirm(self, tenure: Tenure) -> None:
-        if tenure.claim:
-            self._probe(tenure.partition, tenure.claim.spec)
-            tenure.pulse.touch()
+    def _confirm(self, runner: PartitionRunner) -> None:
+        if runner.claim:
+            self._probe(runner.partition, runner.claim.spec)
+            runner.control.touch()
 
     def _recheck(self, partition: str) -> None:
         if self._reaches(partition):

@@ -16,7 +16,7 @@ def log_of(session: Session) -> logging.LoggerAdapter[logging.Logger]:
     return logging.LoggerAdapter(logging.getLogger(__name__), about)
 
 
-class Pulse:
+class RunnerControl:
     def __init__(self) -> None:
         self.status = OwnerStatus()
         self.reported_at = time.monotonic()

@@ -32,7 +32,7 @@ class WorkerSettings:
 
 
 @dataclass(frozen=True)
-class Equipment:
+class WorkerContext:
     """What a worker's pumps share."""
 
     settings: WorkerSettings

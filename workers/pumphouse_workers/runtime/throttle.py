@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from pumphouse_workers.runtime.runner_control import Pulse
+from pumphouse_workers.runtime.runner_control import RunnerControl
 
 _AT_ONCE = 3
 #: A longer turn stops counting, so a pump that hangs on its database holds nobody up.
@@ -25,7 +25,7 @@ _queue: deque[threading.Event] = deque()
 
 
 @contextmanager
-def turn(pulse: Pulse, needed: bool) -> Iterator[None]:
+def turn(control: RunnerControl, needed: bool) -> Iterator[None]:
     """Pumps that keep up do little at a time, and need none."""
     if not needed:
         yield
@@ -35,10 +35,10 @@ def turn(pulse: Pulse, needed: bool) -> Iterator[None]:
     try:
         _admit()
         while not mine.wait(_LOOK_SECONDS):
-            pulse.beat()
-            pulse.touch()
+            control.beat()
+            control.touch()
             _admit()
-        pulse.touch()
+        control.touch()
         yield
     finally:
         with _lock:

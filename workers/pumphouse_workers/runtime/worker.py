@@ -20,8 +20,8 @@ from pumphouse.errors import PumphouseError, Transient
 from pumphouse.monitoring.status import WorkerStatus
 from pumphouse_workers.functions.pool import Pool
 from pumphouse_workers.runtime.job_runner import JobRunner
-from pumphouse_workers.runtime.leases import Member
-from pumphouse_workers.runtime.settings import Equipment, WorkerSettings
+from pumphouse_workers.runtime.leases import LeaseManager
+from pumphouse_workers.runtime.settings import WorkerContext, WorkerSettings
 from pumphouse_workers.runtime.unexpected import logging_unexpected
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,9 @@ class Worker:
         self._topology = cluster.topology
         self._settings = settings
         self._jobs = jobs
-        self._equipment = Equipment(settings, cluster.queues, pool, cluster.registry, cluster.admin)
+        self._worker_context = WorkerContext(
+            settings, cluster.queues, pool, cluster.registry, cluster.admin
+        )
         self._me = WorkerStatus(
             settings.id,
             os.getpid(),
@@ -46,7 +48,7 @@ class Worker:
             __version__,
             functions=tuple(pool.functions),
         )
-        self._members: dict[str, tuple[Member, threading.Thread]] = {}
+        self._managers: dict[str, tuple[LeaseManager, threading.Thread]] = {}
         self._failure: Exception | None = None
         self._leaving = False
 
@@ -61,14 +63,14 @@ class Worker:
         while not self._leaving:
             self._measure_load()
         deadline = time.monotonic() + _LEAVE_SECONDS
-        members = list(self._members.values())
-        for member, _ in members:
-            member.leave()
-        for _, thread in members:
+        managers = list(self._managers.values())
+        for manager, _ in managers:
+            manager.leave()
+        for _, thread in managers:
             thread.join(max(0, deadline - time.monotonic()))
         for runner in self._jobs:
             runner.stop()
-        self._equipment.pool.stop()
+        self._worker_context.pool.stop()
         if self._failure:
             raise self._failure
         log.info("Worker %s has left the cluster", self._settings.id)
@@ -79,7 +81,7 @@ class Worker:
             with suppress(Transient):
                 self._declare_functions(replace=True)
                 if self._me.functions:
-                    self._equipment.pool.sweep()
+                    self._worker_context.pool.sweep()
                 return
             time.sleep(_TOPOLOGY_SECONDS)
 
@@ -93,23 +95,23 @@ class Worker:
         self._me = replace(self._me, cpu_percent=round(100 * share, 1), peak_memory_bytes=peak)
 
     def _join(self, group: Group) -> None:
-        member = Member(group, self._equipment, lambda: self._status_in(group.name))
-        thread = threading.Thread(target=self._run_member, args=[member], daemon=True)
-        self._members[group.name] = (member, thread)
+        manager = LeaseManager(group, self._worker_context, lambda: self._status_in(group.name))
+        thread = threading.Thread(target=self._run_manager, args=[manager], daemon=True)
+        self._managers[group.name] = (manager, thread)
         thread.start()
 
-    def _run_member(self, member: Member) -> None:
+    def _run_manager(self, manager: LeaseManager) -> None:
         try:
-            member.run()
+            manager.run()
         except Exception as error:
             self._failure, self._leaving = error, True
 
     def _status_in(self, group: str) -> WorkerStatus:
         """Each group balances around those before it, so no two can undo each other's moves."""
-        members = {name: member for name, (member, _) in list(self._members.items())}
-        earlier = [name for name in members if (name != HOME, name) < (group != HOME, group)]
-        load = sum(members[name].load for name in earlier)
-        return replace(self._me, drained=members[HOME].drained, load_elsewhere=load)
+        managers = {name: manager for name, (manager, _) in list(self._managers.items())}
+        earlier = [name for name in managers if (name != HOME, name) < (group != HOME, group)]
+        load = sum(managers[name].load for name in earlier)
+        return replace(self._me, drained=managers[HOME].drained, load_elsewhere=load)
 
     def _follow_topology(self) -> None:
         chores: list[Callable[[], object]] = [
@@ -127,16 +129,16 @@ class Worker:
 
     def _declare_functions(self, replace: bool) -> None:
         """Again and again, since Redis may lose them. The worker that started last has the word."""
-        queues = self._equipment.queues
-        for name, settings in self._equipment.pool.functions.items():
+        queues = self._worker_context.queues
+        for name, settings in self._worker_context.pool.functions.items():
             queues.declare(queues.of_function(name, settings.store), replace)
 
     def _match_members(self, groups: dict[str, Group]) -> None:
         """A group with a new URL may be the same Redis, so its old member must be gone first."""
-        for name, (member, thread) in list(self._members.items()):
-            if groups.get(name) is not member.group:
-                member.leave()
+        for name, (manager, thread) in list(self._managers.items()):
+            if groups.get(name) is not manager.group:
+                manager.leave()
             if name != HOME and not thread.is_alive():
-                del self._members[name]
-        for name in groups.keys() - self._members.keys():
+                del self._managers[name]
+        for name in groups.keys() - self._managers.keys():
             self._join(groups[name])

@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 
 from pumphouse.admin import Admin
 from pumphouse.errors import Blocked, PumphouseError
-from pumphouse.monitoring import wait
+from pumphouse.monitoring.wait import wait_until_synced
 from pumphouse.progress import KeyText
 from pumphouse.secrets import Secrets
 from pumphouse.tables import Table
@@ -94,7 +94,7 @@ def run_job(admin: Admin, secrets: Secrets, argument: Any) -> Any:
             digests_of(theirs, task.table, alike),
             task.span,
             _BUCKETS if task.table.key and (alike or has_ranges(task.table)) else _KEYLESS_BUCKETS,
-            lambda: wait.wait(admin, task.pipeline, _CATCH_UP_SECONDS),
+            lambda: wait_until_synced(admin, task.pipeline, _CATCH_UP_SECONDS),
         )
     return FINDINGS.dump_python(findings, mode="json")
 
