@@ -32,8 +32,8 @@ from pumphouse.monitoring.status import (
     parse_spec,
 )
 from pumphouse.monitoring.status_builder import unreachable_pipeline
-from pumphouse.positions import Mark
-from pumphouse.progress import LostCheckpoint, Order
+from pumphouse.positions import ResumePoint
+from pumphouse.progress import LostCheckpoint, SinkCommand
 from pumphouse.schema import LoggedChange
 from pumphouse.secrets import redact
 from pumphouse.specs import DEFAULT_OUTBOX_MIB, STORED_SPEC, PipelineSpec
@@ -60,13 +60,13 @@ class Admin:
         pipeline_id: str,
         spec: PipelineSpec,
         placement: int = 1,
-        origin: Mark | None = None,
+        origin: ResumePoint | None = None,
         lost: Collection[str] = (),
         read_only: bool = False,
         reviewed: Sequence[str] | None = None,
         decided: Decisions | None = None,
         only_if_older: bool = False,
-        stopped: Mapping[str, Mark] | None = None,
+        stopped: Mapping[str, ResumePoint] | None = None,
     ) -> None:
         """Stores a pipeline for workers to run. Partitions whose settings change start again.
 
@@ -87,8 +87,8 @@ class Admin:
         # A source that is only read may number a transaction's changes within the captured tables.
         tables = spec.source.tables if read_only else []
         excluded = " ".join(sorted([*spec.source.exclude_columns, *tables]))
-        books = {
-            Partition(name, sink).role: checkpoint_codec.order_fields([LostCheckpoint()])
+        checkpoints = {
+            Partition(name, sink).role: checkpoint_codec.command_fields([LostCheckpoint()])
             for sink in lost
         }
         restored = decided and {
@@ -106,7 +106,7 @@ class Admin:
             spec.outbox_mib,
             excluded=excluded,
             origin=origin and json.dumps(origin),
-            books=books,
+            books=checkpoints,
             holds=spec.require_promotion,
             reviewed=None if reviewed is None else json.dumps(reviewed),
             decided=restored,
@@ -209,7 +209,7 @@ class Admin:
         """Has the partition move to a worker, and stay for as long as that one can hold it."""
         self._steer(partition, "pin", worker=worker)
 
-    def originate(self, name: str, origin: Mark) -> None:
+    def originate(self, name: str, origin: ResumePoint) -> None:
         """Has a source that remembers nothing start a new era there."""
         self._steer(str(Partition(name)), "originate", origin=json.dumps(origin))
 
@@ -234,10 +234,10 @@ class Admin:
         """Asks capture for a marker. A sink whose report has this number has passed it."""
         return int(self._run("request_sync", name)["sync"])
 
-    def place_orders(self, name: str, sink: str, orders: Sequence[Order]) -> None:
+    def store_commands(self, name: str, sink: str, commands: Sequence[SinkCommand]) -> None:
         """For a sink whose checkpoint is kept in Redis."""
         role = Partition(name, sink).role
-        self._run("order", name, role=role, fields=checkpoint_codec.order_fields(orders))
+        self._run("order", name, role=role, fields=checkpoint_codec.command_fields(commands))
 
     def schema_log(self, name: str, sink: str) -> list[LoggedChange]:
         """For a sink whose checkpoint is kept in Redis."""

@@ -19,7 +19,7 @@ class Token:
         return self == stored or (self.placement, self.epoch) > (stored.placement, stored.epoch)
 
 
-class Outbid(Exception):
+class FencedOut(Exception):
     """A sink holds a token that the writer's own may not replace."""
 
     def __init__(self, stored: Token) -> None:

@@ -12,7 +12,7 @@ _ERA_DIGITS = 8
 _ORDINAL_DIGITS = 12
 
 
-class Mark(NamedTuple):
+class ResumePoint(NamedTuple):
     """A boundary, and what its source needs in order to go on from there."""
 
     position: Position

@@ -4,10 +4,10 @@ import secrets
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, TypeAlias
 
-from pydantic import Discriminator
+from pydantic import Discriminator, Field
 
 from pumphouse.formats import JsonCodec, stored
-from pumphouse.positions import Mark, Position
+from pumphouse.positions import Position, ResumePoint
 from pumphouse.schema import AppliedChange
 from pumphouse.tables import Lineage, Table
 
@@ -27,7 +27,7 @@ class Copy:
     #: Where the next chunk must start. "" is the table's start and None is its end.
     cursor: str | None = ""
     #: Keys to read one by one: rows that moved here without their large values, or need repair.
-    strays: tuple[KeyText, ...] = ()
+    keys_to_reread: Annotated[tuple[KeyText, ...], Field(alias="strays")] = ()
     started: bool = False
     rows: int = 0
 
@@ -54,7 +54,7 @@ class TableState:
 
 
 @dataclass(frozen=True)
-class BackfillOrder:
+class BackfillCommand:
     """An order to copy tables again, or only some rows of one."""
 
     id: str = field(default_factory=lambda: secrets.token_hex(8))
@@ -115,9 +115,11 @@ class ClearColumns:
 
 
 #: An operator's word to a delivery. The sink keeps it, so that it survives a loss of Redis.
-Order: TypeAlias = BackfillOrder | Approval | Resend | LostCheckpoint | Recopy | ClearColumns
+SinkCommand: TypeAlias = (
+    BackfillCommand | Approval | Resend | LostCheckpoint | Recopy | ClearColumns
+)
 
-ORDER = JsonCodec[Order](Annotated[Order, Discriminator("kind")], stored.ORDER)
+COMMAND = JsonCodec[SinkCommand](Annotated[SinkCommand, Discriminator("kind")], stored.COMMAND)
 TABLE_STATE = JsonCodec[TableState](TableState, stored.TABLE_STATE)
 
 
@@ -127,16 +129,16 @@ class Checkpoint:
 
     position: Position | None = None
     tables: dict[str, TableState] = field(default_factory=dict)
-    orders: list[Order] = field(default_factory=list)
+    commands: list[SinkCommand] = field(default_factory=list)
     resume: str = ""
 
 
 @dataclass
-class Bookkeeping:
+class CheckpointDelta:
     """What changes in a checkpoint with one commit, beside its position."""
 
     tables: dict[str, TableState] = field(default_factory=dict)
-    finished_orders: list[str] = field(default_factory=list)
+    finished_commands: list[str] = field(default_factory=list)
     schema_changes: list[AppliedChange] = field(default_factory=list)
     #: The position's resume token.
     resume: str = ""
@@ -161,7 +163,7 @@ class SinkReport:
     #: Tables that are no longer captured and whose targets still exist. The first hundred.
     retired: tuple[str, ...] = ()
     #: The checkpoint that the delivery started from, which capture compares with the source's log.
-    started_from: Mark | None = None
+    started_from: ResumePoint | None = None
 
     @property
     def backfilling(self) -> bool:

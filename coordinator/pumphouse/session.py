@@ -17,7 +17,7 @@ from pumphouse.fencing import Token
 from pumphouse.formats import checkpoint_codec
 from pumphouse.monitoring.status import OwnerStatus
 from pumphouse.positions import Position
-from pumphouse.progress import Bookkeeping, Checkpoint, SinkReport
+from pumphouse.progress import Checkpoint, CheckpointDelta, SinkReport
 from pumphouse.specs import STORED_SPEC, PipelineSpec
 
 MAX_READ_BYTES = 4 * 1024 * 1024
@@ -59,7 +59,7 @@ class Session:
         self._reader = Reader(scripts, outbox, deadline_seconds)
         self._has_staged = False
         #: Redis may have lost later books than those that it keeps for this delivery.
-        self.books_may_be_old = False
+        self.checkpoint_may_be_old = False
         #: Changes whenever the pump gets further. None until known, and for a shard.
         self.progress: str | None = None
         self._in_transaction = self._in_snapshot = False
@@ -205,21 +205,21 @@ class Session:
         if advanced or not self._in_transaction:
             self.on_boundary()
 
-    def read_books(self) -> Checkpoint:
+    def read_checkpoint(self) -> Checkpoint:
         """For a delivery to a sink that can keep no checkpoint, and has no store for it."""
         self._require("delivery")
         reply = self._run("books")
-        self.books_may_be_old = reply["old"]
+        self.checkpoint_may_be_old = reply["old"]
         return checkpoint_codec.checkpoint(reply["fields"])
 
-    def write_books(
-        self, expected: Position | None, position: Position, bookkeeping: Bookkeeping
+    def write_checkpoint(
+        self, expected: Position | None, position: Position, delta: CheckpointDelta
     ) -> None:
-        fields, dropped = checkpoint_codec.changed_fields(position, bookkeeping)
+        fields, dropped = checkpoint_codec.changed_fields(position, delta)
         reply = self._run("books", expected=expected or "", fields=fields, dropped=dropped)
         if reply.get("rolled_back"):
             raise Transient("fenced", "Redis has lost this sink's latest checkpoint.")
-        self.books_may_be_old = reply["old"]
+        self.checkpoint_may_be_old = reply["old"]
 
     @property
     def readable_bytes(self) -> int:

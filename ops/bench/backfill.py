@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from bench.backlog import NARROW_ROW, TABLE, check_copy
 from bench.measuring import SETTINGS, cpu_seconds, cpu_since, print_rates, run_sql
-from pumphouse_ops.local.local_cluster import Stand
+from pumphouse_ops.local.local_cluster import LocalPostgresCluster
 
 
 def run(rounds: int, rows: int) -> None:
@@ -15,14 +15,14 @@ def run(rounds: int, rows: int) -> None:
 
 def _round(rows: int) -> dict[str, float]:
     with ExitStack() as stack:
-        stand = Stand(stack, SETTINGS)
-        source_url, piped_url = stand.source.url(), stand.sink.url("piped")
+        local = LocalPostgresCluster(stack, SETTINGS)
+        source_url, piped_url = local.source.url(), local.sink.url("piped")
         fill = f"insert into orders select {NARROW_ROW} from generate_series(1, {rows}) g"
         run_sql(source_url, TABLE, fill, "vacuum analyze orders", "checkpoint")
-        run_sql(stand.sink.url(), "create database piped")
+        run_sql(local.sink.url(), "create database piped")
         run_sql(piped_url, TABLE)
 
-        psql = [str(stand.source.programs / "psql"), "-Xq"]
+        psql = [str(local.source.programs / "psql"), "-Xq"]
         began = time.monotonic()
         with subprocess.Popen(
             [*psql, source_url, "-c", "copy orders to stdout"], stdout=subprocess.PIPE
@@ -33,13 +33,13 @@ def _round(rows: int) -> dict[str, float]:
         piped_seconds = time.monotonic() - began
         run_sql(piped_url, "checkpoint")
 
-        stand.start_workers(2)
-        before, began = cpu_seconds(stand), time.monotonic()
-        stand.apply("bench")
-        stand.wait("bench")
+        local.start_workers(2)
+        before, began = cpu_seconds(local), time.monotonic()
+        local.apply("bench")
+        local.wait("bench")
         seconds = time.monotonic() - began
-        cpu = cpu_since(before, stand)
+        cpu = cpu_since(before, local)
         print(f"    {seconds:.2f} s; {cpu}", flush=True)
-        for url in (piped_url, stand.sink.url()):
+        for url in (piped_url, local.sink.url()):
             check_copy(source_url, url)
         return {"COPY pipe": rows / piped_seconds, "pumphouse": rows / seconds}

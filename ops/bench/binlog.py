@@ -11,7 +11,7 @@ from pathlib import Path
 import psycopg
 
 from bench.measuring import SETTINGS, cpu_seconds, cpu_since, print_rates
-from pumphouse_ops.local.local_cluster import Stand
+from pumphouse_ops.local.local_cluster import LocalPostgresCluster
 from pumphouse_ops.local.mysql import MariaDb
 from pumphouse_ops.operations import pause_resume
 
@@ -29,18 +29,18 @@ def run(rounds: int) -> None:
 
 def _round() -> dict[str, float]:
     with ExitStack() as stack:
-        stand = Stand(stack, SETTINGS)
+        local = LocalPostgresCluster(stack, SETTINGS)
         server = stack.enter_context(
             MariaDb(Path(shutil.which("mariadbd") or "/usr/sbin/mariadbd"))
         )
         cursor = stack.enter_context(server.connect()).cursor()
         for statement in ("create database bench", "use bench", _TABLE):
             cursor.execute(statement)
-        stand.start_workers(2)
-        stand.apply("bench", source_url=server.url("bench"))
-        stand.wait("bench")
-        partitions = stand.partitions()
-        pause_resume.pause(stand.admin, partitions)
+        local.start_workers(2)
+        local.apply("bench", source_url=server.url("bench"))
+        local.wait("bench")
+        partitions = local.partitions()
+        pause_resume.pause(local.admin, partitions)
         cursor.execute("show master status")
         file, offset, *_ = cursor.fetchone()
         for statement in _backlog():
@@ -50,13 +50,13 @@ def _round() -> dict[str, float]:
             "mariadb-binlog": _own_tool(server, file, offset),
             "mysql-replication": _driver(server, file, offset),
         }
-        before, began = cpu_seconds(stand), time.monotonic()
-        pause_resume.resume(stand.admin, partitions)
-        stand.wait("bench")
+        before, began = cpu_seconds(local), time.monotonic()
+        pause_resume.resume(local.admin, partitions)
+        local.wait("bench")
         seconds["pumphouse"] = time.monotonic() - began
-        print(f"    {cpu_since(before, stand)}", flush=True)
+        print(f"    {cpu_since(before, local)}", flush=True)
         cursor.execute(_SUMS)
-        with psycopg.connect(stand.sink.url()) as sink:
+        with psycopg.connect(local.sink.url()) as sink:
             if sink.execute(_SUMS).fetchone() != cursor.fetchone():
                 raise SystemExit("The copy differs from the source.")
         return {name: _CHANGES / each for name, each in seconds.items()}

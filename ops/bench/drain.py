@@ -15,7 +15,7 @@ from bench.measuring import (
     run_sql,
     seconds_until,
 )
-from pumphouse_ops.local.local_cluster import Stand
+from pumphouse_ops.local.local_cluster import LocalPostgresCluster
 from pumphouse_ops.operations import pause_resume
 
 Peer = type[peers.Native | peers.Recvlogical | peers.Debezium]
@@ -39,34 +39,34 @@ def _round(
     backlog: Backlog, others: Sequence[Peer], delay_seconds: float | None = None
 ) -> dict[str, float]:
     with ExitStack() as stack:
-        stand = Stand(stack, SETTINGS)
-        run_sql(stand.source.url(), TABLE, peers.PUBLICATION)
-        contenders = [peer(stand) for peer in others]
-        ports = {server.port: server.port for server in (stand.redis, stand.source, stand.sink)}
+        local = LocalPostgresCluster(stack, SETTINGS)
+        run_sql(local.source.url(), TABLE, peers.PUBLICATION)
+        contenders = [peer(local) for peer in others]
+        ports = {server.port: server.port for server in (local.redis, local.source, local.sink)}
         if delay_seconds is not None:
             ports = stack.enter_context(delayed(list(ports), delay_seconds))
-            stack.callback(stand.stop_workers)
+            stack.callback(local.stop_workers)
         redis_url, source_url, sink_url = (
             url.replace(f":{server.port}", f":{ports[server.port]}")
             for server, url in (
-                (stand.redis, stand.redis.url),
-                (stand.source, stand.source.url()),
-                (stand.sink, stand.sink.url()),
+                (local.redis, local.redis.url),
+                (local.source, local.source.url()),
+                (local.sink, local.sink.url()),
             )
         )
-        stand.start_workers(2, redis_url)
-        stand.apply("bench", source_url, sink_url)
-        stand.wait("bench")
-        partitions = stand.partitions()
-        pause_resume.pause(stand.admin, partitions)
-        backlog.write(stand.source.url())
+        local.start_workers(2, redis_url)
+        local.apply("bench", source_url, sink_url)
+        local.wait("bench")
+        partitions = local.partitions()
+        pause_resume.pause(local.admin, partitions)
+        backlog.write(local.source.url())
 
         seconds = {each.name: each.drain(backlog.changes) for each in contenders}
-        before = cpu_seconds(stand)
+        before = cpu_seconds(local)
         seconds["pumphouse"] = seconds_until(
-            lambda: pause_resume.resume(stand.admin, partitions), stand.sink.url(), ARRIVED
+            lambda: pause_resume.resume(local.admin, partitions), local.sink.url(), ARRIVED
         )
-        cpu = cpu_since(before, stand)
-        print(f"    {seconds['pumphouse']:.2f} s, {peak_mib(stand):.0f} MiB; {cpu}", flush=True)
-        check_copy(stand.source.url(), stand.sink.url())
+        cpu = cpu_since(before, local)
+        print(f"    {seconds['pumphouse']:.2f} s, {peak_mib(local):.0f} MiB; {cpu}", flush=True)
+        check_copy(local.source.url(), local.sink.url())
         return {name: backlog.changes / taken for name, taken in seconds.items()}

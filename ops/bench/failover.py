@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from random import Random
 
 from pumphouse_ops.chaos import faults, runner
-from pumphouse_ops.chaos.chaos_cluster import Arena
+from pumphouse_ops.chaos.chaos_cluster import ChaosCluster
 from pumphouse_ops.chaos.kinds import KINDS, Kind
 from pumphouse_ops.chaos.report import Report
 from pumphouse_ops.chaos.workload import Transfers
@@ -12,10 +12,10 @@ from pumphouse_ops.chaos.workload import Transfers
 _FROM_CHAOS = ("handoff", "sigkill", "sigstop", "cut_redis_link", "cut_database_link")
 
 
-def _sigterm(arena: Arena, random: Random) -> faults.Outcome:
-    partition, owner = faults.victim(arena, random)
-    arena.end_worker(owner, gently=True)
-    arena.await_takeover(partition)
+def _sigterm(chaos: ChaosCluster, random: Random) -> faults.Outcome:
+    partition, owner = faults.victim(chaos, random)
+    chaos.end_worker(owner, gently=True)
+    chaos.await_takeover(partition)
     return owner, True
 
 

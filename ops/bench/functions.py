@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from bench import sample
 from bench.backlog import TABLE, Backlog
 from bench.measuring import SETTINGS, cpu_seconds, cpu_since, print_rates, run_sql, spread
-from pumphouse_ops.local.local_cluster import Stand, until
+from pumphouse_ops.local.local_cluster import LocalPostgresCluster, until
 from pumphouse_ops.operations import pause_resume
 from pumphouse_ops.process import supervisor
 
@@ -25,13 +25,13 @@ def run(rounds: int) -> None:
 def _calls() -> dict[str, float]:
     """From the first submission to the last result, with one caller and warm processes."""
     with ExitStack() as stack:
-        stand = Stand(stack)
-        bare = _bare_rq(stand)
-        stand.start_worker(_OPTIONS)
+        local = LocalPostgresCluster(stack)
+        bare = _bare_rq(local)
+        local.start_worker(_OPTIONS)
 
         def timed(count: int) -> float:
             began = time.monotonic()
-            calls = [sample.echo.submit(number, cluster=stand.cluster) for number in range(count)]
+            calls = [sample.echo.submit(number, cluster=local.cluster) for number in range(count)]
             if [call.result() for call in calls] != list(range(count)):
                 raise SystemExit("A result is wrong.")
             return count / (time.monotonic() - began)
@@ -40,12 +40,12 @@ def _calls() -> dict[str, float]:
         return {"bare rq": bare, "pumphouse": timed(_CALLS)}
 
 
-def _bare_rq(stand: Stand) -> float:
+def _bare_rq(local: LocalPostgresCluster) -> float:
     """With its SimpleWorker, which does not fork and is its fastest."""
     queue = importlib.import_module("rq").Queue(
-        "bare", connection=stand.redis.client(), serializer="json"
+        "bare", connection=local.redis.client(), serializer="json"
     )
-    command = [sys.executable, "-m", "rq.cli", "worker", "bare", "--url", stand.redis.url]
+    command = [sys.executable, "-m", "rq.cli", "worker", "bare", "--url", local.redis.url]
     command += ["--quiet", "--worker-class", "rq.SimpleWorker", "--serializer", "json"]
     workers = [subprocess.Popen(command, stderr=subprocess.DEVNULL) for _ in range(_PROCESSES)]
 
@@ -65,19 +65,19 @@ def _bare_rq(stand: Stand) -> float:
 def _changes() -> float:
     backlog = Backlog(500_000)
     with ExitStack() as stack:
-        stand = Stand(stack, SETTINGS)
-        run_sql(stand.source.url(), TABLE)
+        local = LocalPostgresCluster(stack, SETTINGS)
+        run_sql(local.source.url(), TABLE)
         for _ in range(2):
-            stand.start_worker(_OPTIONS)
-        stand.apply("bench", sink={"function": "bench.ignore"})
-        run_sql(stand.source.url(), "insert into orders (id) select generate_series(-999, -1)")
-        stand.wait("bench")
-        partitions = stand.partitions()
-        pause_resume.pause(stand.admin, partitions)
-        backlog.write(stand.source.url())
-        before, began = cpu_seconds(stand), time.monotonic()
-        pause_resume.resume(stand.admin, partitions)
-        stand.wait("bench")
+            local.start_worker(_OPTIONS)
+        local.apply("bench", sink={"function": "bench.ignore"})
+        run_sql(local.source.url(), "insert into orders (id) select generate_series(-999, -1)")
+        local.wait("bench")
+        partitions = local.partitions()
+        pause_resume.pause(local.admin, partitions)
+        backlog.write(local.source.url())
+        before, began = cpu_seconds(local), time.monotonic()
+        pause_resume.resume(local.admin, partitions)
+        local.wait("bench")
         seconds = time.monotonic() - began
-        print(f"    {seconds:.2f} s; {cpu_since(before, stand)}", flush=True)
+        print(f"    {seconds:.2f} s; {cpu_since(before, local)}", flush=True)
         return backlog.changes / seconds

@@ -9,7 +9,7 @@ import psycopg
 from bench import peers
 from bench.backlog import NARROW_ROW, TABLE, check_copy
 from bench.measuring import SETTINGS, run_sql, spread
-from pumphouse_ops.local.local_cluster import Stand, until
+from pumphouse_ops.local.local_cluster import LocalPostgresCluster, until
 
 _INSERT = f"insert into orders select {NARROW_ROW} from nextval('ids') g"
 _COMMITTED = "pg_xact_commit_timestamp(xmin)"
@@ -28,15 +28,15 @@ def run(rounds: int, per_second: int, seconds: int) -> None:
 
 def _round(ours: bool, per_second: int, seconds: int) -> tuple[float, float, float]:
     with ExitStack() as stack:
-        stand = Stand(stack, SETTINGS | {"track_commit_timestamp": "on"})
-        source_url, sink_url = stand.source.url(), stand.sink.url()
+        local = LocalPostgresCluster(stack, SETTINGS | {"track_commit_timestamp": "on"})
+        source_url, sink_url = local.source.url(), local.sink.url()
         run_sql(source_url, TABLE, "create sequence ids", peers.PUBLICATION)
         if ours:
-            stand.start_workers(2)
-            stand.apply("bench")
-            stand.wait("bench")
+            local.start_workers(2)
+            local.apply("bench")
+            local.wait("bench")
         else:
-            native = peers.Native(stand)
+            native = peers.Native(local)
             # A subscription copies the source's commit time, so its write time is taken instead.
             run_sql(
                 native.url, "alter table orders add written timestamptz default clock_timestamp()"
@@ -44,7 +44,7 @@ def _round(ours: bool, per_second: int, seconds: int) -> tuple[float, float, flo
             native.enable()
             sink_url = native.url
         load = f"-n -M prepared -c 4 -R {per_second} -T {seconds} -f -".split()
-        pgbench = [str(stand.source.programs / "pgbench"), *load, source_url]
+        pgbench = [str(local.source.programs / "pgbench"), *load, source_url]
         subprocess.run(pgbench, input=_INSERT, text=True, check=True, capture_output=True)
 
         committed = _times(source_url, _COMMITTED)

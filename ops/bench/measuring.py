@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import psycopg
 
-from pumphouse_ops.local.local_cluster import Stand
+from pumphouse_ops.local.local_cluster import LocalPostgresCluster
 
 SETTINGS = {
     "shared_buffers": "512MB",
@@ -36,10 +36,10 @@ def seconds_until(start: Callable[[], object], url: str, arrived: str) -> float:
         return time.monotonic() - began
 
 
-def cpu_seconds(stand: Stand) -> dict[str, float]:
+def cpu_seconds(local: LocalPostgresCluster) -> dict[str, float]:
     """So far, by each server with its children and by each worker."""
-    servers = {"source": stand.source, "sink": stand.sink, "redis": stand.redis}
-    roots = {name: server.process for name, server in servers.items()} | stand.workers
+    servers = {"source": local.source, "sink": local.sink, "redis": local.redis}
+    roots = {name: server.process for name, server in servers.items()} | local.workers
     used = {}
     for name, root in roots.items():
         if root and root.poll() is None:
@@ -56,15 +56,15 @@ def _cpu_seconds_of(process: psutil.Process) -> float:
         return 0
 
 
-def cpu_since(before: Mapping[str, float], stand: Stand) -> str:
-    used = (f"{name} {now - before[name]:.1f}" for name, now in cpu_seconds(stand).items())
+def cpu_since(before: Mapping[str, float], local: LocalPostgresCluster) -> str:
+    used = (f"{name} {now - before[name]:.1f}" for name, now in cpu_seconds(local).items())
     return f"CPU seconds: {', '.join(used)}"
 
 
-def peak_mib(stand: Stand) -> float:
+def peak_mib(local: LocalPostgresCluster) -> float:
     """The most that any worker has had resident. Linux only."""
     peaks = [0.0]
-    for process in stand.workers.values():
+    for process in local.workers.values():
         status = Path(f"/proc/{process.pid}/status")
         lines = status.read_text().splitlines() if status.exists() else []
         peaks += [int(line.split()[1]) / 1024 for line in lines if line.startswith("VmHWM")]

@@ -10,7 +10,7 @@ import psycopg
 
 from bench.backlog import ARRIVED, TABLE, check_copy
 from bench.measuring import run_sql, seconds_until
-from pumphouse_ops.local.local_cluster import Stand
+from pumphouse_ops.local.local_cluster import LocalPostgresCluster
 
 PUBLICATION = "create publication peers for table orders"
 
@@ -18,9 +18,9 @@ PUBLICATION = "create publication peers for table orders"
 class Native:
     name = "native subscription"
 
-    def __init__(self, stand: Stand) -> None:
-        self._source_url, self.url = stand.source.url(), stand.sink.url("native")
-        run_sql(stand.sink.url(), "create database native")
+    def __init__(self, local: LocalPostgresCluster) -> None:
+        self._source_url, self.url = local.source.url(), local.sink.url("native")
+        run_sql(local.sink.url(), "create database native")
         run_sql(
             self.url,
             TABLE,
@@ -41,8 +41,8 @@ class Native:
 class Recvlogical:
     name = "pg_recvlogical"
 
-    def __init__(self, stand: Stand) -> None:
-        self._source = stand.source
+    def __init__(self, local: LocalPostgresCluster) -> None:
+        self._source = local.source
         run_sql(self._source.url(), "select pg_create_logical_replication_slot('recv', 'pgoutput')")
 
     def drain(self, _: int) -> float:
@@ -62,8 +62,8 @@ class Debezium:
 
     name = "Debezium"
 
-    def __init__(self, stand: Stand) -> None:
-        self._source = stand.source
+    def __init__(self, local: LocalPostgresCluster) -> None:
+        self._source = local.source
         for slot in ("warm_up", "measured"):
             run_sql(
                 self._source.url(),

@@ -12,7 +12,7 @@ import psutil
 from bench import trivial
 from pumphouse.admin import Admin, new_pipeline_id
 from pumphouse.specs import PipelineSpec
-from pumphouse_ops.local.local_cluster import Stand, until
+from pumphouse_ops.local.local_cluster import LocalPostgresCluster, until
 from pumphouse_ops.operations import pause_resume
 
 _SPEC = PipelineSpec.model_validate(
@@ -25,16 +25,16 @@ def run(partitions: int, seconds: float) -> None:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         trivial.install(Path(folder))
         os.environ["PYTHONPATH"] = folder
-        stand = Stand(stack)
-        stand.start_workers(3)
+        local = LocalPostgresCluster(stack)
+        local.start_workers(3)
         for number in range(partitions // 2):
-            stand.admin.store(f"p{number}", new_pipeline_id(), _SPEC)
-        before = _settled(stand.admin, 3)
-        stand.start_workers(1)
-        after = _settled(stand.admin, 4)
+            local.admin.store(f"p{number}", new_pipeline_id(), _SPEC)
+        before = _settled(local.admin, 3)
+        local.start_workers(1)
+        after = _settled(local.admin, 4)
         print(f"a fourth worker moved {_changed(before, after)} of {len(after)} partitions")
 
-        servers = {"redis": stand.redis.process, **stand.workers}
+        servers = {"redis": local.redis.process, **local.workers}
         processes = {name: psutil.Process(each.pid) for name, each in servers.items() if each}
         for process in processes.values():
             process.cpu_percent()
@@ -42,7 +42,7 @@ def run(partitions: int, seconds: float) -> None:
         for name, process in processes.items():
             memory_mib = process.memory_info().rss / 2**20
             print(f"{name}: {process.cpu_percent():.1f}% of a core, {memory_mib:.0f} MiB")
-        print(f"leases lost in {seconds:g} s: {_changed(after, _settled(stand.admin, 4))}")
+        print(f"leases lost in {seconds:g} s: {_changed(after, _settled(local.admin, 4))}")
 
 
 def _settled(admin: Admin, workers: int) -> dict[str, int]:

@@ -10,7 +10,7 @@ from pumphouse.errors import Blocked
 from pumphouse.positions import Position
 from pumphouse.progress import Checkpoint
 from pumphouse.tables import Catalog
-from pumphouse_workers.protocols import Traits, Whence
+from pumphouse_workers.protocols import SinkCapabilities, StartPoints
 
 _IDLE_PROGRESS_SECONDS = 5
 
@@ -42,8 +42,10 @@ class _Trivial:
 class Source(_Trivial):
     age_seconds = lag_seconds = silent_seconds = 0.0
 
-    def start(self, whence: Whence) -> Position:
-        self._position = whence.boundary.position if whence.boundary else positions.boundary(1, 0)
+    def start(self, start_points: StartPoints) -> Position:
+        self._position = (
+            start_points.boundary.position if start_points.boundary else positions.boundary(1, 0)
+        )
         self._catalog: Catalog | None = None
         self._due = 0.0
         return self._position
@@ -52,7 +54,7 @@ class Source(_Trivial):
         return Catalog(()), []
 
     @property
-    def placing(self) -> bool:
+    def is_injecting(self) -> bool:
         return self._catalog is not None
 
     def announce(self, catalog: Catalog) -> None:
@@ -69,7 +71,7 @@ class Source(_Trivial):
 
 
 class Sink(_Trivial):
-    traits, dead_letters = Traits(), 0
+    capabilities, dead_letters = SinkCapabilities(), 0
 
     def start(self) -> Checkpoint:
         return Checkpoint()

@@ -10,7 +10,7 @@ from bench import peers
 from bench.backlog import TABLE, Backlog
 from bench.measuring import SETTINGS, cpu_seconds, cpu_since, peak_mib, print_rates, run_sql
 from pumphouse_ops.local.clickhouse import ClickHouse
-from pumphouse_ops.local.local_cluster import Stand
+from pumphouse_ops.local.local_cluster import LocalPostgresCluster
 from pumphouse_ops.operations import pause_resume
 
 _BLOCK_ROWS = 100_000
@@ -24,23 +24,23 @@ def run(rounds: int) -> None:
 def _round(backlog: Backlog) -> dict[str, float]:
     with ExitStack() as stack:
         server = stack.enter_context(ClickHouse())
-        stand = Stand(stack, SETTINGS)
-        run_sql(stand.source.url(), TABLE, peers.PUBLICATION)
-        reader = peers.Recvlogical(stand)
-        stand.start_workers(2)
-        stand.apply("bench", sink_url=server.url())
-        stand.wait("bench")
-        partitions = stand.partitions()
-        pause_resume.pause(stand.admin, partitions)
-        backlog.write(stand.source.url())
+        local = LocalPostgresCluster(stack, SETTINGS)
+        run_sql(local.source.url(), TABLE, peers.PUBLICATION)
+        reader = peers.Recvlogical(local)
+        local.start_workers(2)
+        local.apply("bench", sink_url=server.url())
+        local.wait("bench")
+        partitions = local.partitions()
+        pause_resume.pause(local.admin, partitions)
+        backlog.write(local.source.url())
         rates = {reader.name: backlog.changes / reader.drain(backlog.changes)}
 
-        before, began = cpu_seconds(stand), time.monotonic()
-        pause_resume.resume(stand.admin, partitions)
-        stand.wait("bench")
+        before, began = cpu_seconds(local), time.monotonic()
+        pause_resume.resume(local.admin, partitions)
+        local.wait("bench")
         seconds = time.monotonic() - began
-        print(f"    {seconds:.2f} s, {peak_mib(stand):.0f} MiB; {cpu_since(before, stand)}")
-        with psycopg.connect(stand.source.url()) as source:
+        print(f"    {seconds:.2f} s, {peak_mib(local):.0f} MiB; {cpu_since(before, local)}")
+        with psycopg.connect(local.source.url()) as source:
             expected = source.execute(_TOTALS.format("orders")).fetchall()
             select = _TOTALS.replace("paid::int", "toInt32(paid)").format("public.orders_current")
             if list(map(tuple, server.rows(select))) != expected:

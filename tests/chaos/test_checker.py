@@ -17,7 +17,7 @@ from pumphouse_ops.chaos.history import (
     Write,
 )
 from pumphouse_ops.chaos.report import Report, html
-from pumphouse_ops.local.bank import Books
+from pumphouse_ops.local.bank import Balances
 
 FAULT = Fault("sigkill", "", began=1.5, healed=2, recovered=4.5, bit=True)
 ROWS = [{"label": 1}, {"label": 1}, {"label": 2}]
@@ -25,7 +25,9 @@ TRANSACTIONS = [Transaction(number, number / 2, []) for number in (1, 2, 7)]
 
 
 def read(transfers, last, at=1, **wrong):
-    return Read(at, replace(Books(2, 2000, 2 * transfers, transfers, 2 * transfers, last), **wrong))
+    return Read(
+        at, replace(Balances(2, 2000, 2 * transfers, transfers, 2 * transfers, last), **wrong)
+    )
 
 
 def fence(backend, epoch, nonce="n"):

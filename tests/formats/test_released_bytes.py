@@ -12,9 +12,9 @@ from pumphouse.changes import Batch
 from pumphouse.coordination.outbox import REPORT
 from pumphouse.formats import JsonCodec, stored
 from pumphouse.functions.calls import Call
-from pumphouse.progress import ORDER, TABLE_STATE
+from pumphouse.progress import COMMAND, TABLE_STATE
 from pumphouse.tables import decode_table
-from pumphouse_workers.dead_letters.store import Letter
+from pumphouse_workers.dead_letters.store import DeadLetter
 from pumphouse_workers.delivery.upstream_offsets import LANES
 from pumphouse_workers.events.event import Event
 from pumphouse_workers.sinks.clickhouse import checkpoint_store, targets
@@ -40,12 +40,12 @@ CODECS = {
     "table": (lambda table: table.encoded, decode_table),
     "batch": (Batch.encode, Batch.decode),
     "table-state": json_codec(TABLE_STATE),
-    "order": json_codec(ORDER),
+    "order": json_codec(COMMAND),
     "schema-change": of_format("schema-change.full.json", stored.SCHEMA_CHANGE),
     "logged-change": of_format("logged-change.full.json", stored.LOGGED_CHANGE),
     "sink-report": json_codec(REPORT),
     "owner-status": of_format("owner-status.full.json", stored.OWNER_STATUS),
-    "dead-letter": (Letter.encode, Letter.decode),
+    "dead-letter": (DeadLetter.encode, DeadLetter.decode),
     "event": (Event.pack, Event.unpack),
     "call": (Call.encode, Call.decode),
     "queue": of_format("queue.full.json", stored.QUEUE),

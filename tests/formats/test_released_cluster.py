@@ -18,7 +18,7 @@ from pumphouse.formats import checkpoint_codec
 from pumphouse.specs import SinkSpec
 from pumphouse_ops.local.servers import Redis
 from pumphouse_ops.operations import records
-from pumphouse_workers.protocols import Ownership
+from pumphouse_workers.protocols import ConnectorContext
 from pumphouse_workers.sinks.postgres.sink import PostgresSink
 from tests.functions.conftest import Bench
 
@@ -59,7 +59,7 @@ def assert_has_the_table_and_the_order(checkpoint):
     state = checkpoint.tables["public.items"]
     assert (state.status, state.copy, state.version) == ("followed", None, 1)
     assert list(state.table.column_types) == ["id", "n", "note"]
-    assert [(each.kind, each.tables) for each in checkpoint.orders] == [
+    assert [(each.kind, each.tables) for each in checkpoint.commands] == [
         ("backfill", ("public.items",))
     ]
 
@@ -92,7 +92,9 @@ def test_its_status_outbox_history_and_dead_letter_open(rig):
 
 def test_each_sinks_checkpoint_opens(rig, streams):
     token = Token(1, 9, "new")
-    ownership = Ownership("shop", PIPELINE_ID, "replica", token, lambda: None, None, None, None)
+    ownership = ConnectorContext(
+        "shop", PIPELINE_ID, "replica", token, lambda: None, None, None, None
+    )
     with closing(PostgresSink(SinkSpec(url=rig.sink.url), rig.sink.url, ownership)) as sink:
         checkpoint = sink.start()
     assert checkpoint.position == BEFORE_THE_INSERT

@@ -16,7 +16,7 @@ from pumphouse.functions.client import Caller
 from pumphouse.specs import PipelineSpec
 from pumphouse_workers.drivers.postgres.connection import connect as connect_to
 from pumphouse_workers.events import event
-from pumphouse_workers.sinks.redis.streams import books_key
+from pumphouse_workers.sinks.redis.streams import checkpoint_key
 from pumphouse_workers.sources.mongodb import tokens
 from pumphouse_workers.sources.mysql.gtids import MariaDbGtids, MySqlGtids
 from pumphouse_workers.sources.postgres.catalog import CatalogReader
@@ -68,7 +68,7 @@ def test_positions_and_clickhouse_versions():
 
 def test_names_and_fingerprints_at_a_sink():
     assert notes_table('public."Größe"') == "pumphouse.copy_e6cd5ac533fe2430120d3dd5"
-    assert books_key("ab12", "stream") == "pumphouse-sink:ab12:stream"
+    assert checkpoint_key("ab12", "stream") == "pumphouse-sink:ab12:stream"
     assert fingerprint(7312, "shop", ["db.example", 5432]) == ("85002553631f6f44",)
 
 

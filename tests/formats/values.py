@@ -14,7 +14,7 @@ from pumphouse.functions.calls import Call, Queue
 from pumphouse.monitoring.status import OwnerStatus
 from pumphouse.progress import (
     Approval,
-    BackfillOrder,
+    BackfillCommand,
     Copy,
     LostCheckpoint,
     Resend,
@@ -32,7 +32,7 @@ from pumphouse.tables import (
     Table,
     UserType,
 )
-from pumphouse_workers.dead_letters.store import Letter
+from pumphouse_workers.dead_letters.store import DeadLetter
 from pumphouse_workers.delivery.upstream_offsets import Lane, Lanes
 from pumphouse_workers.events.event import Event
 from pumphouse_workers.sinks.clickhouse import checkpoint_store, targets
@@ -114,8 +114,8 @@ CATALOG = Catalog(
     sync=4,
     source_digest="0123456789abcdef",
 )
-PLAIN_COPY = Copy(id="c0", cursor="", strays=(), started=False, rows=0)
-COPY = Copy(id="c1", cursor='["m", "7"]', strays=(("s", "1"),), started=True, rows=7)
+PLAIN_COPY = Copy(id="c0", cursor="", keys_to_reread=(), started=False, rows=0)
+COPY = Copy(id="c1", cursor='["m", "7"]', keys_to_reread=(("s", "1"),), started=True, rows=7)
 PLAIN_CHANGE = SchemaChange(
     kind="drop_column",
     table="public.items",
@@ -210,10 +210,10 @@ VALUES = {
         existing_rows="keep",
         incomplete=True,
     ),
-    "order.backfill-plain.json": BackfillOrder(
+    "order.backfill-plain.json": BackfillCommand(
         id="b0", tables=None, reset=False, keys=(), since=""
     ),
-    "order.backfill-full.json": BackfillOrder(
+    "order.backfill-full.json": BackfillCommand(
         id="b1", tables=("public.items",), reset=True, keys=(("1",),), since=LATE
     ),
     "order.approval.json": Approval(id="0a1b2c3d4e5f", by="ada"),
@@ -285,7 +285,7 @@ VALUES = {
         ),
         dead_letters=7,
     ),
-    "dead-letter.plain.json": Letter(
+    "dead-letter.plain.json": DeadLetter(
         id="l0",
         table="public.items",
         op="insert",
@@ -297,7 +297,7 @@ VALUES = {
         superseded=False,
         detail="",
     ),
-    "dead-letter.full.json": Letter(
+    "dead-letter.full.json": DeadLetter(
         id="l1",
         table="public.items",
         op="update",
@@ -475,11 +475,11 @@ VALUES = {
         resume="gtid 0-1-9",
     ),
     "clickhouse-state.plain.json": checkpoint_store.State(
-        tables={}, finished_orders=[], sweeps={}, types={}
+        tables={}, finished_commands=[], sweeps={}, types={}
     ),
     "clickhouse-state.full.json": checkpoint_store.State(
         tables={"table:public.items": "{}"},
-        finished_orders=["order:b1"],
+        finished_commands=["order:b1"],
         sweeps={"public.items": EARLY},
         types={"public.items": {1: "integer", 2: "lost"}},
     ),
@@ -488,7 +488,7 @@ VALUES = {
         pipeline="shop",
         sink="warehouse",
         source="public.items",
-        books="analytics",
+        state_database="analytics",
         era_base=2,
         floor_id="f1",
     ),

@@ -82,11 +82,11 @@ def test_a_value_that_does_not_fit_blocks_until_its_column_is_text(rig, warehous
 
 
 def test_an_older_server_is_never_given_a_date_that_it_would_clamp():
-    twin = twin_of(ValueType("date"), wide_dates=False)
-    assert twin.parse(b"2299-12-31") == 120529
+    clickhouse_type = twin_of(ValueType("date"), wide_dates=False)
+    assert clickhouse_type.parse(b"2299-12-31") == 120529
     for text in (b"1899-12-31", b"2300-01-01", b"2000-01-01 BC", b"20000-01-01"):
         with pytest.raises(ValueError):
-            twin.parse(text)
+            clickhouse_type.parse(text)
 
 
 def test_a_key_that_is_renamed_and_widened_keeps_its_rows(rig, warehouse, start):

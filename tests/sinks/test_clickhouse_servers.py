@@ -7,12 +7,12 @@ import pytest
 
 from pumphouse import Blocked, Transient, positions
 from pumphouse.changes import INSERT
-from pumphouse.progress import BackfillOrder, Bookkeeping
+from pumphouse.progress import BackfillCommand, CheckpointDelta
 from pumphouse_ops.local.clickhouse import ClickHouse
 from pumphouse_workers.sinks.clickhouse import layout
 from pumphouse_workers.sources.read_only import offsets
 from tests.support.samples import ITEMS, at
-from tests.support.table_sinks import connector, ownership, row, transaction
+from tests.support.table_sinks import connector, context, row, transaction
 from tests.support.warehouse import Warehouse
 
 WIDER = replace(ITEMS, columns=(replace(ITEMS.columns[0], type="bigint"), *ITEMS.columns[1:]))
@@ -60,7 +60,7 @@ def strict(strict_server):
 
 
 def started(url, epoch=1):
-    sink = connector(url).open(ownership(epoch))
+    sink = connector(url).open(context(epoch))
     sink.start()
     return closing(sink)
 
@@ -68,7 +68,7 @@ def started(url, epoch=1):
 def insert_one(sink):
     sink.prepare(ITEMS, None)
     sink.write([transaction(1, (INSERT, b"", row(1, "a", "b")))], ())
-    sink.commit(at(1), Bookkeeping())
+    sink.commit(at(1), CheckpointDelta())
 
 
 def test_a_database_of_another_engine_is_refused_by_check_and_by_a_worker(warehouse):
@@ -77,7 +77,7 @@ def test_a_database_of_another_engine_is_refused_by_check_and_by_a_worker(wareho
     (problem,) = connector(warehouse.url).check("shop", "replica", [ITEMS]).problems
     assert problem.code == "database_engine" and "ENGINE = Atomic" in problem.remedy
     with (
-        closing(connector(warehouse.url).open(ownership())) as sink,
+        closing(connector(warehouse.url).open(context())) as sink,
         pytest.raises(Blocked, match="engine Memory"),
     ):
         sink.start()
@@ -107,11 +107,11 @@ def test_a_table_over_the_size_limit_for_a_drop_can_be_rebuilt(strict):
 
 
 def test_a_repeated_write_to_the_books_is_not_taken_for_a_duplicate(strict):
-    order = BackfillOrder()
+    order = BackfillCommand()
     with connector(strict.url).records("0123", "replica") as records:
-        records.place_orders([order])
+        records.store_commands([order])
         records.write({f"order:{order.id}": ""})
-        records.place_orders([order])
+        records.store_commands([order])
         assert list(records.read("order:")) == [f"order:{order.id}"]
 
 

@@ -9,11 +9,11 @@ import pytest
 
 from pumphouse import Token, Transient
 from pumphouse.functions.calls import Call
-from pumphouse.progress import Bookkeeping
+from pumphouse.progress import CheckpointDelta
 from pumphouse.specs import SinkSpec
 from pumphouse_ops.local.proxy import Proxy
 from pumphouse_workers.drivers.postgres.connection import connect, one
-from pumphouse_workers.protocols import Ownership
+from pumphouse_workers.protocols import ConnectorContext
 from pumphouse_workers.sinks.postgres.sink import PostgresSink
 from tests.support.pgbouncer import PgBouncer
 from tests.support.rig import eventually
@@ -55,8 +55,8 @@ def owner(pool):
 
         def owner(epoch, confirm=lambda: None):
             token = Token(1, epoch, "a")
-            ownership = Ownership("shop", "0123", "replica", token, confirm, None, None, None)
-            return stack.enter_context(closing(PostgresSink(SinkSpec(url=pool), pool, ownership)))
+            context = ConnectorContext("shop", "0123", "replica", token, confirm, None, None, None)
+            return stack.enter_context(closing(PostgresSink(SinkSpec(url=pool), pool, context)))
 
         yield owner
 
@@ -118,9 +118,9 @@ def test_a_successor_ends_the_open_transaction_of_a_pooled_owner(rig, owner):
     successor.start()
     successor.prepare(ITEMS, None)
     successor.write([batch(0, 1)], ())
-    successor.commit(at(1), Bookkeeping())
+    successor.commit(at(1), CheckpointDelta())
     with pytest.raises(Transient):
-        stale.commit(at(1), Bookkeeping())
+        stale.commit(at(1), CheckpointDelta())
     assert rig.sink.run("select id from items") == [(1,)]
 
 
@@ -133,7 +133,7 @@ def test_a_successor_spares_a_connection_that_has_passed_to_the_application(pool
 
         def after_the_listing():
             if not clients:
-                stale.commit(at(1), Bookkeeping())
+                stale.commit(at(1), CheckpointDelta())
                 clients.extend(stack.enter_context(application(pool, POOL_SIZE - 1)))
 
         assert owner(2, after_the_listing).start().position == at(1)

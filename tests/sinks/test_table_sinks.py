@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 from pumphouse.changes import DELETE, INSERT, PATCH, UNCHANGED, UPDATE
-from pumphouse.progress import Approval, Bookkeeping
+from pumphouse.progress import Approval, CheckpointDelta
 from pumphouse.schema import AwaitingApproval
 from tests.support.samples import ITEMS, at
-from tests.support.table_sinks import connector, ownership, row, transaction
+from tests.support.table_sinks import connector, context, row, transaction
 
 REQUIRED = replace(
     ITEMS,
@@ -51,7 +51,7 @@ def open_sink(target):
     with ExitStack() as stack:
 
         def open_sink(**options):
-            sink = stack.enter_context(closing(connector(target.url, **options).open(ownership())))
+            sink = stack.enter_context(closing(connector(target.url, **options).open(context())))
             sink.start()
             sink.prepare(ITEMS, None)
             return sink
@@ -61,7 +61,7 @@ def open_sink(target):
 
 def deliver(sink, number, *changes):
     sink.write([transaction(number, *changes)], ())
-    sink.commit(at(number), Bookkeeping())
+    sink.commit(at(number), CheckpointDelta())
 
 
 def test_an_insert_and_its_delete_remove_a_row_that_the_target_already_had(target, open_sink):
@@ -79,13 +79,13 @@ def test_a_dead_letter_outlives_the_refusal_of_the_next_change(target, open_sink
     # The first builds on a dead letter, so it becomes one before any statement has run.
     deliver(sink, 3, (PATCH, b"", row(1, "b", UNCHANGED)), (INSERT, b"", row(2, "bad", "x")))
     with connector(target.url).records("0123", "replica") as records:
-        positions = [letter.position for letter in records.letter_box.letters()]
+        positions = [letter.position for letter in records.dead_letter_store.letters()]
     assert positions == [at(1, 1), at(2, 1), at(2, 2)]
 
 
 def test_check_knows_a_sinks_own_rows_before_their_checkpoint(warehouse):
     clickhouse = connector(warehouse.url)
-    with closing(clickhouse.open(ownership())) as sink:
+    with closing(clickhouse.open(context())) as sink:
         sink.start()
         sink.prepare(ITEMS, None)
         sink.write([transaction(1, (INSERT, b"", row(1, "a", "b")))], ())
@@ -95,11 +95,11 @@ def test_check_knows_a_sinks_own_rows_before_their_checkpoint(warehouse):
 
 def write_null(url, epoch, policy):
     """The log does not say when a column takes NULL only for a while."""
-    with closing(connector(url, schema_changes=policy).open(ownership(epoch))) as sink:
+    with closing(connector(url, schema_changes=policy).open(context(epoch))) as sink:
         sink.start()
         sink.prepare(REQUIRED, None)
         sink.write([transaction(1, (INSERT, b"", row(1, None)), table=REQUIRED)], ())
-        sink.commit(at(1), Bookkeeping())
+        sink.commit(at(1), CheckpointDelta())
 
 
 def history(url):
@@ -119,8 +119,8 @@ def test_a_null_in_a_required_column_waits_for_approval_if_every_change_does(tar
     assert "null" in plan.ddl[0].lower() and history(target.url) == []
 
     with connector(target.url).records("0123", "replica") as records:
-        records.place_orders([Approval(plan.waiting[0], "Dana")])
+        records.store_commands([Approval(plan.waiting[0], "Dana")])
     write_null(target.url, 2, "approve")
     assert history(target.url) == [(str(plan.changes[0]), "Dana")]
-    with closing(connector(target.url).open(ownership(3))) as sink:
-        assert sink.start().orders == []
+    with closing(connector(target.url).open(context(3))) as sink:
+        assert sink.start().commands == []

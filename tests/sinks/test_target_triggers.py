@@ -6,11 +6,11 @@ from contextlib import closing, nullcontext
 import pytest
 
 from pumphouse import PumphouseError
-from pumphouse.progress import Bookkeeping
+from pumphouse.progress import CheckpointDelta
 from pumphouse_workers.sinks.postgres.triggers import statement_to_switch_off
 from tests.support.pgbouncer import PgBouncer
 from tests.support.samples import ITEMS, at
-from tests.support.table_sinks import connector, ownership
+from tests.support.table_sinks import connector, context
 
 TABLES = """
 create table account (id int primary key, balance int);
@@ -117,8 +117,8 @@ def test_clearing_a_column_commits_nothing_that_a_trigger_did(rig, user):
         "create trigger quiet before update on items"
         " for each row execute function suppress_redundant_updates_trigger()"
     )
-    with closing(connector(url_of(rig, user)).open(ownership())) as sink:
+    with closing(connector(url_of(rig, user)).open(context())) as sink:
         sink.start()
         sink.clear_columns(ITEMS, ["secret"])
         with pytest.raises(PumphouseError, match="trigger quiet"):
-            sink.commit(at(1), Bookkeeping())
+            sink.commit(at(1), CheckpointDelta())

@@ -21,12 +21,12 @@ import psutil
 import pytest
 
 from pumphouse import PumphouseError, positions
-from pumphouse.positions import Mark
+from pumphouse.positions import ResumePoint
 from pumphouse_ops.local.servers import Redis
 from pumphouse_workers import connectors
 from pumphouse_workers.events.event import of_changes
-from pumphouse_workers.protocols import Whence
-from pumphouse_workers.runtime.connector_context import ownership_of
+from pumphouse_workers.protocols import StartPoints
+from pumphouse_workers.runtime.connector_context import connector_context
 from pumphouse_workers.runtime.runner_control import RunnerControl
 from tests.support.rig import eventually
 
@@ -157,9 +157,9 @@ class SourceConformance:
         def read(mark, count):
             events, ends = [], []
             with closing(
-                connector.open(ownership_of(session, RunnerControl(), rig.cluster.queues))
+                connector.open(connector_context(session, RunnerControl(), rig.cluster.queues))
             ) as source:
-                at = source.start(Whence(mark, mark.position))
+                at = source.start(StartPoints(mark, mark.position))
                 assert at <= mark.position
                 while len(events) < count or not positions.is_boundary(at):
                     for batch in source.read(0.1):
@@ -172,11 +172,11 @@ class SourceConformance:
                             else ()
                         )
                         events += [(each.position, each.op, each.new) for each in news]
-                        ends.append(Mark(at, batch.resume))
+                        ends.append(ResumePoint(at, batch.resume))
             return events, ends[-1]
 
-        first, end = read(Mark(position, resume), 5)
-        assert first == sorted(first) == read(Mark(position, resume), 5)[0]
+        first, end = read(ResumePoint(position, resume), 5)
+        assert first == sorted(first) == read(ResumePoint(position, resume), 5)[0]
         assert sorted(op for _, op, _ in first) == [
             "delete",
             "insert",

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pumphouse import positions
 from pumphouse.changes import INSERT
 from pumphouse_workers.events.event import of_changes
-from pumphouse_workers.protocols import Whence
+from pumphouse_workers.protocols import StartPoints
 from pumphouse_workers.sources.mysql import statements
 from pumphouse_workers.sources.mysql.gtids import MySqlGtids
 from pumphouse_workers.sources.read_only import offsets, texts
@@ -32,22 +32,22 @@ from tests.support.samples import ITEMS
 def test_batches_chain_and_each_has_the_token_of_its_last_boundary(script):
     start = Point(0, "0").mark(1)
     out, batches, expected = Assembler(start), [], []
-    for place, (sizes, omits, ticks) in enumerate(script, 1):
-        out.begin(place, place, 0, 0)
-        out.omits([str(place)] * omits)
+    for offset, (sizes, omits, ticks) in enumerate(script, 1):
+        out.begin(offset, offset, 0, 0)
+        out.omits([str(offset)] * omits)
         for ordinal, size in enumerate(sizes, 1):
-            expected.append(b"%d %d" % (place, ordinal))
+            expected.append(b"%d %d" % (offset, ordinal))
             out.add([(INSERT, out.number_of(ITEMS), ordinal, b"", expected[-1])], size)
             batches += out.take(ticks)
             batches += [out.tick()] if ticks and not out.is_split else []
-        out.commit(str(place))
+        out.commit(str(offset))
     batches += out.take(True)
     assert all(one.through == other.after for one, other in pairwise(batches))
     events = [(batch, each) for batch in batches for each in of_changes("", batch)]
     assert [each.new for _, each in events] == expected
     assert all(batch.after < each.position <= batch.through for batch, each in events)
     for batch in batches:
-        assert int(batch.resume) == offsets.place_of(batch.through) - (
+        assert int(batch.resume) == offsets.offset_of(batch.through) - (
             not positions.is_boundary(batch.through)
         )
         assert batch.unlogged in ((), (batch.resume,))
@@ -63,11 +63,11 @@ def test_a_log_that_passes_by_a_sinks_place_is_another_history():
 
 def test_it_starts_at_the_oldest_sink_of_the_newest_era():
     old, early, late, origin = (
-        Point(place, "r").mark(era) for era, place in ((1, 9), (2, 3), (2, 4), (2, 1))
+        Point(offset, "r").mark(era) for era, offset in ((1, 9), (2, 3), (2, 4), (2, 1))
     )
-    assert starting_mark(Whence(None, "", [old, late, early], origin)) == early
-    assert starting_mark(Whence(old, "", [old], origin)) == origin
-    assert starting_mark(Whence(late, "", [early], origin)) == late
+    assert starting_mark(StartPoints(None, "", [old, late, early], origin)) == early
+    assert starting_mark(StartPoints(old, "", [old], origin)) == origin
+    assert starting_mark(StartPoints(late, "", [early], origin)) == late
 
 
 @given(st.lists(st.tuples(st.integers(1, 2), st.integers(1, 9)), unique=True), st.randoms())
@@ -77,7 +77,7 @@ def test_a_set_of_gtids_has_one_place_however_it_came_about(gtids, random):
         for server, number in order:
             before = each.point()
             each.add(str(UUID(int=server)), number)
-            assert before.place < each.point().place and MySqlGtids(before.resume).within(each)
+            assert before.offset < each.point().offset and MySqlGtids(before.resume).within(each)
     assert one.point() == other.point() == MySqlGtids(one.point().resume).point()
 
 

@@ -7,11 +7,11 @@ import pytest
 from pymongo.errors import OperationFailure
 
 from pumphouse import PumphouseError
-from pumphouse.positions import Mark
+from pumphouse.positions import ResumePoint
 from pumphouse.specs import SourceSpec
 from pumphouse_ops.local.servers import Redis, Server
 from pumphouse_workers import connectors
-from pumphouse_workers.protocols import Whence
+from pumphouse_workers.protocols import StartPoints
 from pumphouse_workers.sources.read_only.source import ReadOnlySource
 from tests.sources.conformance import CAPTURE, apply, start
 from tests.sources.mysql_origin import Origin
@@ -247,7 +247,7 @@ def test_a_restore_is_noticed_in_the_first_transaction_of_another_domain(rig, or
 @pytest.mark.parametrize("origin", ["mariadb"], indirect=True)
 def test_a_sink_that_reports_after_capture_has_started_is_checked_too(rig, origin):
     def checkpoint():
-        return Mark(*rig.sink.run("select position, resume from pumphouse.checkpoints")[0])
+        return ResumePoint(*rig.sink.run("select position, resume from pumphouse.checkpoints")[0])
 
     start(rig, origin)
     origin.back_up()
@@ -259,7 +259,7 @@ def test_a_sink_that_reports_after_capture_has_started_is_checked_too(rig, origi
     spec = SourceSpec(url=origin.url, tables=["items"])
     database = connectors.for_source(spec, rig.cluster.secrets).connect()
     with closing(ReadOnlySource("shop", database)) as source:
-        source.start(Whence(early, early.position, [early]))
+        source.start(StartPoints(early, early.position, [early]))
         eventually(lambda: source.read(0.1))
         with pytest.raises(PumphouseError, match="was restored"):
-            source.check_history(Whence(early, None, [checkpoint()]))
+            source.check_history(StartPoints(early, None, [checkpoint()]))

@@ -7,7 +7,7 @@ from pumphouse.changes import NULL, Batch, row_of
 from pumphouse.secrets import Secrets
 from pumphouse.specs import SinkSpec
 from pumphouse_workers import connectors
-from pumphouse_workers.protocols import Ownership
+from pumphouse_workers.protocols import ConnectorContext
 from tests.support.samples import ITEMS, at
 
 
@@ -15,11 +15,11 @@ def connector(url, **options):
     return connectors.for_sink(SinkSpec(url=url, **options), Secrets())
 
 
-def ownership(epoch=1):
+def context(epoch=1):
     """Of sink replica of pipeline shop, with a lease that never ends."""
-    pace = SimpleNamespace(beat=lambda: None)
-    return Ownership(
-        "shop", "0123", "replica", Token(1, epoch, "a"), lambda: None, pace, None, None
+    heartbeat = SimpleNamespace(beat=lambda: None)
+    return ConnectorContext(
+        "shop", "0123", "replica", Token(1, epoch, "a"), lambda: None, heartbeat, None, None
     )
 
 

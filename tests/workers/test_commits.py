@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pumphouse.positions import Mark, boundary
+from pumphouse.positions import ResumePoint, boundary
 from pumphouse_workers.sources.postgres.commits import Commits, OtherHistory, first_lsn_needed
 
 END = 40
@@ -23,7 +23,7 @@ def streamed(log, start, end):
 
 
 def mark_in(log, lsn):
-    return Mark(boundary(1, lsn), streamed(log, 0, lsn).token(boundary(1, lsn)))
+    return ResumePoint(boundary(1, lsn), streamed(log, 0, lsn).token(boundary(1, lsn)))
 
 
 def differs(log, mark, confirmed, reported_at):
@@ -85,7 +85,7 @@ def test_a_transaction_that_one_stream_omitted_is_a_restore_only_after_a_restart
     first = Commits(boundary(1, 0), "run 1")
     first.add(10, 1000)
     first.advance(30)
-    mark = Mark(boundary(1, 30), first.token(boundary(1, 30)))
+    mark = ResumePoint(boundary(1, 30), first.token(boundary(1, 30)))
     second = Commits(boundary(1, 10), "run 2" if restarted else "run 1")
     second.add(10, 1000)
     second.add(20, 2000)

@@ -8,7 +8,7 @@ from pumphouse.coordination.outbox import Entry, OutboxState
 from pumphouse.progress import Checkpoint, Copy, SinkReport
 from pumphouse_workers.capture.copy_plan import CopyPlan
 from pumphouse_workers.delivery.continuity import Verdict, judge
-from pumphouse_workers.delivery.table_tracker import Ledger
+from pumphouse_workers.delivery.table_tracker import TableTracker
 from tests.support.samples import ITEMS, at, batch, catalog
 
 CATALOG = catalog("file", "columns")
@@ -31,8 +31,8 @@ def test_a_batch_is_judged_by_where_it_starts_and_ends(applied, first, verdict):
     assert judge(Entry(1, first, batch(5, 8)), applied, can_miss_changes=True) is verdict
 
 
-def take(ledger, announced, offset):
-    ledger.take_catalog(announced, announced.entries, at(offset))
+def take(tracker, announced, offset):
+    tracker.take_catalog(announced, announced.entries, at(offset))
 
 
 def outbox(**cursors):
@@ -71,21 +71,21 @@ def test_each_sink_is_served_from_its_own_cursor():
 
 
 def test_a_sink_takes_only_the_chunk_at_its_cursor():
-    ledger = Ledger(Checkpoint())
-    take(ledger, CATALOG, 1)
-    assert not ledger.wants(Chunk(ITEMS, at(1), "a", "b", []))
-    assert not ledger.wants(Chunk(ITEMS, "another copy", "", "a", []))
-    assert ledger.wants(Chunk(ITEMS, at(1), "", "a", []))
+    tracker = TableTracker(Checkpoint())
+    take(tracker, CATALOG, 1)
+    assert not tracker.wants(Chunk(ITEMS, at(1), "a", "b", []))
+    assert not tracker.wants(Chunk(ITEMS, "another copy", "", "a", []))
+    assert tracker.wants(Chunk(ITEMS, at(1), "", "a", []))
 
 
 def test_a_table_is_copied_again_only_when_all_its_marks_change():
-    ledger = Ledger(Checkpoint())
-    take(ledger, CATALOG, 1)
-    assert ledger.take_chunk(Chunk(ITEMS, at(1), "", None, []))
-    take(ledger, catalog("new file", "columns"), 2)
-    assert not ledger.copying
-    take(ledger, catalog("newer file", "new columns"), 3)
-    assert ledger.copying == {NAME: Copy(at(3))}
+    tracker = TableTracker(Checkpoint())
+    take(tracker, CATALOG, 1)
+    assert tracker.take_chunk(Chunk(ITEMS, at(1), "", None, []))
+    take(tracker, catalog("new file", "columns"), 2)
+    assert not tracker.copying
+    take(tracker, catalog("newer file", "new columns"), 3)
+    assert tracker.copying == {NAME: Copy(at(3))}
 
 
 @pytest.mark.parametrize(

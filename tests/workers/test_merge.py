@@ -20,7 +20,7 @@ from pumphouse.changes import (
     row_of,
 )
 from pumphouse.progress import Checkpoint
-from pumphouse_workers.delivery.table_tracker import Ledger
+from pumphouse_workers.delivery.table_tracker import TableTracker
 from pumphouse_workers.sources.chunk_merge import absorb
 from pumphouse_workers.tables.compaction import NetEffect, NetRows
 from tests.support.samples import ITEMS, at, catalog
@@ -82,24 +82,24 @@ def test_the_net_effect_equals_the_changes(random):
 @settings(max_examples=1000)
 @given(st.randoms(use_true_random=True))
 def test_a_copy_in_chunks_ends_equal_whatever_races_it(random):
-    source, sink, ledger = {}, {}, Ledger(Checkpoint())
+    source, sink, tracker = {}, {}, TableTracker(Checkpoint())
     play(random, source, 12, truncating=False)
-    ledger.take_catalog(catalog(), catalog().entries, at(1))
+    tracker.take_catalog(catalog(), catalog().entries, at(1))
     name = ITEMS.qualified
 
     def stream(truncating):
         changes = play(random, source, random.randrange(4), truncating)
-        ledger.follow_strays(Batch(at(1), at(2), {0: ITEMS}, [(at(1), 0, 0, changes)]))
+        tracker.track_keys_to_reread(Batch(at(1), at(2), {0: ITEMS}, [(at(1), 0, 0, changes)]))
         apply(sink, changes, strict=False)
         return changes
 
-    while name in ledger.copying and not ledger.finish_copy(name):
-        copy = ledger.copying[name]
+    while name in tracker.copying and not tracker.finish_copy(name):
+        copy = tracker.copying[name]
         if copy.cursor is None:
-            keys, end = [key for key in source if (key.decode(),) in copy.strays], None
+            keys, end = [key for key in source if (key.decode(),) in copy.keys_to_reread], None
             gone = [
                 row_of([key.encode(), NULL, NULL])
-                for (key,) in copy.strays
+                for (key,) in copy.keys_to_reread
                 if key.encode() not in source
             ]
         else:
@@ -107,11 +107,11 @@ def test_a_copy_in_chunks_ends_equal_whatever_races_it(random):
             end, gone = keys[-1].decode() if len(keys) == 2 else None, []
         chunk = Chunk(ITEMS, copy.id, copy.cursor, end, [source[key] for key in keys], removed=gone)
         chunk = absorb(chunk, stream(truncating=False))
-        assert ledger.wants(chunk)
+        assert tracker.wants(chunk)
         assert all(source[key_of(row)] == row for row in chunk.rows)
         assert not any(key_of(row) in source for row in chunk.removed)
         sink.update({key_of(row): row for row in chunk.rows})
-        ledger.take_chunk(chunk)
+        tracker.take_chunk(chunk)
         stream(truncating=True)
     assert sink == source
 

@@ -5,10 +5,10 @@ from contextlib import ExitStack, closing
 import pytest
 
 from pumphouse import Blocked, Moved, Token, Transient
-from pumphouse.fencing import Outbid
-from pumphouse.progress import Bookkeeping
+from pumphouse.fencing import FencedOut
+from pumphouse.progress import CheckpointDelta
 from pumphouse.specs import SinkSpec
-from pumphouse_workers.protocols import Ownership
+from pumphouse_workers.protocols import ConnectorContext
 from pumphouse_workers.sinks.postgres.sink import PostgresSink
 from tests.support.samples import ITEMS, at, batch
 
@@ -18,9 +18,9 @@ def owner(rig):
     with ExitStack() as stack:
 
         def owner(token, confirm=lambda: None):
-            ownership = Ownership("shop", "0123", "replica", token, confirm, None, None, None)
+            context = ConnectorContext("shop", "0123", "replica", token, confirm, None, None, None)
             return stack.enter_context(
-                closing(PostgresSink(SinkSpec(url=rig.sink.url), rig.sink.url, ownership))
+                closing(PostgresSink(SinkSpec(url=rig.sink.url), rig.sink.url, context))
             )
 
         yield owner
@@ -29,7 +29,7 @@ def owner(rig):
 def deliver(sink, number):
     sink.prepare(ITEMS, None)
     sink.write([batch(number - 1, number)], ())
-    sink.commit(at(number), Bookkeeping())
+    sink.commit(at(number), CheckpointDelta())
 
 
 def ids(rig):
@@ -72,7 +72,7 @@ def test_a_successor_evicts_the_open_transaction_of_a_session_that_has_ended(rig
     assert checkpoint.position == at(1)
 
     with pytest.raises(Transient):
-        stale.commit(at(2), Bookkeeping())
+        stale.commit(at(2), CheckpointDelta())
     # It cannot get back in, nor evict its successor by trying.
     with pytest.raises(Moved):
         owner(stale_session.token, stale_session.renew).start()
@@ -83,7 +83,7 @@ def test_a_successor_evicts_the_open_transaction_of_a_session_that_has_ended(rig
 @pytest.mark.parametrize("token", [Token(2, 4, "a"), Token(2, 5, "other"), Token(1, 99, "a")])
 def test_an_older_or_reissued_token_is_outbid(owner, token):
     owner(Token(2, 5, "a")).start()
-    with pytest.raises(Outbid) as outbid:
+    with pytest.raises(FencedOut) as outbid:
         owner(token).start()
     assert outbid.value.stored == Token(2, 5, "a")
 

@@ -14,25 +14,25 @@ from pumphouse.decisions import Decisions
 from pumphouse.errors import Blocked, PumphouseError, Transient
 from pumphouse.fencing import Token
 from pumphouse.functions.queues import Queues
-from pumphouse.positions import Mark, Position
-from pumphouse.progress import Bookkeeping, Checkpoint, Copy, ExistingRows, Order
+from pumphouse.positions import Position, ResumePoint
+from pumphouse.progress import Checkpoint, CheckpointDelta, Copy, ExistingRows, SinkCommand
 from pumphouse.schema import LoggedChange
 from pumphouse.tables import Catalog, Table
-from pumphouse_workers.dead_letters.store import LetterBox
+from pumphouse_workers.dead_letters.store import DeadLetterStore
 from pumphouse_workers.transforms.column_rules import Bindings
 from pumphouse_workers.verify.protocols import RowReader
 
 
-class Books(Protocol):
+class CheckpointStore(Protocol):
     """Where a checkpoint is kept."""
 
     def fence(self) -> Checkpoint:
-        """Shuts earlier owners out and reads the checkpoint, or raises `Outbid`."""
+        """Shuts earlier owners out and reads the checkpoint, or raises `FencedOut`."""
 
-    def advance(self, position: Position, bookkeeping: Bookkeeping) -> None: ...
+    def advance(self, position: Position, delta: CheckpointDelta) -> None: ...
 
 
-class Pace(Protocol):
+class Heartbeat(Protocol):
     """For a call that takes long. Each method raises once the claim is over."""
 
     def beat(self) -> None:
@@ -46,7 +46,7 @@ class Pace(Protocol):
 
 
 @dataclass(frozen=True)
-class Ownership:
+class ConnectorContext:
     """On whose behalf a source or sink is opened."""
 
     pipeline: str
@@ -56,9 +56,9 @@ class Ownership:
     #: Raises unless the claim still holds. To evict a former owner, list its connections,
     #: then confirm, then end exactly those: a successor's cannot be among them.
     confirm: Callable[[], None]
-    pace: Pace
+    heartbeat: Heartbeat
     #: In Redis, for a sink that has nowhere else.
-    books: Books
+    checkpoint_store: CheckpointStore
     queues: Queues
     #: For a source: every pattern that excludes or masks a column.
     column_rules: Sequence[str] = ()
@@ -80,19 +80,19 @@ class Retention:
 
 
 @dataclass(frozen=True)
-class Whence:
+class StartPoints:
     """What a source has to go by when it starts."""
 
     #: The outbox's last boundary. None after a reset.
-    boundary: Mark | None
+    boundary: ResumePoint | None
     #: No sink is beyond it. None until every sink has reported.
     furthest: Position | None
     #: Of the sinks that have one.
-    checkpoints: Sequence[Mark] = ()
+    checkpoints: Sequence[ResumePoint] = ()
     #: What `Installer.install` or `renew` last gave, if Redis still has it.
-    origin: Mark | None = None
+    origin: ResumePoint | None = None
     #: The checkpoint that each delivery started from. It may have moved on before capture saw it.
-    started_from: Sequence[Mark] = ()
+    started_from: Sequence[ResumePoint] = ()
 
 
 class Source(Protocol):
@@ -110,7 +110,7 @@ class Source(Protocol):
     def silent_seconds(self) -> float:
         """How long `read` has heard nothing, while a healthy source would have said something."""
 
-    def start(self, whence: Whence) -> Position | None:
+    def start(self, start_points: StartPoints) -> Position | None:
         """Starts at or before the boundary, or else as early as any sink needs, and returns where.
 
         None means: ask again, once every sink has reported.
@@ -157,7 +157,7 @@ class Source(Protocol):
         """Reads the chunk at the copy's cursor, for `read` to deliver, or says what it awaits."""
 
     @property
-    def placing(self) -> bool:
+    def is_injecting(self) -> bool:
         """True while a catalog or a chunk is on its way through the log."""
 
     def close(self) -> None: ...
@@ -172,12 +172,12 @@ LAST_COMMIT = "last-commit:"
 class ChecksHistory(Protocol):
     """A `Source` that compares the sinks' resume tokens with its log."""
 
-    def check_history(self, whence: Whence) -> None:
+    def check_history(self, start_points: StartPoints) -> None:
         """Raises `Blocked` if a token is of another history. Called before each `acknowledge`."""
 
 
 @dataclass(frozen=True)
-class Traits:
+class SinkCapabilities:
     """How a sink wants to be fed."""
 
     #: It gets every change, whatever the state of the table's copy, and a commit after each chunk.
@@ -193,7 +193,7 @@ class Sink(Protocol):
     """Writes to one target for one claim. All since the last `commit` may be given to it again."""
 
     @property
-    def traits(self) -> Traits: ...
+    def capabilities(self) -> SinkCapabilities: ...
 
     @property
     def dead_letters(self) -> int: ...
@@ -201,7 +201,7 @@ class Sink(Protocol):
     def target_of(self, table: Table) -> str: ...
 
     def start(self) -> Checkpoint:
-        """Shuts earlier owners out and reads the checkpoint, or raises `Outbid`."""
+        """Shuts earlier owners out and reads the checkpoint, or raises `FencedOut`."""
 
     def missing(self, tables: Collection[Table]) -> list[Table]:
         """Those whose targets do not exist."""
@@ -232,7 +232,7 @@ class Sink(Protocol):
     def end_copy(self, table: Table) -> None:
         """Removes the rows that neither a chunk nor a change has touched since `begin_copy`."""
 
-    def commit(self, position: Position, bookkeeping: Bookkeeping) -> None:
+    def commit(self, position: Position, delta: CheckpointDelta) -> None:
         """Durably stores all that was written, the position and the bookkeeping.
 
         Stores nothing if the token or the position in the sink is not the one it last saw.
@@ -254,7 +254,7 @@ class SourceCheck:
     problems: list[Blocked]
     tables: list[Table] = field(default_factory=list)
     #: Equal to a sink's only if the two are the same database.
-    place: str = ""
+    database_id: str = ""
     #: Pipelines of this name that it remembers.
     installed: list["Installation"] = field(default_factory=list)
     offers: list[Offer] = field(default_factory=list)
@@ -265,7 +265,7 @@ class SourceCheck:
 @dataclass(frozen=True)
 class SinkCheck:
     problems: list[Blocked]
-    place: str = ""
+    database_id: str = ""
     #: Any one of them recognises the sink after a loss of Redis, and a clone has none of them.
     fingerprints: tuple[str, ...] = ()
     #: From the checkpoint that it holds under this pipeline's and sink's names, if any.
@@ -274,7 +274,7 @@ class SinkCheck:
     position: Position | None = None
     #: Tables whose targets have rows that this pipeline did not put there.
     occupied: list[str] = field(default_factory=list)
-    #: Each table's target, if no two tables at one `place` may have the same.
+    #: Each table's target, if no two tables at one `database_id` may have the same.
     targets: dict[str, str] = field(default_factory=dict)
     #: The resume token that goes with `position`.
     resume: str = ""
@@ -299,7 +299,7 @@ class Installer(Protocol):
 
     def find(self, pipeline: str) -> list[Installation]: ...
 
-    def install(self, pipeline: str, installation: Installation) -> Mark | None:
+    def install(self, pipeline: str, installation: Installation) -> ResumePoint | None:
         """Safe to repeat. If a first installation fails, it leaves nothing behind.
 
         A source that remembers nothing returns where a new pipeline would start.
@@ -307,7 +307,7 @@ class Installer(Protocol):
 
     def renew(
         self, pipeline: str, installation: Installation, held: Sequence[Position], force: bool
-    ) -> Mark | None:
+    ) -> ResumePoint | None:
         """Starts a new era if the source cannot go on from the sinks' positions, and says where."""
 
     def uninstall(self, pipeline_id: str) -> None: ...
@@ -334,24 +334,24 @@ class SourceConnector(Protocol):
 
     def reader(self, table: Table) -> AbstractContextManager[RowReader]: ...
 
-    def open(self, ownership: Ownership) -> Source: ...
+    def open(self, context: ConnectorContext) -> Source: ...
 
 
 @runtime_checkable
 class FindsGaps(Protocol):
     """A `SourceConnector` that can tell from resume tokens alone that a source was restored."""
 
-    def has_gap(self, pipeline_id: str, checkpoints: Sequence[Mark]) -> bool:
+    def has_gap(self, pipeline_id: str, checkpoints: Sequence[ResumePoint]) -> bool:
         """Whether the source's log is of another history than these. Changes nothing."""
 
 
-class Records(Protocol):
+class SinkRecords(Protocol):
     """An operator's way to what a sink keeps for one delivery."""
 
     @property
-    def letter_box(self) -> LetterBox | None: ...
+    def dead_letter_store(self) -> DeadLetterStore | None: ...
 
-    def place_orders(self, orders: Sequence[Order]) -> None:
+    def store_commands(self, commands: Sequence[SinkCommand]) -> None:
         """Stores them durably, for the next `Sink.start` to return."""
 
     def schema_log(self) -> list[LoggedChange]: ...
@@ -374,10 +374,10 @@ class SinkConnector(Protocol):
     def probe(self) -> None:
         """Raises unless a new connection works."""
 
-    def records(self, pipeline_id: str, sink: str) -> AbstractContextManager[Records | None]:
-        """None if the sink uses `Ownership.books`."""
+    def records(self, pipeline_id: str, sink: str) -> AbstractContextManager[SinkRecords | None]:
+        """None if the sink uses `ConnectorContext.checkpoint_store`."""
 
-    def open(self, ownership: Ownership) -> Sink: ...
+    def open(self, context: ConnectorContext) -> Sink: ...
 
 
 @runtime_checkable

@@ -10,7 +10,7 @@ from pumphouse.changes import Batch
 from pumphouse.coordination import connection
 from pumphouse.coordination.scripts import Reply, Scripts
 from pumphouse.formats import JsonCodec, stored
-from pumphouse.positions import Mark, Position
+from pumphouse.positions import Position, ResumePoint
 from pumphouse.progress import SinkReport
 
 REPORT = JsonCodec[SinkReport](SinkReport, stored.SINK_REPORT)
@@ -136,7 +136,7 @@ class OutboxState:
     #: The resume tokens of `boundary`, and of the checkpoints by sink.
     resume: str = ""
     resumes: dict[str, str] = field(default_factory=dict)
-    origin: Mark | None = None
+    origin: ResumePoint | None = None
     #: As in `Claim`.
     unchecked_run: str = ""
 
@@ -160,7 +160,7 @@ class OutboxState:
             resume=reply.get("resume", ""),
             resumes=reply["resumes"],
             unchecked_run=reply["unchecked_run"],
-            origin=Mark(*json.loads(reply["origin"])) if "origin" in reply else None,
+            origin=ResumePoint(*json.loads(reply["origin"])) if "origin" in reply else None,
         )
 
     def has_room(self, batch: StagedBatch) -> bool:

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from pumphouse.formats import JsonCodec, stored
 from pumphouse.positions import Position
-from pumphouse.progress import ORDER, TABLE_STATE, Bookkeeping, Checkpoint, Order
+from pumphouse.progress import COMMAND, TABLE_STATE, Checkpoint, CheckpointDelta, SinkCommand
 from pumphouse.schema import LoggedChange
 
 Fields: TypeAlias = Mapping[str, str]
@@ -24,7 +24,7 @@ def checkpoint(fields: Fields) -> Checkpoint:
     return Checkpoint(
         fields.get("position"),
         {state.table.qualified: state for state in states},
-        list(map(ORDER.validate_json, _values(fields, "order:"))),
+        list(map(COMMAND.validate_json, _values(fields, "order:"))),
         fields.get("resume", ""),
     )
 
@@ -33,22 +33,20 @@ def schema_log(fields: Fields) -> list[LoggedChange]:
     return list(map(_LOGGED.validate_json, _values(_upgraded(fields), "change:")))
 
 
-def order_fields(orders: Sequence[Order]) -> dict[str, str]:
-    return {f"order:{order.id}": ORDER.dump_text(order) for order in orders}
+def command_fields(commands: Sequence[SinkCommand]) -> dict[str, str]:
+    return {f"order:{command.id}": COMMAND.dump_text(command) for command in commands}
 
 
-def changed_fields(
-    position: Position, bookkeeping: Bookkeeping
-) -> tuple[dict[str, str], list[str]]:
+def changed_fields(position: Position, delta: CheckpointDelta) -> tuple[dict[str, str], list[str]]:
     """What one commit sets, and what it deletes."""
     version = str(stored.FLAT_CHECKPOINT.version)
-    fields = {"format": version, "position": position, "resume": bookkeeping.resume}
-    for name, state in bookkeeping.tables.items():
+    fields = {"format": version, "position": position, "resume": delta.resume}
+    for name, state in delta.tables.items():
         fields[f"table:{name}"] = TABLE_STATE.dump_text(state)
-    for number, applied in enumerate(bookkeeping.schema_changes):
+    for number, applied in enumerate(delta.schema_changes):
         logged = LoggedChange(datetime.now(UTC), applied.approved_by, applied.change)
         fields[f"change:{position}:{number:06}"] = _LOGGED.dump_text(logged)
-    return fields, [f"order:{order_id}" for order_id in bookkeeping.finished_orders]
+    return fields, [f"order:{command_id}" for command_id in delta.finished_commands]
 
 
 def _upgraded(fields: Fields) -> Fields:

@@ -163,10 +163,10 @@ TABLE_STATE = Format(
     omits_defaults=True,
 )
 
-ORDER = Format(
+COMMAND = Format(
     "An order in the sink's checkpoint",
     {
-        "BackfillOrder": ("id", "tables", "reset", "keys", "since", "kind"),
+        "BackfillCommand": ("id", "tables", "reset", "keys", "since", "kind"),
         "Approval": ("id", "by", "kind"),
         "Resend": ("letters", "id", "kind"),
         "LostCheckpoint": ("id", "kind"),
@@ -185,7 +185,7 @@ LOGGED_CHANGE = Format(
 DEAD_LETTER = Format(
     "A dead letter",
     {
-        "Letter": (
+        "DeadLetter": (
             "id",
             "table",
             "op",

@@ -108,7 +108,7 @@ class CallStore(Protocol):
     def counts(self) -> Counts: ...
 
     def fence(self, shard: int, token: Token) -> None:
-        """Shuts the shard's earlier owners out, or raises `Outbid`."""
+        """Shuts the shard's earlier owners out, or raises `FencedOut`."""
 
     def record(self, shard: int, token: Token, calls: Sequence[Call]) -> None:
         """Replaces calls that are queued. Raises `Refused` unless the token is the shard's."""

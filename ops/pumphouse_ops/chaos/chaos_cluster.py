@@ -42,14 +42,14 @@ TAKEOVER_SECONDS = 20
 RECOVERY_SECONDS = 45
 
 
-class Arena:
+class ChaosCluster:
     """Starts the servers. The pipeline is applied by the first worker."""
 
     def __init__(
         self,
         stack: ExitStack,
         source_kind: str,
-        outlet_kinds: Sequence[str],
+        sink_kinds: Sequence[str],
         workload: type[Transfers],
         seed: int,
     ) -> None:
@@ -64,19 +64,19 @@ class Arena:
         self._ended: set[str] = set()
         self._proxies = stack.enter_context(ExitStack())
         self.source = sources.KINDS[source_kind](stack)
-        self.stand = LocalCluster(stack)
-        self.admin = self.stand.admin
+        self.local = LocalCluster(stack)
+        self.admin = self.local.admin
         self.workload = workload(self.source, seed, lambda table: self.expect_copy([table]))
-        with psycopg.connect(self.stand.sink.url(), autocommit=True) as connection:
+        with psycopg.connect(self.local.sink.url(), autocommit=True) as connection:
             for sink in SINKS:
                 connection.execute(f"create database {sink}")
-        self.observers = {sink: Observer(self.stand.sink.url(sink)) for sink in SINKS}
-        self.outlets = {name: start(stack, name, "${file:store}") for name in outlet_kinds}
-        self.sinks = [*SINKS, *self.outlets]
+        self.observers = {sink: Observer(self.local.sink.url(sink)) for sink in SINKS}
+        self.chaos_sinks = {name: start(stack, name, "${file:store}") for name in sink_kinds}
+        self.sinks = [*SINKS, *self.chaos_sinks]
         # They must be gone before those servers are.
-        stack.callback(self.stand.stop_workers)
+        stack.callback(self.local.stop_workers)
         self._secrets = self._write_secrets({})
-        cluster = Cluster(self.stand.redis.url, secrets=Secrets(self._secrets))
+        cluster = Cluster(self.local.redis.url, secrets=Secrets(self._secrets))
         self.operator = Operator(stack.enter_context(cluster), "chaos")
         self.status = stack.enter_context(StatusWatcher(self.admin))
         self._config = self._write_file("workers.toml", self.spec())
@@ -85,7 +85,7 @@ class Arena:
     def far(self) -> SentinelGroup:
         """The second group. It starts when a fault first needs it."""
         group = SentinelGroup(self._stack)
-        self.stand.cluster.topology.add_group(FAR, group.url)
+        self.local.cluster.topology.add_group(FAR, group.url)
         return group
 
     @property
@@ -95,12 +95,12 @@ class Arena:
     @property
     def redis(self) -> Redis:
         """The primary of the group that the pipeline is on."""
-        return self.stand.redis if self.group == HOME else self.far.primary
+        return self.local.redis if self.group == HOME else self.far.primary
 
     def move_to(self, group: str) -> None:
         if group == FAR:
             _ = self.far
-        ownership.move(self.stand.cluster, PIPELINE, group)
+        ownership.move(self.local.cluster, PIPELINE, group)
 
     def partitions(self) -> list[PartitionStatus]:
         def look() -> list[PartitionStatus] | None:
@@ -123,7 +123,7 @@ class Arena:
 
     def end_worker(self, name: str, gently: bool = False) -> None:
         self._ended.add(name)
-        process = self.stand.workers[name]
+        process = self.local.workers[name]
         process.send_signal(signal.SIGTERM if gently else signal.SIGKILL)
         with suppress(subprocess.TimeoutExpired):
             process.wait(TAKEOVER_SECONDS)
@@ -131,7 +131,7 @@ class Arena:
             raise PumphouseError("bad_exit", f"{name} did not exit with status 0 on SIGTERM.")
 
     def replace_dead_workers(self) -> None:
-        for name in [name for name in self.links if self.stand.workers[name].poll() is not None]:
+        for name in [name for name in self.links if self.local.workers[name].poll() is not None]:
             if name not in self._ended:
                 raise PumphouseError("worker_died", f"{name} died, and no fault had killed it.")
             self._close_links(name)
@@ -141,7 +141,7 @@ class Arena:
     def wait(self, seconds: float = RECOVERY_SECONDS) -> None:
         """Does what `pumphouse wait` does, while rows go on changing."""
         with self.workload.easing():
-            self.stand.wait(PIPELINE, seconds)
+            self.local.wait(PIPELINE, seconds)
 
     def recover(self) -> None:
         """Raises unless the pipeline catches up, and every worker is back, without help."""
@@ -155,7 +155,7 @@ class Arena:
         """So that a fault finds changes that are staged and not yet committed."""
         with ExitStack() as stack:
             for sink in SINKS:
-                connection = stack.enter_context(psycopg.connect(self.stand.sink.url(sink)))
+                connection = stack.enter_context(psycopg.connect(self.local.sink.url(sink)))
                 connection.execute("lock table pumphouse.checkpoints in share mode")
             time.sleep(0.3)
             yield
@@ -177,9 +177,11 @@ class Arena:
         """Only PostgreSQL takes `ballast`, which is there to fill the outbox."""
         if sink in SINKS:
             return [*self.source.tables, "ballast"]
-        outlet, tables = self.outlets[sink], self.source.tables
-        refused = self.source.keyless if outlet.rows else ()
-        return [each for each in outlet.tables or tables if each in tables and each not in refused]
+        chaos_sink, tables = self.chaos_sinks[sink], self.source.tables
+        refused = self.source.keyless if chaos_sink.rows else ()
+        return [
+            each for each in chaos_sink.tables or tables if each in tables and each not in refused
+        ]
 
     def spec(self, without: str = "", rule: str = "") -> PipelineSpec:
         """The pipeline, less one table or sink, or with the `rule` "exclude" or "mask".
@@ -192,8 +194,8 @@ class Arena:
 
         source = {"type": self.source.type, "url": "${file:source}", "tables": tables(SINKS[0])}
         sinks: dict[str, dict[str, object]] = {sink: {"type": "postgres"} for sink in SINKS}
-        for name, outlet in self.outlets.items():
-            sinks[name] = outlet.settings | {"tables": tables(name)}
+        for name, chaos_sink in self.chaos_sinks.items():
+            sinks[name] = chaos_sink.settings | {"tables": tables(name)}
         if "webhook" in sinks and self.source.type != "postgres":
             # Or, as documented, each loss of Redis would block it until a backfill.
             sinks["webhook"]["store"] = "${file:store}"
@@ -211,7 +213,7 @@ class Arena:
         arguments = ["apply", str(self._write_file("operator.toml", spec)), "--yes"]
         done = subprocess.run(
             [sys.executable, "-m", "pumphouse_ops", *arguments, f"--secrets-dir={self._secrets}"],
-            env=os.environ | self.stand.environment(),
+            env=os.environ | self.local.environment(),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -221,13 +223,13 @@ class Arena:
 
     def link_to_peer(self, partition: PartitionStatus) -> str | None:
         """The name of its owner's proxy to its source or sink, if there is one."""
-        if outlet := self.outlets.get(partition.sink or ""):
-            return f"sink {partition.sink}" if outlet.port else None
+        if chaos_sink := self.chaos_sinks.get(partition.sink or ""):
+            return f"sink {partition.sink}" if chaos_sink.port else None
         return "sink" if partition.sink else "source"
 
     def _settled(self) -> bool:
         with suppress(Transient):
-            workers = self.stand.cluster.topology.group(self.group).workers()
+            workers = self.local.cluster.topology.group(self.group).workers()
             running = all(
                 each.state == "running" and each.owner in self.links for each in self.partitions()
             )
@@ -243,9 +245,12 @@ class Arena:
         """A folder with the URL of each server, through its proxy if it has one."""
         urls = {
             "source": ("source", self.source.url),
-            "store": ("sink", self.stand.sink.url()),
-            **{sink: ("sink", self.stand.sink.url(sink)) for sink in SINKS},
-            **{name: (f"sink {name}", outlet.url) for name, outlet in self.outlets.items()},
+            "store": ("sink", self.local.sink.url()),
+            **{sink: ("sink", self.local.sink.url(sink)) for sink in SINKS},
+            **{
+                name: (f"sink {name}", chaos_sink.url)
+                for name, chaos_sink in self.chaos_sinks.items()
+            },
         }
         folder = Path(tempfile.mkdtemp(dir=self.folder))
         for name, (link, url) in urls.items():
@@ -253,17 +258,17 @@ class Arena:
         return folder
 
     def _start_worker(self) -> None:
-        stand = self.stand
-        ports = {"redis": stand.redis.port, "source": self.source.server.port}
-        ports["sink"] = stand.sink.port
-        ports |= {f"sink {name}": each.port for name, each in self.outlets.items() if each.port}
+        local = self.local
+        ports = {"redis": local.redis.port, "source": self.source.server.port}
+        ports["sink"] = local.sink.port
+        ports |= {f"sink {name}": each.port for name, each in self.chaos_sinks.items() if each.port}
         links = {name: self._proxies.enter_context(Proxy(port)) for name, port in ports.items()}
         options = [f"--config={self._config}", f"--secrets-dir={self._write_secrets(links)}"]
         variables: dict[str, str] = {}
-        for outlet in self.outlets.values():
-            options += outlet.options
-            variables |= outlet.variables
-        worker = stand.start_worker(options, links["redis"].url(stand.redis.url), **variables)
+        for chaos_sink in self.chaos_sinks.values():
+            options += chaos_sink.options
+            variables |= chaos_sink.variables
+        worker = local.start_worker(options, links["redis"].url(local.redis.url), **variables)
         self.links[worker] = links
 
     def _close_links(self, worker: str) -> None:

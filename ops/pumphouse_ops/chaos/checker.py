@@ -119,17 +119,17 @@ def _judge_reads(name: str, history: History) -> Iterator[Finding]:
 
     # Tables are incomplete while they are copied, and a restore takes them back.
     for copying, group in groupby(sink.reads, lambda read: is_copying(read.at)):
-        reads = [] if copying else [read.books for read in group]
-        for books in reads:
-            undone = (each for each in history.restores if each.stop <= books.last_transfer)
-            committed = count(books.last_transfer)
+        reads = [] if copying else [read.balances for read in group]
+        for balances in reads:
+            undone = (each for each in history.restores if each.stop <= balances.last_transfer)
+            committed = count(balances.last_transfer)
             committed -= sum(count(each.stop - 1) - count(each.start - 1) for each in undone)
-            if books.entries > 2 * books.transfers or books.transfers > committed:
-                yield "repeated", f"{books.entries} entries for {books.transfers} transfers"
-            elif not books.add_up:
-                yield "torn", f"the books did not add up: {books}"
-            if books.transfers < committed:
-                yield "lost", f"it had transfer {books.last_transfer} and lacked an earlier one"
+            if balances.entries > 2 * balances.transfers or balances.transfers > committed:
+                yield "repeated", f"{balances.entries} entries for {balances.transfers} transfers"
+            elif not balances.add_up:
+                yield "torn", f"the books did not add up: {balances}"
+            if balances.transfers < committed:
+                yield "lost", f"it had transfer {balances.last_transfer} and lacked an earlier one"
         for earlier, later in pairwise(reads):
             if later.transfers < earlier.transfers or later.moves < earlier.moves:
                 yield "reordered", f"it went back from {earlier} to {later}"

@@ -21,7 +21,7 @@ from pumphouse_ops.chaos.chaos_cluster import (
     RECOVERY_SECONDS,
     SINKS,
     TAKEOVER_SECONDS,
-    Arena,
+    ChaosCluster,
 )
 from pumphouse_ops.chaos.history import STANDSTILL_SECONDS, Hold, StatusSample
 from pumphouse_ops.local.local_cluster import until, within
@@ -36,85 +36,87 @@ _LONG_COMMIT_SECONDS = 7
 
 
 def victim(
-    arena: Arena, random: Random, fit: Callable[[PartitionStatus], object] = lambda _: True
+    chaos: ChaosCluster, random: Random, fit: Callable[[PartitionStatus], object] = lambda _: True
 ) -> tuple[PartitionStatus, str]:
-    index = random.choice([at for at, each in enumerate(arena.partitions()) if fit(each)])
+    index = random.choice([at for at, each in enumerate(chaos.partitions()) if fit(each)])
 
     def owned() -> PartitionStatus | None:
-        now = arena.partitions()[index]
+        now = chaos.partitions()[index]
         return now if now.owner else None
 
     partition = until(owned)
     return partition, partition.owner or ""
 
 
-def sigkill(arena: Arena, random: Random) -> Outcome:
-    partition, owner = victim(arena, random)
-    arena.end_worker(owner)
-    arena.await_takeover(partition)
+def sigkill(chaos: ChaosCluster, random: Random) -> Outcome:
+    partition, owner = victim(chaos, random)
+    chaos.end_worker(owner)
+    chaos.await_takeover(partition)
     return f"{owner}, owner of {partition.id}", True
 
 
-def sigstop(arena: Arena, random: Random) -> Outcome:
-    partition, owner = victim(arena, random)
-    arena.stand.workers[owner].send_signal(signal.SIGSTOP)
+def sigstop(chaos: ChaosCluster, random: Random) -> Outcome:
+    partition, owner = victim(chaos, random)
+    chaos.local.workers[owner].send_signal(signal.SIGSTOP)
     try:
-        arena.await_takeover(partition)
+        chaos.await_takeover(partition)
         # It wakes to find its successor at work.
         time.sleep(0.5)
     finally:
-        arena.stand.workers[owner].send_signal(signal.SIGCONT)
+        chaos.local.workers[owner].send_signal(signal.SIGCONT)
     return f"{owner}, owner of {partition.id}", True
 
 
-def rolling_restart(arena: Arena, random: Random) -> Outcome:
-    names = random.sample(sorted(arena.links), len(arena.links))
+def rolling_restart(chaos: ChaosCluster, random: Random) -> Outcome:
+    names = random.sample(sorted(chaos.links), len(chaos.links))
     for name in names:
-        arena.end_worker(name, gently=True)
-        arena.replace_dead_workers()
-        arena.recover()
+        chaos.end_worker(name, gently=True)
+        chaos.replace_dead_workers()
+        chaos.recover()
     return ", ".join(names), True
 
 
-def handoff(arena: Arena, random: Random) -> Outcome:
-    partition, owner = victim(arena, random)
-    successor = random.choice(sorted(arena.links.keys() - {owner}))
-    now = ownership.handoff(arena.admin, partition.id, successor)
+def handoff(chaos: ChaosCluster, random: Random) -> Outcome:
+    partition, owner = victim(chaos, random)
+    successor = random.choice(sorted(chaos.links.keys() - {owner}))
+    now = ownership.handoff(chaos.admin, partition.id, successor)
     return f"{partition.id} from {owner} to {successor}", now.epoch > partition.epoch
 
 
-def _link(arena: Arena, random: Random, to_redis: bool) -> tuple[PartitionStatus, str, Proxy]:
+def _link(
+    chaos: ChaosCluster, random: Random, to_redis: bool
+) -> tuple[PartitionStatus, str, Proxy]:
     # A webhook counts as reachable if it takes a connection, which a proxy that is cut still does.
     partition, owner = victim(
-        arena,
+        chaos,
         random,
-        lambda each: to_redis or (each.sink != "webhook" and arena.link_to_peer(each)),
+        lambda each: to_redis or (each.sink != "webhook" and chaos.link_to_peer(each)),
     )
-    server = "redis" if to_redis else arena.link_to_peer(partition) or ""
-    return partition, f"{owner} to {server}", arena.links[owner][server]
+    server = "redis" if to_redis else chaos.link_to_peer(partition) or ""
+    return partition, f"{owner} to {server}", chaos.links[owner][server]
 
 
-def _cut(arena: Arena, random: Random, to_redis: bool) -> Outcome:
-    partition, label, proxy = _link(arena, random, to_redis)
+def _cut(chaos: ChaosCluster, random: Random, to_redis: bool) -> Outcome:
+    partition, label, proxy = _link(chaos, random, to_redis)
     proxy.cut()
     try:
-        arena.await_takeover(partition)
+        chaos.await_takeover(partition)
         return label, True
     finally:
         time.sleep(0.5)
         proxy.heal(reset=random.random() < 0.5)
 
 
-def cut_redis_link(arena: Arena, random: Random) -> Outcome:
-    return _cut(arena, random, to_redis=True)
+def cut_redis_link(chaos: ChaosCluster, random: Random) -> Outcome:
+    return _cut(chaos, random, to_redis=True)
 
 
-def cut_database_link(arena: Arena, random: Random) -> Outcome:
-    return _cut(arena, random, to_redis=False)
+def cut_database_link(chaos: ChaosCluster, random: Random) -> Outcome:
+    return _cut(chaos, random, to_redis=False)
 
 
-def slow_link(arena: Arena, random: Random) -> Outcome:
-    _, label, proxy = _link(arena, random, random.random() < 0.5)
+def slow_link(chaos: ChaosCluster, random: Random) -> Outcome:
+    _, label, proxy = _link(chaos, random, random.random() < 0.5)
     before, delay_ms = proxy.hindered_packets, random.randint(10, 100)
     proxy.delay_seconds = delay_ms / 1000
     time.sleep(1.5)
@@ -122,18 +124,18 @@ def slow_link(arena: Arena, random: Random) -> Outcome:
     return f"{label}, {delay_ms} ms", proxy.hindered_packets > before
 
 
-def lost_reply(arena: Arena, random: Random) -> Outcome:
-    partition, owner = victim(arena, random, arena.link_to_peer)
+def lost_reply(chaos: ChaosCluster, random: Random) -> Outcome:
+    partition, owner = victim(chaos, random, chaos.link_to_peer)
     write = _WRITES.get(partition.sink or "", b"COMMIT")
     server, request, call = random.choice(
         [
-            (arena.link_to_peer(partition) or "", write, "write"),
+            (chaos.link_to_peer(partition) or "", write, "write"),
             ("redis", b'"applied"', "checkpoint"),
         ]
         if partition.sink
         else [("redis", b'"through"', "stage"), ("redis", b'"status"', "renewal")]
     )
-    proxy = arena.links[owner][server]
+    proxy = chaos.links[owner][server]
     before = proxy.lost_replies
     proxy.lose_reply_to(request)
     bit = within(3, lambda: proxy.lost_replies > before)
@@ -141,8 +143,8 @@ def lost_reply(arena: Arena, random: Random) -> Outcome:
     return f"to a {call} by {owner}", bit
 
 
-def redis_restart(arena: Arena, random: Random) -> Outcome:
-    redis = arena.stand.redis
+def redis_restart(chaos: ChaosCluster, random: Random) -> Outcome:
+    redis = chaos.local.redis
     redis.command("CONFIG", "SET", "save", "3600 1")
     redis.stop()
     time.sleep(random.uniform(0, 1))
@@ -150,54 +152,54 @@ def redis_restart(arena: Arena, random: Random) -> Outcome:
     return "with its data", True
 
 
-def script_flush(arena: Arena, _: Random) -> Outcome:
-    redis = arena.redis
-    before = _errors(arena, "NOSCRIPT")
+def script_flush(chaos: ChaosCluster, _: Random) -> Outcome:
+    redis = chaos.redis
+    before = _errors(chaos, "NOSCRIPT")
     redis.command("SCRIPT", "FLUSH")
-    return f"on {arena.group}", within(3, lambda: _errors(arena, "NOSCRIPT") > before)
+    return f"on {chaos.group}", within(3, lambda: _errors(chaos, "NOSCRIPT") > before)
 
 
-def redis_full(arena: Arena, _: Random) -> Outcome:
-    redis, before = arena.redis, _errors(arena, "OOM")
+def redis_full(chaos: ChaosCluster, _: Random) -> Outcome:
+    redis, before = chaos.redis, _errors(chaos, "OOM")
     redis.command("CONFIG", "SET", "maxmemory", 1)
     try:
         time.sleep(1)
     finally:
         redis.command("CONFIG", "SET", "maxmemory", 0)
-    return f"on {arena.group}, for 1 s", _errors(arena, "OOM") > before
+    return f"on {chaos.group}, for 1 s", _errors(chaos, "OOM") > before
 
 
-def _errors(arena: Arena, name: str) -> int:
-    return int(arena.redis.command("INFO").get(f"errorstat_{name}", {}).get("count", 0))
+def _errors(chaos: ChaosCluster, name: str) -> int:
+    return int(chaos.redis.command("INFO").get(f"errorstat_{name}", {}).get("count", 0))
 
 
-def redis_rollback(arena: Arena, random: Random) -> Outcome:
+def redis_rollback(chaos: ChaosCluster, random: Random) -> Outcome:
     """Redis forgets a change of owner, so it issues that epoch again."""
-    redis = arena.stand.redis
+    redis = chaos.local.redis
     redis.command("SAVE")
-    detail, bit = sigkill(arena, random)
-    with arena.sinks_held_back():
+    detail, bit = sigkill(chaos, random)
+    with chaos.sinks_held_back():
         redis.restart(crash=True)
     return f"to before the death of {detail}", bit
 
 
-def sentinel_failover(arena: Arena, random: Random) -> Outcome:
+def sentinel_failover(chaos: ChaosCluster, random: Random) -> Outcome:
     with_handoff = random.random() < 0.5
 
     def meanwhile() -> None:
         if with_handoff:
-            handoff(arena, random)
+            handoff(chaos, random)
         time.sleep(0.3)
 
-    lost = arena.far.fail_over(meanwhile)
+    lost = chaos.far.fail_over(meanwhile)
     return "losing writes and a handoff" if with_handoff else "losing writes", lost
 
 
-def flushall(arena: Arena, random: Random) -> Outcome:
-    targets = {arena.group: arena.redis}
+def flushall(chaos: ChaosCluster, random: Random) -> Outcome:
+    targets = {chaos.group: chaos.redis}
     if random.random() < 0.5:
-        targets[HOME] = arena.stand.redis
-    with arena.sinks_held_back():
+        targets[HOME] = chaos.local.redis
+    with chaos.sinks_held_back():
         had_keys = all(redis.command("DBSIZE") for redis in targets.values())
         for redis in targets.values():
             redis.command("FLUSHALL")
@@ -210,39 +212,39 @@ def _restart(server: Database, random: Random) -> Outcome:
     return "after a crash" if crash else "after a clean stop", True
 
 
-def source_restart(arena: Arena, random: Random) -> Outcome:
-    return _restart(arena.source.server, random)
+def source_restart(chaos: ChaosCluster, random: Random) -> Outcome:
+    return _restart(chaos.source.server, random)
 
 
-def sink_restart(arena: Arena, random: Random) -> Outcome:
-    restarts = {name: each.restart for name, each in arena.outlets.items() if each.restart}
+def sink_restart(chaos: ChaosCluster, random: Random) -> Outcome:
+    restarts = {name: each.restart for name, each in chaos.chaos_sinks.items() if each.restart}
     for restart in restarts.values():
         restart()
-    detail, bit = _restart(arena.stand.sink, random)
+    detail, bit = _restart(chaos.local.sink, random)
     return ", and ".join([detail, *restarts]), bit
 
 
-def _other_group(arena: Arena) -> str:
-    _ = arena.far
-    return FAR if arena.group == HOME else HOME
+def _other_group(chaos: ChaosCluster) -> str:
+    _ = chaos.far
+    return FAR if chaos.group == HOME else HOME
 
 
-def group_move(arena: Arena, _: Random) -> Outcome:
-    target = _other_group(arena)
-    arena.move_to(target)
-    return f"to {target}", arena.group == target
+def group_move(chaos: ChaosCluster, _: Random) -> Outcome:
+    target = _other_group(chaos)
+    chaos.move_to(target)
+    return f"to {target}", chaos.group == target
 
 
-def move_driver_death(arena: Arena, random: Random) -> Outcome:
+def move_driver_death(chaos: ChaosCluster, random: Random) -> Outcome:
     """`pumphouse move` is killed just after one of its steps has taken effect on home."""
-    target = _other_group(arena)
+    target = _other_group(chaos)
     first_step = ("freeze", b'"target"') if target == FAR else ("seed", b'"frozen"')
     step, request = random.choice([first_step, ("switch", b'"topology"')])
-    with Proxy(arena.stand.redis.port) as proxy:
+    with Proxy(chaos.local.redis.port) as proxy:
         proxy.lose_reply_to(request, then_cut=True)
         with subprocess.Popen(
             [sys.executable, "-m", "pumphouse_ops", "move", PIPELINE, "--group", target],
-            env=os.environ | arena.stand.environment(proxy.url(arena.stand.redis.url)),
+            env=os.environ | chaos.local.environment(proxy.url(chaos.local.redis.url)),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
         ) as driver:
@@ -250,30 +252,30 @@ def move_driver_death(arena: Arena, random: Random) -> Outcome:
                 within(20, lambda: proxy.lost_replies or driver.poll() is not None)
             finally:
                 driver.kill()
-    if proxy.lost_replies and not within(20, lambda: arena.group == target):
+    if proxy.lost_replies and not within(20, lambda: chaos.group == target):
         raise PumphouseError("move_unfinished", "No worker finished the move.")
     return f"to {target}, after the {step}", bool(proxy.lost_replies)
 
 
-def kill_during_outage(arena: Arena, random: Random) -> Outcome:
+def kill_during_outage(chaos: ChaosCluster, random: Random) -> Outcome:
     outage = random.choice([redis_restart, redis_full, flushall, source_restart, sink_restart])
-    _, owner = victim(arena, random)
-    timer = threading.Timer(random.uniform(0, 1), arena.end_worker, [owner])
+    _, owner = victim(chaos, random)
+    timer = threading.Timer(random.uniform(0, 1), chaos.end_worker, [owner])
     timer.start()
     try:
-        detail, bit = outage(arena, random)
+        detail, bit = outage(chaos, random)
     finally:
         timer.join()
     return f"{owner}, during {outage.__name__} {detail}", bit
 
 
-def flapping_worker(arena: Arena, random: Random) -> Outcome:
+def flapping_worker(chaos: ChaosCluster, random: Random) -> Outcome:
     """One of two workers is stopped for 4 s in every 5, while a sink's commits take long."""
-    spare, flapping, _ = random.sample(sorted(arena.links), 3)
-    arena.end_worker(spare, gently=True)
-    process, sink = arena.stand.workers[flapping], arena.observers[SINKS[1]]
+    spare, flapping, _ = random.sample(sorted(chaos.links), 3)
+    chaos.end_worker(spare, gently=True)
+    process, sink = chaos.local.workers[flapping], chaos.observers[SINKS[1]]
     deadline = time.monotonic() + RECOVERY_SECONDS
-    with arena.slow_sinks(SINKS, _LONG_COMMIT_SECONDS):
+    with chaos.slow_sinks(SINKS, _LONG_COMMIT_SECONDS):
         # A commit that had passed the trigger is over by then.
         time.sleep(0.5)
         before = sink.last_transfer()
@@ -289,19 +291,19 @@ def flapping_worker(arena: Arena, random: Random) -> Outcome:
     raise PumphouseError("no_progress", cause)
 
 
-def redis_switchover(arena: Arena, _: Random) -> Outcome:
+def redis_switchover(chaos: ChaosCluster, _: Random) -> Outcome:
     """The workers' address leads to a promoted replica, and the old primary stays up as its own."""
-    home, standby = arena.stand.redis, Redis("repl-diskless-sync-delay 0")
+    home, standby = chaos.local.redis, Redis("repl-diskless-sync-delay 0")
     standby.password = home.password
     with standby:
         _follow(standby, home)
         until(lambda: standby.command("INFO").get("master_link_status") == "up")
         try:
-            _switch(arena, home, standby)
-            _await_workers(arena, standby)
+            _switch(chaos, home, standby)
+            _await_workers(chaos, standby)
         finally:
             until(lambda: home.command("INFO").get("master_link_status") == "up")
-            _switch(arena, standby, home)
+            _switch(chaos, standby, home)
     return "and back", True
 
 
@@ -310,20 +312,20 @@ def _follow(replica: Redis, primary: Redis) -> None:
     replica.command("REPLICAOF", "127.0.0.1", primary.port)
 
 
-def _switch(arena: Arena, old: Redis, new: Redis) -> None:
+def _switch(chaos: ChaosCluster, old: Redis, new: Redis) -> None:
     new.command("REPLICAOF", "NO", "ONE")
-    for proxy in arena.links_to("redis"):
+    for proxy in chaos.links_to("redis"):
         proxy.redirect(new.port)
     _follow(old, new)
 
 
-def _await_workers(arena: Arena, primary: Redis) -> None:
+def _await_workers(chaos: ChaosCluster, primary: Redis) -> None:
     """Waits for every worker to be on the new primary, and for a new transaction to arrive."""
-    number, sinks = arena.workload.write(), arena.observers.values()
+    number, sinks = chaos.workload.write(), chaos.observers.values()
     with Cluster(primary.url) as cluster:
 
         def absent() -> set[str]:
-            return arena.links.keys() - {each.id for each in cluster.admin.workers()}
+            return chaos.links.keys() - {each.id for each in cluster.admin.workers()}
 
         def has_arrived() -> bool:
             return all(each.last_transfer() >= number for each in sinks)
@@ -335,65 +337,65 @@ def _await_workers(arena: Arena, primary: Redis) -> None:
             raise PumphouseError("no_progress", cause)
 
 
-def source_restore(arena: Arena, random: Random) -> Outcome:
+def source_restore(chaos: ChaosCluster, random: Random) -> Outcome:
     """The source goes back to a backup, and then logs more than it lost."""
-    source, workload, unseen = arena.source, arena.workload, random.random() < 0.5
+    source, workload, unseen = chaos.source, chaos.workload, random.random() < 0.5
     with workload.stopped():
         source.server.back_up()
         kept = workload.number
         lost = workload.write(40)
-        arena.wait()
+        chaos.wait()
         lost_end, began = source.log_end(), time.time()
-        arena.restores.append(range(kept + 1, lost + 1))
-        arena.expect_copy()
+        chaos.restores.append(range(kept + 1, lost + 1))
+        chaos.expect_copy()
         # Then no worker sees the log while it is shorter than the sinks' checkpoints.
-        cut = arena.links_to("source") if unseen else []
+        cut = chaos.links_to("source") if unseen else []
         for proxy in cut:
             proxy.cut()
         try:
             source.server.restore()
             if not unseen:
-                await_status(arena, lambda sample: "gap" in sample.blocked)
+                await_status(chaos, lambda sample: "gap" in sample.blocked)
             while source.log_end() <= lost_end:
                 workload.write(20)
             workload.write(20)
         finally:
             for proxy in cut:
                 proxy.heal(reset=True)
-    await_status(arena, lambda sample: "gap" in sample.blocked)
+    await_status(chaos, lambda sample: "gap" in sample.blocked)
     # A new owner knows nothing of the block but what was stored.
-    capture, owner = victim(arena, random, lambda each: not each.sink)
-    arena.end_worker(owner)
-    arena.await_takeover(capture)
+    capture, owner = victim(chaos, random, lambda each: not each.sink)
+    chaos.end_worker(owner)
+    chaos.await_takeover(capture)
     with suppress(PumphouseError):
-        arena.wait(STANDSTILL_SECONDS)
-    await_status(arena, lambda sample: "gap" in sample.blocked)
-    for sink, observer in arena.observers.items():
-        arena.holds.append(Hold("gap", sink, began, time.time(), lost, observer.last_transfer()))
-    arena.operator.backfill(PIPELINE, [], None, reset=False)
+        chaos.wait(STANDSTILL_SECONDS)
+    await_status(chaos, lambda sample: "gap" in sample.blocked)
+    for sink, observer in chaos.observers.items():
+        chaos.holds.append(Hold("gap", sink, began, time.time(), lost, observer.last_transfer()))
+    chaos.operator.backfill(PIPELINE, [], None, reset=False)
     return "while no worker could see it" if unseen else "in sight of the workers", True
 
 
-def host_reboot(arena: Arena, _: Random) -> Outcome:
+def host_reboot(chaos: ChaosCluster, _: Random) -> Outcome:
     """Redis and every worker stop, and at first only Redis comes back, with its data."""
-    redis = arena.stand.redis
+    redis = chaos.local.redis
     redis.command("SAVE")
     redis.stop(crash=True)
-    for name in arena.links:
-        arena.end_worker(name)
+    for name in chaos.links:
+        chaos.end_worker(name)
     redis.start()
-    await_standstill_shown(arena, SINKS[0])
-    arena.replace_dead_workers()
+    await_standstill_shown(chaos, SINKS[0])
+    chaos.replace_dead_workers()
     return "Redis comes back before the workers", True
 
 
-def await_status(arena: Arena, fits: Callable[[StatusSample], bool]) -> None:
+def await_status(chaos: ChaosCluster, fits: Callable[[StatusSample], bool]) -> None:
     """Gives status long enough to say so. Whether it did is for the checker to judge."""
-    since, samples = time.time(), arena.status.samples
+    since, samples = time.time(), chaos.status.samples
     within(STANDSTILL_SECONDS + 2, lambda: samples[-1].at > since and fits(samples[-1]), 0.1)
 
 
-def await_standstill_shown(arena: Arena, sink: str) -> None:
+def await_standstill_shown(chaos: ChaosCluster, sink: str) -> None:
     time.sleep(2)
-    await_status(arena, lambda sample: not sample.ready and sink not in sample.current)
+    await_status(chaos, lambda sample: not sample.ready and sink not in sample.current)
     time.sleep(1)

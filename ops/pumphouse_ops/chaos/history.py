@@ -7,7 +7,7 @@ from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from pumphouse_ops.local.bank import Books
+from pumphouse_ops.local.bank import Balances
 
 SCHEMA = "public"
 #: The one that faults exclude or mask.
@@ -68,7 +68,7 @@ class Write:
 
 class Read(NamedTuple):
     at: float
-    books: Books
+    balances: Balances
 
 
 @dataclass

@@ -6,12 +6,12 @@ from random import Random
 
 from pumphouse.coordination.keys import HOME
 from pumphouse_ops.chaos import actions, faults
-from pumphouse_ops.chaos.chaos_cluster import FAR, Arena
+from pumphouse_ops.chaos.chaos_cluster import FAR, ChaosCluster
 
 
 @dataclass(frozen=True)
 class Kind:
-    inject: Callable[[Arena, Random], faults.Outcome]
+    inject: Callable[[ChaosCluster, Random], faults.Outcome]
     #: Where the pipeline must be beforehand, if that matters.
     group: str | None = None
     #: It is quick enough to land in the middle of the first copy.

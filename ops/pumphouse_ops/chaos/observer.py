@@ -50,7 +50,7 @@ class Reader(_Watcher):
     def __init__(self, url: str) -> None:
         super().__init__()
         self.url = url
-        self.reads: list[bank.Books] = []
+        self.reads: list[bank.Balances] = []
         self.read_times: list[float] = []
         self.unreadable: str | None = None
 
@@ -71,7 +71,7 @@ class Reader(_Watcher):
             began = time.monotonic()
             # Taken first, so that a read from the middle of a copy is never dated after its end.
             at = time.time()
-            self.reads.append(bank.Books.read(connection))
+            self.reads.append(bank.Balances.read(connection))
             self.read_times.append(at)
             read_seconds = time.monotonic() - began
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from random import Random
 
 from pumphouse.errors import PumphouseError
-from pumphouse_ops.chaos.chaos_cluster import PIPELINE, RECOVERY_SECONDS, Arena
+from pumphouse_ops.chaos.chaos_cluster import PIPELINE, RECOVERY_SECONDS, ChaosCluster
 from pumphouse_ops.chaos.history import EventHistory, Fault, History, Row, Snapshot, Tables
 from pumphouse_ops.chaos.kinds import KINDS, Kind
 from pumphouse_ops.chaos.sources import GROWING
@@ -43,12 +43,12 @@ def run(
     *,
     on_fault: Callable[[Fault], None] = lambda _: None,
     source_kind: str = "postgres",
-    outlet_kinds: Sequence[str] = (),
+    sink_kinds: Sequence[str] = (),
     in_first_copy: str | None = None,
     workload: type[Transfers] = Workload,
 ) -> History:
     """Injects `in_first_copy`, and then each of `names` until one is not recovered from."""
-    arena = Arena(stack, source_kind, outlet_kinds, workload, seed)
+    chaos = ChaosCluster(stack, source_kind, sink_kinds, workload, seed)
     faults: list[Fault] = []
     snapshots: list[Snapshot] = []
 
@@ -56,37 +56,37 @@ def run(
         faults.append(fault)
         on_fault(fault)
         if fault.recovered:
-            snapshots.append(_snapshot(arena, fault.kind))
+            snapshots.append(_snapshot(chaos, fault.kind))
         return fault.recovered is not None
 
-    with arena.workload:
+    with chaos.workload:
         began = time.time()
-        _start(arena, slowly=in_first_copy is not None)
+        _start(chaos, slowly=in_first_copy is not None)
         if in_first_copy:
-            fault = _inject_in_first_copy(arena, in_first_copy, kinds[in_first_copy], Random(seed))
+            fault = _inject_in_first_copy(chaos, in_first_copy, kinds[in_first_copy], Random(seed))
             going = record(fault)
         else:
-            arena.recover()
-            snapshots.append(_snapshot(arena, "the first copy"))
+            chaos.recover()
+            snapshots.append(_snapshot(chaos, "the first copy"))
             going = True
-        for observer in arena.observers.values() if going else ():
+        for observer in chaos.observers.values() if going else ():
             stack.enter_context(observer)
         for number, name in enumerate(names if going else ()):
             # Its own generator, so that one fault's choices do not shift those of the next.
-            if not record(_inject(arena, name, kinds[name], Random(f"{seed} {number}"))):
+            if not record(_inject(chaos, name, kinds[name], Random(f"{seed} {number}"))):
                 break
         ended = time.time()
-    snapshots.append(_snapshot(arena, faults[-1].kind if faults else "no fault", last=True))
-    spec = arena.spec()
+    snapshots.append(_snapshot(chaos, faults[-1].kind if faults else "no fault", last=True))
+    spec = chaos.spec()
     event_sinks = {
         name: EventHistory(
-            outlet.events(),
-            arena.tables_of(name),
-            outlet.exactly_once,
+            chaos_sink.events(),
+            chaos.tables_of(name),
+            chaos_sink.exactly_once,
             may_copy_again=name == "webhook" and "store" not in spec.sinks[name].options,
         )
-        for name, outlet in arena.outlets.items()
-        if outlet.events
+        for name, chaos_sink in chaos.chaos_sinks.items()
+        if chaos_sink.events
     }
     return History(
         seed=seed,
@@ -94,84 +94,88 @@ def run(
         began=began,
         ended=ended,
         faults=faults,
-        initial=arena.workload.initial,
-        transactions=arena.workload.transactions,
+        initial=chaos.workload.initial,
+        transactions=chaos.workload.transactions,
         snapshots=snapshots,
-        sinks={sink: observer.history() for sink, observer in arena.observers.items()},
+        sinks={sink: observer.history() for sink, observer in chaos.observers.items()},
         event_sinks=event_sinks,
-        restores=arena.restores,
-        holds=arena.holds,
-        status=list(arena.status.samples),
+        restores=chaos.restores,
+        holds=chaos.holds,
+        status=list(chaos.status.samples),
     )
 
 
-def _start(arena: Arena, slowly: bool) -> None:
-    arena.expect_copy()
-    arena.replace_dead_workers()
-    arena.partitions()
-    for proxy in arena.links_to("source") if slowly else ():
+def _start(chaos: ChaosCluster, slowly: bool) -> None:
+    chaos.expect_copy()
+    chaos.replace_dead_workers()
+    chaos.partitions()
+    for proxy in chaos.links_to("source") if slowly else ():
         proxy.delay_seconds = _FIRST_COPY_DELAY_SECONDS
-    for observer in arena.observers.values():
+    for observer in chaos.observers.values():
         until(observer.start_journal, 0.1)
 
 
-def _inject_in_first_copy(arena: Arena, name: str, kind: Kind, random: Random) -> Fault:
+def _inject_in_first_copy(chaos: ChaosCluster, name: str, kind: Kind, random: Random) -> Fault:
     def has_begun() -> bool:
-        pipeline = arena.admin.find(PIPELINE)
+        pipeline = chaos.admin.find(PIPELINE)
         return bool(pipeline and pipeline.totals.rows_copied)
 
-    def inject(arena: Arena, random: Random) -> tuple[str, bool]:
+    def inject(chaos: ChaosCluster, random: Random) -> tuple[str, bool]:
         try:
-            copying = any(each.backfill for each in arena.partitions())
-            detail, bit = kind.inject(arena, random)
+            copying = any(each.backfill for each in chaos.partitions())
+            detail, bit = kind.inject(chaos, random)
         finally:
-            for proxy in arena.links_to("source"):
+            for proxy in chaos.links_to("source"):
                 proxy.heal()
         return f"in the first copy: {detail}", bit and copying
 
-    within(RECOVERY_SECONDS, lambda: len(arena.admin.workers()) == len(arena.links), 0.05)
+    within(RECOVERY_SECONDS, lambda: len(chaos.admin.workers()) == len(chaos.links), 0.05)
     within(RECOVERY_SECONDS, has_begun, 0.05)
-    return _inject(arena, name, replace(kind, inject=inject), random, at_leisure=False)
+    return _inject(chaos, name, replace(kind, inject=inject), random, at_leisure=False)
 
 
-def _inject(arena: Arena, name: str, kind: Kind, random: Random, at_leisure: bool = True) -> Fault:
+def _inject(
+    chaos: ChaosCluster, name: str, kind: Kind, random: Random, at_leisure: bool = True
+) -> Fault:
     detail, bit = "", False
     began = healed = time.time()
     try:
-        if kind.group and kind.group != arena.group:
-            arena.move_to(kind.group)
-            arena.recover()
+        if kind.group and kind.group != chaos.group:
+            chaos.move_to(kind.group)
+            chaos.recover()
         time.sleep(random.uniform(0.2, 0.6) if at_leisure else 0)
         began = time.time()
-        detail, bit = kind.inject(arena, random)
+        detail, bit = kind.inject(chaos, random)
         healed = time.time()
         # First with the workers that are left, since starting one takes a core for a while.
-        arena.wait()
-        arena.replace_dead_workers()
-        arena.recover()
+        chaos.wait()
+        chaos.replace_dead_workers()
+        chaos.recover()
     except PumphouseError as error:
         return Fault(name, detail, began, max(began, healed), None, bit, str(error))
     return Fault(name, detail, began, healed, time.time(), bit)
 
 
-def _snapshot(arena: Arena, after: str, last: bool = False) -> Snapshot:
-    with arena.workload.stopped():
+def _snapshot(chaos: ChaosCluster, after: str, last: bool = False) -> Snapshot:
+    with chaos.workload.stopped():
         # If this fails, the checker finds the difference.
         with suppress(PumphouseError):
-            arena.wait()
+            chaos.wait()
         source = {
-            table: arena.source.select(f"select * from {table}")
-            for table in arena.source.tables
+            table: chaos.source.select(f"select * from {table}")
+            for table in chaos.source.tables
             if last or table not in GROWING
         }
 
         def tables(sink: str, rows: Callable[[str], list[Row]]) -> Tables:
-            return {table: rows(table) for table in source if table in arena.tables_of(sink)}
+            return {table: rows(table) for table in source if table in chaos.tables_of(sink)}
 
-        copies = {sink: tables(sink, each.rows) for sink, each in arena.observers.items()}
+        copies = {sink: tables(sink, each.rows) for sink, each in chaos.observers.items()}
         copies |= {
-            name: tables(name, each.rows) for name, each in arena.outlets.items() if each.rows
+            name: tables(name, each.rows) for name, each in chaos.chaos_sinks.items() if each.rows
         }
-        counts = {name: len(each.events()) for name, each in arena.outlets.items() if each.events}
-        called_for, arena.copies = frozenset(arena.copies), set()
+        counts = {
+            name: len(each.events()) for name, each in chaos.chaos_sinks.items() if each.events
+        }
+        called_for, chaos.copies = frozenset(chaos.copies), set()
         return Snapshot(after, time.time(), source, copies, counts, called_for)

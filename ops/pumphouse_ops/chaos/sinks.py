@@ -21,7 +21,7 @@ _EXTRAS = {"kafka": ("confluent_kafka",), "clickhouse": ("chdb", "clickhouse_con
 
 
 @dataclass(frozen=True)
-class Outlet:
+class ChaosSink:
     #: Its part of the pipeline file, but for the URL and the tables.
     settings: dict[str, Any]
     url: str
@@ -45,11 +45,11 @@ def available() -> list[str]:
     return [name for name in _STARTERS if all(map(find_spec, _EXTRAS.get(name, ())))]
 
 
-def start(stack: ExitStack, name: str, store_url: str) -> Outlet:
+def start(stack: ExitStack, name: str, store_url: str) -> ChaosSink:
     return _STARTERS[name](stack, store_url)
 
 
-def _webhook(stack: ExitStack, _: str) -> Outlet:
+def _webhook(stack: ExitStack, _: str) -> ChaosSink:
     """With no store, so that its checkpoint shares the fate of Redis."""
     receiver = stack.enter_context(Receiver())
     delivered: list[Delivered] = []
@@ -66,10 +66,10 @@ def _webhook(stack: ExitStack, _: str) -> Outlet:
         del receiver.taken[:count], receiver.requests[:]
         return delivered
 
-    return Outlet({"type": "webhook"}, receiver.url, receiver.port, events, restart=outage)
+    return ChaosSink({"type": "webhook"}, receiver.url, receiver.port, events, restart=outage)
 
 
-def _redis(stack: ExitStack, _: str) -> Outlet:
+def _redis(stack: ExitStack, _: str) -> ChaosSink:
     server = stack.enter_context(Redis("appendonly yes", "appendfsync everysec"))
     delivered: list[Delivered] = []
     start = "-"
@@ -82,12 +82,12 @@ def _redis(stack: ExitStack, _: str) -> Outlet:
         return delivered
 
     settings = {"type": "redis", "target": "{pipeline}"}
-    return Outlet(
+    return ChaosSink(
         settings, server.url, server.port, events, exactly_once=True, restart=server.restart
     )
 
 
-def _kafka(stack: ExitStack, store_url: str) -> Outlet:
+def _kafka(stack: ExitStack, store_url: str) -> ChaosSink:
     from pumphouse_ops.local.kafka import MockKafka
 
     cluster, stop, lock = stack.enter_context(MockKafka()), threading.Event(), threading.Lock()
@@ -115,10 +115,12 @@ def _kafka(stack: ExitStack, store_url: str) -> Outlet:
     stack.callback(stop.set)
     # Late in a long run, a new copy of a table that grows would overrun what the mock keeps.
     tables = ("accounts", "documents", "profiles", "readings", "tags")
-    return Outlet({"type": "kafka", "store": store_url}, cluster.url, None, events, tables=tables)
+    return ChaosSink(
+        {"type": "kafka", "store": store_url}, cluster.url, None, events, tables=tables
+    )
 
 
-def _clickhouse(stack: ExitStack, _: str) -> Outlet:
+def _clickhouse(stack: ExitStack, _: str) -> ChaosSink:
     from pumphouse_ops.local.clickhouse import ClickHouse
 
     server = stack.enter_context(ClickHouse())
@@ -131,7 +133,7 @@ def _clickhouse(stack: ExitStack, _: str) -> Outlet:
         found = server.rows(f"select formatRow('JSONEachRow', *) from public.{table}_current")
         return [json.loads(text) for (text,) in found]
 
-    return Outlet(
+    return ChaosSink(
         {"type": "clickhouse"},
         server.url(),
         server.port,
@@ -140,7 +142,7 @@ def _clickhouse(stack: ExitStack, _: str) -> Outlet:
     )
 
 
-def _function(stack: ExitStack, store_url: str) -> Outlet:
+def _function(stack: ExitStack, store_url: str) -> ChaosSink:
     journal = (
         Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pumphouse-"))) / "journal"
     )
@@ -156,7 +158,7 @@ def _function(stack: ExitStack, store_url: str) -> Outlet:
             delivered.append(Delivered(line.decode(), f"{event['table']} {event['key']}"))
         return delivered
 
-    return Outlet(
+    return ChaosSink(
         {"function": functions.record.name, "store": store_url, "table_events": True},
         "",
         None,
@@ -168,7 +170,7 @@ def _function(stack: ExitStack, store_url: str) -> Outlet:
     )
 
 
-_STARTERS: dict[str, Callable[[ExitStack, str], Outlet]] = {
+_STARTERS: dict[str, Callable[[ExitStack, str], ChaosSink]] = {
     "webhook": _webhook,
     "redis": _redis,
     "kafka": _kafka,

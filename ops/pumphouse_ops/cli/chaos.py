@@ -89,7 +89,7 @@ def chaos(
             seed,
             on_fault=show,
             source_kind=source,
-            outlet_kinds=others,
+            sink_kinds=others,
             in_first_copy=None if seconds == 0 else runner.first_copy_fault(names, seed),
         )
     result = Report.of(history)

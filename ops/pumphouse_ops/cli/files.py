@@ -99,7 +99,7 @@ def _say_column_rules(checked: Checked) -> None:
     for rule, columns in checked.matches.items():
         if columns:
             say(f"  {rule} matches {_some_of(columns)}")
-        elif checked.source.place:
+        elif checked.source.database_id:
             say(f"  {rule} matches no column yet", "yellow")
     for rule in checked.matches:
         if columns := [column for column, like in checked.lookalikes if like == rule]:

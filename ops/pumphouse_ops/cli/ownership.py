@@ -19,7 +19,7 @@ from pumphouse_ops.cli.app import (
 from pumphouse_ops.cli.pause_resume import Pattern
 from pumphouse_ops.operations import ownership
 
-_PANEL = "Ownership"
+_PANEL = "ConnectorContext"
 
 PartitionId = Annotated[
     str, typer.Argument(metavar="PARTITION", help="PIPELINE/capture or PIPELINE/delivery/SINK.")

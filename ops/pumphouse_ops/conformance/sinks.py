@@ -10,7 +10,7 @@ import pytest
 from pumphouse.changes import DELETE, INSERT, PATCH, TRUNCATE, UPDATE, Row
 from pumphouse.cluster import Cluster
 from pumphouse.errors import PumphouseError
-from pumphouse.progress import BackfillOrder
+from pumphouse.progress import BackfillCommand
 from pumphouse.specs import SinkSpec
 from pumphouse.tables import Column
 from pumphouse_ops.conformance.consumer import Record, fold
@@ -205,7 +205,7 @@ class SinkConformance:
 
     @pytest.mark.parametrize("step", ["after write_chunk", "after end_copy"])
     def test_a_backfill_in_place(self, stage: Stage, subject: Subject, step: str) -> None:
-        stage.order(BackfillOrder())
+        stage.command(BackfillCommand())
         copy_id = stage.announce()
         stage.chunk(copy_id, [row(1, "copied", _LARGE)], end="1")
         stage.commit(update(1, "a2", ...), insert(0, "streamed", None))

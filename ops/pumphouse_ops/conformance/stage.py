@@ -9,14 +9,14 @@ from pumphouse import positions
 from pumphouse.changes import NULL, UNCHANGED, Batch, Chunk, Row, row_of
 from pumphouse.cluster import Cluster
 from pumphouse.positions import Position
-from pumphouse.progress import Order
+from pumphouse.progress import SinkCommand
 from pumphouse.secrets import Secrets
 from pumphouse.specs import SinkSpec
 from pumphouse.tables import Catalog, CatalogEntry, Column, Lineage, Table
 from pumphouse_workers import connectors
 from pumphouse_workers.delivery.pump import Delivery
 from pumphouse_workers.protocols import Sink
-from pumphouse_workers.runtime.connector_context import ownership_of
+from pumphouse_workers.runtime.connector_context import connector_context
 from pumphouse_workers.runtime.runner_control import RunnerControl
 from pumphouse_workers.transforms.masks import Masks
 
@@ -71,7 +71,7 @@ class Owner:
         #: By "before write", "after commit" and so on. Each runs once.
         self.hooks: dict[str, Callable[[], None]] = {}
         self.sink = stage.stack.enter_context(
-            closing(stage.connector.open(ownership_of(session, control, stage.cluster.queues)))
+            closing(stage.connector.open(connector_context(session, control, stage.cluster.queues)))
         )
         sink: Any = Intercepted(self.sink, self.hooks)
         self._delivery = Delivery(session, stage.spec, sink, Masks(stage.spec, Secrets()), control)
@@ -137,12 +137,12 @@ class Stage:
         chunk = Chunk(self.table, copy_id, start, end, rows)
         self._stage(Batch(self._position(0), self._position(1), chunk=chunk))
 
-    def order(self, order: Order) -> None:
+    def command(self, command: SinkCommand) -> None:
         with self.connector.records(self._capture.pipeline_id, SINK) as records:
             if records:
-                records.place_orders([order])
+                records.store_commands([command])
             else:
-                self.cluster.admin.place_orders(PIPELINE, SINK, [order])
+                self.cluster.admin.store_commands(PIPELINE, SINK, [command])
 
     def replay(self) -> None:
         """Drops the outbox and reads the log again, now with one change to a batch."""

@@ -34,7 +34,7 @@ select count(*), coalesce(sum(balance), 0)::int8, coalesce(sum(moves), 0)::int8,
 
 
 @dataclass(frozen=True)
-class Books:
+class Balances:
     """The totals, as one snapshot sees them."""
 
     accounts: int
@@ -45,7 +45,7 @@ class Books:
     last_transfer: int
 
     @classmethod
-    def read(cls, connection: psycopg.Connection) -> "Books":
+    def read(cls, connection: psycopg.Connection) -> "Balances":
         return cls(*connection.execute(_BOOKS).fetchall()[0])
 
     @property

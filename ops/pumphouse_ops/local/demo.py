@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.live import Live
 
 from pumphouse_ops.local import bank, programs
-from pumphouse_ops.local.local_cluster import Stand, until
+from pumphouse_ops.local.local_cluster import LocalPostgresCluster, until
 from pumphouse_ops.process.signals import cleaning_up
 
 _ACCOUNTS = 20_000
@@ -28,17 +28,17 @@ class _Demo:
         self._console = console
         version = programs.major_version(programs.postgres_folder() / "postgres")
         self._say(f"Starting {programs.redis_server().name} and two PostgreSQL {version} servers")
-        self._stand = Stand(stack)
-        self._source_url, self._sink_url = self._stand.source.url(), self._stand.sink.url()
+        self._local = LocalPostgresCluster(stack)
+        self._source_url, self._sink_url = self._local.source.url(), self._local.sink.url()
         self._sink = stack.enter_context(psycopg.connect(self._sink_url, autocommit=True))
         bank.create(self._source_url, _ACCOUNTS)
-        self._stand.start_workers(3)
+        self._local.start_workers(3)
         # Here, since FastAPI takes a while to import and other commands do not need it.
         from pumphouse_ops.web import server
         from pumphouse_ops.web.access import Access
 
         serving = server.serving_console(
-            lambda: self._stand.cluster, Access(open_reads=True), "127.0.0.1", 0
+            lambda: self._local.cluster, Access(open_reads=True), "127.0.0.1", 0
         )
         self._say(f"The console is at {stack.enter_context(serving)}")
         if seconds < _LONG_SECONDS:
@@ -48,9 +48,9 @@ class _Demo:
     def play(self, seconds: float) -> bool:
         with bank.Teller(self._source_url, _ACCOUNTS, _TRANSFERS_PER_SECOND) as teller:
             self._say(f"Copying {_ACCOUNTS:,} accounts while money moves between them")
-            self._stand.apply(_PIPELINE)
-            self._stand.wait(_PIPELINE)
-            for partition in self._stand.partitions():
+            self._local.apply(_PIPELINE)
+            self._local.wait(_PIPELINE)
+            for partition in self._local.partitions():
                 self._console.print(
                     f"  {partition.id} is held by {partition.owner} at epoch {partition.epoch}"
                 )
@@ -58,7 +58,7 @@ class _Demo:
                 self._watch(teller, seconds / 3)
                 self._kill_owner(index, teller)
             self._watch(teller, seconds / 3)
-        self._stand.wait(_PIPELINE)
+        self._local.wait(_PIPELINE)
         return self._compare()
 
     def _watch(self, teller: bank.Teller, seconds: float) -> None:
@@ -76,10 +76,10 @@ class _Demo:
         self._console.print(line)
 
     def _kill_owner(self, index: int, teller: bank.Teller) -> None:
-        until(lambda: self._stand.partitions()[index].state == "running")
-        before = self._stand.partitions()[index]
+        until(lambda: self._local.partitions()[index].state == "running")
+        before = self._local.partitions()[index]
         self._say(f"kill -9 {before.owner}, which holds {before.id}")
-        process = self._stand.workers[before.owner or ""]
+        process = self._local.workers[before.owner or ""]
         killed_at = time.monotonic()
         process.kill()
         process.wait()
@@ -87,7 +87,7 @@ class _Demo:
         target = teller.confirmed + 2
         until(lambda: self._copied() >= target)
         stall_ms = (time.monotonic() - killed_at) * 1000
-        after = self._stand.partitions()[index]
+        after = self._local.partitions()[index]
         self._console.print(
             f"  {after.owner} took over at epoch {after.epoch}, "
             f"and new rows reached the copy {stall_ms:.0f} ms after the kill"
@@ -109,10 +109,10 @@ class _Demo:
         return matches
 
     def _copied(self) -> int:
-        books = bank.Books.read(self._sink)
+        balances = bank.Balances.read(self._sink)
         self._reads += 1
-        self._torn_reads += not books.add_up
-        return books.transfers
+        self._torn_reads += not balances.add_up
+        return balances.transfers
 
     def _say(self, line: str) -> None:
         self._console.print(line, style="bold")

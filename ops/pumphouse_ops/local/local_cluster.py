@@ -77,7 +77,7 @@ class LocalCluster:
         wait_until_synced(self.admin, name, seconds)
 
 
-class Stand(LocalCluster):
+class LocalPostgresCluster(LocalCluster):
     """A local cluster with a PostgreSQL source."""
 
     def __init__(self, stack: ExitStack, settings: Mapping[str, object] | None = None) -> None:

@@ -9,8 +9,8 @@ from pumphouse.coordination.keys import Partition
 from pumphouse.decisions import Decisions, settings_of
 from pumphouse.errors import Blocked, PumphouseError, Transient
 from pumphouse.monitoring.status import PipelineStatus
-from pumphouse.positions import Mark
-from pumphouse.progress import BackfillOrder, Recopy
+from pumphouse.positions import ResumePoint
+from pumphouse.progress import BackfillCommand, Recopy
 from pumphouse.secrets import Secrets
 from pumphouse.specs import PipelineSpec
 from pumphouse_ops.operations import filter_changes, records
@@ -146,7 +146,9 @@ def _carried_over(decided: Decisions | None) -> Decisions | None:
     return decided
 
 
-def _stopped_sinks(checked: Checked, pipeline_id: str, source_remembers: bool) -> dict[str, Mark]:
+def _stopped_sinks(
+    checked: Checked, pipeline_id: str, source_remembers: bool
+) -> dict[str, ResumePoint]:
     """Return the checkpoint of each paused or frozen sink, with no position if it has none."""
     decided, found = checked.in_force, {}
     roles = {*decided.paused, *decided.frozen} if decided else set()
@@ -154,9 +156,9 @@ def _stopped_sinks(checked: Checked, pipeline_id: str, source_remembers: bool) -
         if Partition(checked.name, sink).role not in roles:
             continue
         if result.pipeline_id != pipeline_id or result.position is None:
-            found[sink] = Mark("")
+            found[sink] = ResumePoint("")
         elif result.resume or source_remembers:
-            found[sink] = Mark(result.position, result.resume)
+            found[sink] = ResumePoint(result.position, result.resume)
     return found
 
 
@@ -185,9 +187,9 @@ def _order_recopies(
         if tables := filter_changes.tables_to_recopy(checked, sink):
             with connectors.for_sink(spec, secrets).records(pipeline_id, sink) as kept:
                 if kept:
-                    kept.place_orders([Recopy(tables)])
+                    kept.store_commands([Recopy(tables)])
                 elif is_stored:
-                    admin.place_orders(checked.name, sink, [Recopy(tables)])
+                    admin.store_commands(checked.name, sink, [Recopy(tables)])
             ordered.append(sink)
     return ordered
 
@@ -210,7 +212,7 @@ def _claim_sink(checked: Checked, sink: str, pipeline_id: str, secrets: Secrets)
     # Without this, a delivery deletes no row that it did not write.
     with connectors.for_sink(spec, secrets).records(pipeline_id, sink) as kept:
         if kept:
-            kept.place_orders([BackfillOrder(tables=tuple(result.occupied))])
+            kept.store_commands([BackfillCommand(tables=tuple(result.occupied))])
     return True
 
 

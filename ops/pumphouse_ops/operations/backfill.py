@@ -8,8 +8,8 @@ from pumphouse.cluster import Cluster
 from pumphouse.errors import BadInput, suggest
 from pumphouse.monitoring.status import PipelineStatus
 from pumphouse.names import TablePattern
-from pumphouse.positions import Mark
-from pumphouse.progress import BackfillOrder, Order
+from pumphouse.positions import ResumePoint
+from pumphouse.progress import BackfillCommand, SinkCommand
 from pumphouse.schema import SchemaPlan
 from pumphouse.tables import Table
 from pumphouse_ops.operations import apply, pause_resume, records
@@ -41,11 +41,11 @@ def chosen_tables(tables: Sequence[Table], written: Sequence[str]) -> list[Table
 
 
 def send_commands(
-    cluster: Cluster, pipeline: PipelineStatus, sink: str, orders: Sequence[Order]
+    cluster: Cluster, pipeline: PipelineStatus, sink: str, commands: Sequence[SinkCommand]
 ) -> None:
     """A delivery reads its orders when it starts, so this ends its epoch."""
     with records.of(cluster, pipeline, sink) as kept:
-        kept.place_orders(orders)
+        kept.store_commands(commands)
     restart(cluster.admin, pipeline.name, sink, "an operator gave it an order")
 
 
@@ -81,15 +81,17 @@ def backfill(
         source = connectors.for_source(spec.source, secrets)
         if not stuck and isinstance(source, FindsGaps):
             # No worker may have looked at the source since it was restored.
-            marks = [Mark(e.position, e.resume) for e in checked.sinks.values() if e.position]
+            marks = [
+                ResumePoint(e.position, e.resume) for e in checked.sinks.values() if e.position
+            ]
             stuck = source.has_gap(pipeline.id, marks)
         with source.installer() as installer:
             origin = installer.renew(pipeline.name, installation, held, force=stuck)
     for sink in sinks:
-        order = BackfillOrder(
+        command = BackfillCommand(
             tables=names if written else None, reset=reset, since=origin.position if origin else ""
         )
-        send_commands(cluster, pipeline, sink, [order])
+        send_commands(cluster, pipeline, sink, [command])
     if origin:
         # The source's record may have been made anew, or restored from before a decision.
         decision_stores.catch_up(admin, pipeline.name, secrets)

@@ -82,7 +82,7 @@ class Checked:
     def require(self, sinks: Collection[str]) -> None:
         """Raises unless the source and these sinks could be examined."""
         for problem in self.problems:
-            no_source = not self.source.place or problem.error.code == "key_excluded"
+            no_source = not self.source.database_id or problem.error.code == "key_excluded"
             if problem.where == "source" and no_source:
                 raise problem.error
             if problem.where.removeprefix("sink ") in set(sinks) - self.sinks.keys():
@@ -113,7 +113,7 @@ def check_pipelines(
         for sink, result in each.sinks.items():
             for table, target in result.targets.items():
                 me = f"sink {sink} of pipeline {each.name}, from {table}"
-                if (first := writers.setdefault((result.place, target), me)) != me:
+                if (first := writers.setdefault((result.database_id, target), me)) != me:
                     cause = f"The target {target} there is also written by {first}."
                     remedy = 'Give one of them another `target`, such as "{pipeline}.{table}".'
                     each.add(f"sink {sink}", Blocked("target_taken", cause, remedy))
@@ -153,12 +153,12 @@ def _examine(name: str, spec: PipelineSpec, secrets: Secrets, admin: Admin | Non
         if sink_spec.type != "postgres":
             checked.add(where, *_unportable_columns(checked.source, checked.tables[sink]))
         names = [table.qualified for table in checked.source.tables]
-        for pattern in sink_spec.patterns if checked.source.place else ():
+        for pattern in sink_spec.patterns if checked.source.database_id else ():
             if pattern.exact and not any(map(pattern.takes, checked.source.tables)):
                 wanted = qualified(*pattern.exact)
                 cause = f"Its table {wanted} is not among the source's `tables`."
                 checked.add(where, Blocked("table_missing", cause, suggest(wanted, names)))
-        if result.place and result.place == checked.source.place:
+        if result.database_id and result.database_id == checked.source.database_id:
             cause = "The sink is the source itself, so its tables would be written over."
             checked.add(where, Blocked("sink_is_source", cause, "Name another database."))
     _recall_decisions(checked, secrets, admin)
@@ -198,7 +198,7 @@ def _under_column_rules(checked: Checked) -> list[Table]:
     rules = ColumnRules(spec, bindings)
     tables = [fitted for table in source.tables if (fitted := rules.fit(table))]
     checked.bindings, checked.matches = rules.bindings, rules.matches(source.tables)
-    for rule, problem in rules.unbound(source.tables) if source.place else ():
+    for rule, problem in rules.unbound(source.tables) if source.database_id else ():
         masking = [f"sink {sink}" for sink, each in spec.sinks.items() if rule in each.mask]
         checked.add(masking[0] if masking else "source", problem)
     return tables
@@ -206,7 +206,7 @@ def _under_column_rules(checked: Checked) -> list[Table]:
 
 def _recall_decisions(checked: Checked, secrets: Secrets, admin: Admin | None) -> None:
     name, spec = checked.name, checked.spec
-    reachable = [*checked.sinks, *([SOURCE] if checked.source.place else [])]
+    reachable = [*checked.sinks, *([SOURCE] if checked.source.database_id else [])]
     found = DecisionStores(name, spec, secrets).read(reachable)
     for where, error in found.items():
         if isinstance(error, PumphouseError):

@@ -11,7 +11,7 @@ from pumphouse.progress import ClearColumns
 from pumphouse_ops.operations import backfill, filter_changes, records
 from pumphouse_ops.operations.check import Checked
 from pumphouse_workers import connectors
-from pumphouse_workers.dead_letters.store import Letter, LetterBox
+from pumphouse_workers.dead_letters.store import DeadLetter, DeadLetterStore
 from pumphouse_workers.events import plain
 from pumphouse_workers.events.event import Event
 from pumphouse_workers.transforms.column_rules import ColumnRules
@@ -31,8 +31,10 @@ def old_values(cluster: Cluster, checked: Checked, stored: PipelineStatus | None
         for table, columns in hidden.items():
             yield f"{label} still has the old values of {table}: {', '.join(map(spelt, columns))}."
         with connector.records(stored.id, sink) as kept:
-            box = kept.letter_box if kept else None
-            if box and (count := sum(1 for _ in _ruled_letters(cluster, checked, sink, box))):
+            dead_letter_store = kept.dead_letter_store if kept else None
+            if dead_letter_store and (
+                count := sum(1 for _ in _ruled_letters(cluster, checked, sink, dead_letter_store))
+            ):
                 yield f"{label} has values that a rule now hides in {count:,} of its dead letters."
 
 
@@ -40,21 +42,21 @@ def clear(cluster: Cluster, checked: Checked, stored: PipelineStatus) -> None:
     """For a pipeline that has been applied. A sink's delivery erases its columns."""
     for sink in checked.spec.sinks:
         with records.of(cluster, stored, sink) as kept:
-            if box := kept.letter_box:
-                for letter, event in _ruled_letters(cluster, checked, sink, box):
-                    box.put(letter, event, plain.encode(checked.name, event)[1])
+            if dead_letter_store := kept.dead_letter_store:
+                for letter, event in _ruled_letters(cluster, checked, sink, dead_letter_store):
+                    dead_letter_store.put(letter, event, plain.encode(checked.name, event)[1])
             if columns := filter_changes.hidden(checked, sink):
-                kept.place_orders([ClearColumns(columns)])
+                kept.store_commands([ClearColumns(columns)])
         backfill.restart(cluster.admin, checked.name, sink, "its old values are being cleared")
 
 
 def _ruled_letters(
-    cluster: Cluster, checked: Checked, sink: str, box: LetterBox
-) -> Iterator[tuple[Letter, Event]]:
+    cluster: Cluster, checked: Checked, sink: str, dead_letter_store: DeadLetterStore
+) -> Iterator[tuple[DeadLetter, Event]]:
     """Yield each dead letter that has a value which a rule hides, as it is without that value."""
     masks = Masks(checked.spec.sinks[sink], cluster.secrets)
-    for letter in box.letters():
-        if (event := box.event(letter.id)) is None:
+    for letter in dead_letter_store.letters():
+        if (event := dead_letter_store.event(letter.id)) is None:
             continue
         rules = ColumnRules(checked.spec, checked.bindings)
         rows = [row for row in (event.old, event.new) if row]

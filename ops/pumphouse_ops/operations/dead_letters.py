@@ -10,12 +10,12 @@ from pumphouse.errors import BadInput
 from pumphouse.monitoring.status import PipelineStatus
 from pumphouse.monitoring.wait import wait_until_synced
 from pumphouse.names import ColumnPattern
-from pumphouse.progress import BackfillOrder, Order, Resend
+from pumphouse.progress import BackfillCommand, Resend, SinkCommand
 from pumphouse_ops.operations import backfill, records
 from pumphouse_ops.operations.failed_calls import FailedCalls
 from pumphouse_workers import connectors
-from pumphouse_workers.dead_letters.store import Letter
-from pumphouse_workers.delivery.table_tracker import MAX_STRAYS
+from pumphouse_workers.dead_letters.store import DeadLetter
+from pumphouse_workers.delivery.table_tracker import MAX_KEYS_TO_REREAD
 from pumphouse_workers.events import plain
 from pumphouse_workers.events.event import Event
 
@@ -27,7 +27,7 @@ class Held:
     cluster: Cluster
     pipeline: PipelineStatus
     sink: str
-    letters: list[Letter]
+    letters: list[DeadLetter]
 
     @property
     def name(self) -> str:
@@ -42,11 +42,11 @@ class Held:
         spec = records.spec_of(self.pipeline).sinks[self.sink]
         return connectors.for_sink(spec, self.cluster.secrets).takes_events
 
-    def every(self) -> list[Letter]:
+    def every(self) -> list[DeadLetter]:
         with records.of(self.cluster, self.pipeline, self.sink) as kept:
-            return kept.letter_box.letters() if kept.letter_box else []
+            return kept.dead_letter_store.letters() if kept.dead_letter_store else []
 
-    def changes(self) -> Iterator[tuple[Letter, str]]:
+    def changes(self) -> Iterator[tuple[DeadLetter, str]]:
         """Each with its event, as JSON."""
         return ((letter, plain.encode(self.name, event)[1]) for letter, event in self._events())
 
@@ -55,15 +55,15 @@ class Held:
         return [
             f"This copies all of {table} again for {self.label}, since its rows cannot be read "
             "one by one. That also retries its other dead letters, and any that were discarded."
-            for order in (() if self.takes_events else self._rereads)
-            if not order.keys
-            for table in order.tables or ()
+            for command in (() if self.takes_events else self._rereads)
+            if not command.keys
+            for table in command.tables or ()
         ]
 
     def discard(self) -> None:
         self._change([], discard=True)
 
-    def retry(self, timeout_seconds: float) -> list[Letter]:
+    def retry(self, timeout_seconds: float) -> list[DeadLetter]:
         """A sink with tables gets the rows as the source has them now, so none is put back in time.
 
         A sink for events gets each event again, unless it has had a later one for that row.
@@ -93,18 +93,18 @@ class Held:
                         "Discard it, and send the table again with `pumphouse backfill`.",
                     )
 
-    def _events(self) -> Iterator[tuple[Letter, Event]]:
+    def _events(self) -> Iterator[tuple[DeadLetter, Event]]:
         with records.of(self.cluster, self.pipeline, self.sink) as kept:
             for letter in self.letters:
-                if kept.letter_box and (event := kept.letter_box.event(letter.id)):
+                if kept.dead_letter_store and (event := kept.dead_letter_store.event(letter.id)):
                     yield letter, event
 
     @cached_property
-    def _rereads(self) -> list[BackfillOrder]:
+    def _rereads(self) -> list[BackfillCommand]:
         source = connectors.for_source(records.spec_of(self.pipeline).source, self.cluster.secrets)
         tables = source.check(self.pipeline.name).tables
         keys_now = {each.qualified: each.key_names for each in tables if not each.relayed}
-        orders, by_table = [], defaultdict(list)
+        commands, by_table = [], defaultdict(list)
         for letter in self.letters:
             by_table[letter.table].append(letter)
         for name, letters in by_table.items():
@@ -116,16 +116,16 @@ class Held:
                 )
             by_key = all(each.key_names and each.key_names == keys_now[name] for each in letters)
             keys = sorted({key for each in letters for key in each.keys}) if by_key else ()
-            few = len(keys) <= MAX_STRAYS
-            orders.append(BackfillOrder(tables=(name,), keys=tuple(keys) if few else ()))
-        return orders
+            few = len(keys) <= MAX_KEYS_TO_REREAD
+            commands.append(BackfillCommand(tables=(name,), keys=tuple(keys) if few else ()))
+        return commands
 
-    def _change(self, orders: Sequence[Order], discard: bool) -> None:
+    def _change(self, commands: Sequence[SinkCommand], discard: bool) -> None:
         with records.of(self.cluster, self.pipeline, self.sink) as kept:
-            if orders:
-                kept.place_orders(orders)
-            if discard and kept.letter_box:
-                kept.letter_box.discard([each.id for each in self.letters])
+            if commands:
+                kept.store_commands(commands)
+            if discard and kept.dead_letter_store:
+                kept.dead_letter_store.discard([each.id for each in self.letters])
         backfill.restart(self.cluster.admin, self.name, self.sink, "its dead letters were changed")
 
 
@@ -133,7 +133,7 @@ Found = Held | FailedCalls
 NONE = "There is no dead letter."
 
 
-def described(held: Found, letter: Letter) -> dict[str, object]:
+def described(held: Found, letter: DeadLetter) -> dict[str, object]:
     """Without its keys, which are values."""
     fields = ("id", "table", "op", "position", "refused_at", "reason", "superseded")
     copies_table = isinstance(held, Held) and not (held.takes_events or letter.key_names)

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from pumphouse.errors import PumphouseError
 from pumphouse.functions.calls import QUEUED, Call, CallStore, afresh
 from pumphouse.polling import attempts
-from pumphouse_workers.dead_letters.store import Letter
+from pumphouse_workers.dead_letters.store import DeadLetter
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,10 @@ class FailedCalls:
         return f"function {self.name}"
 
     @property
-    def letters(self) -> list[Letter]:
+    def letters(self) -> list[DeadLetter]:
         return [self._letter(call) for call in self.calls]
 
-    def changes(self) -> Iterator[tuple[Letter, str]]:
+    def changes(self) -> Iterator[tuple[DeadLetter, str]]:
         for call in self.calls:
             argument = call.argument.replace("\n", " ")
             yield (
@@ -37,7 +37,7 @@ class FailedCalls:
     def discard(self) -> None:
         self.store.forget([call.key for call in self.calls])
 
-    def retry(self, timeout_seconds: float) -> list[Letter]:
+    def retry(self, timeout_seconds: float) -> list[DeadLetter]:
         """Each joins the end of its entity's line. Returns those that fail again."""
         self.store.revive(list(map(afresh, self.calls)))
         for _ in attempts(timeout_seconds, 0.1):
@@ -50,6 +50,6 @@ class FailedCalls:
     def _now(self) -> Sequence[Call]:
         return [call for call in self.store.look([each.key for each in self.calls]) if call]
 
-    def _letter(self, call: Call) -> Letter:
+    def _letter(self, call: Call) -> DeadLetter:
         at = datetime.fromtimestamp(call.not_before, UTC)
-        return Letter(call.key, "", "call", "", call.error, at, (), (), detail=call.detail)
+        return DeadLetter(call.key, "", "call", "", call.error, at, (), (), detail=call.detail)

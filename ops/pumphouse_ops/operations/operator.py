@@ -20,6 +20,7 @@ from pumphouse_ops.operations import (
     remove,
 )
 from pumphouse_ops.operations.backfill import send_commands
+from pumphouse_ops.operations.dead_letters import Found
 
 
 def check_person(name: str) -> str:
@@ -124,9 +125,7 @@ class Operator:
         attempted = pause_resume.until_attempted(self._admin, restarted)
         return lines + [_how_it_is(each) for each in attempted if each.error]
 
-    def dead_letters(
-        self, name: str, sink: str | None, ids: Sequence[str]
-    ) -> list[dead_letters.Found]:
+    def dead_letters(self, name: str, sink: str | None, ids: Sequence[str]) -> list[Found]:
         return dead_letters.find(self._cluster, self.pipelines(name, sink), sink, ids)
 
     def retry_letters(
@@ -144,7 +143,7 @@ class Operator:
                 cleared = False
         return lines or [dead_letters.NONE], cleared
 
-    def discard_letters(self, found: Sequence[dead_letters.Found]) -> list[str]:
+    def discard_letters(self, found: Sequence[Found]) -> list[str]:
         for held in found:
             self.note([held.name], f"discard of {len(held.letters):,} dead letters", held.sink)
             held.discard()

@@ -8,12 +8,12 @@ from pumphouse.admin import Admin
 from pumphouse.cluster import Cluster
 from pumphouse.errors import BadInput
 from pumphouse.monitoring.status import PipelineStatus
-from pumphouse.progress import Order
+from pumphouse.progress import SinkCommand
 from pumphouse.schema import LoggedChange
 from pumphouse.secrets import Secrets
 from pumphouse.specs import PipelineSpec, SinkSpec
 from pumphouse_workers import connectors
-from pumphouse_workers.protocols import Records
+from pumphouse_workers.protocols import SinkRecords
 
 
 def spec_of(pipeline: PipelineStatus) -> PipelineSpec:
@@ -23,7 +23,7 @@ def spec_of(pipeline: PipelineStatus) -> PipelineSpec:
 
 
 @contextmanager
-def of(cluster: Cluster, pipeline: PipelineStatus, sink: str) -> Iterator[Records]:
+def of(cluster: Cluster, pipeline: PipelineStatus, sink: str) -> Iterator[SinkRecords]:
     connector = connectors.for_sink(spec_of(pipeline).sinks[sink], cluster.secrets)
     with connector.records(pipeline.id, sink) as kept:
         yield kept or _InRedis(cluster.admin, pipeline.name, sink)
@@ -40,10 +40,10 @@ class _InRedis:
     admin: Admin
     pipeline: str
     sink: str
-    letter_box = None
+    dead_letter_store = None
 
-    def place_orders(self, orders: Sequence[Order]) -> None:
-        self.admin.place_orders(self.pipeline, self.sink, orders)
+    def store_commands(self, commands: Sequence[SinkCommand]) -> None:
+        self.admin.store_commands(self.pipeline, self.sink, commands)
 
     def schema_log(self) -> list[LoggedChange]:
         return self.admin.schema_log(self.pipeline, self.sink)

@@ -8,7 +8,7 @@ from pumphouse.coordination import jobs
 from pumphouse.errors import PumphouseError
 from pumphouse.monitoring.status import PipelineStatus
 from pumphouse.monitoring.wait import wait_until_synced
-from pumphouse.progress import BackfillOrder
+from pumphouse.progress import BackfillCommand
 from pumphouse.tables import Table
 from pumphouse_ops.operations import backfill, records
 from pumphouse_ops.operations.backfill import send_commands
@@ -87,8 +87,8 @@ class Verifier:
     def repair(self, results: Sequence[Result]) -> None:
         """The rows are read again and placed in the stream, so they cannot undo a newer change."""
         for sink in {each.sink for each in results}:
-            orders = [_repair_order(each) for each in results if each.sink == sink]
-            send_commands(self._cluster, self._pipeline, sink, orders)
+            commands = [_repair_command(each) for each in results if each.sink == sink]
+            send_commands(self._cluster, self._pipeline, sink, commands)
         self.catch_up()
 
     def _tasks(self, results: Sequence[Result]) -> Iterator[Task]:
@@ -103,9 +103,9 @@ class Verifier:
                 yield Task(self._pipeline.name, each.sink, each.table, span)
 
 
-def _repair_order(result: Result) -> BackfillOrder:
+def _repair_command(result: Result) -> BackfillCommand:
     """Key by key, unless the table has none or too many differ to have named them all."""
     findings = result.findings
     by_key = result.table.key and findings.by_key and len(findings.keys) == findings.differing
     keys = tuple(key for _, key in findings.keys) if by_key else ()
-    return BackfillOrder(tables=(result.table.qualified,), keys=keys)
+    return BackfillCommand(tables=(result.table.qualified,), keys=keys)

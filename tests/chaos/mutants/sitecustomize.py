@@ -12,9 +12,9 @@ def no_fence():
     from pumphouse_workers.sinks.postgres import sink
     from pumphouse_workers.stores.postgres import checkpoints
 
-    def advance(self, position, bookkeeping):
+    def advance(self, position, delta):
         self._connection.execute("update pumphouse.checkpoints set position = $1", [position])
-        self._record(bookkeeping)
+        self._record(delta)
 
     def read_then_dawdle(self):
         # So that a fault nearly always finds it between a read and its write.

@@ -321,8 +321,8 @@ class Connection:
                         else image.get(each)
                         for at, (each, is_large) in enumerate(columns)
                     ]
-                    place = (lsn.to_bytes(10), command, (lsn - command).to_bytes(10), operation)
-                    insert(self._file, f"cdc.{name}_CT", *place, mask.to_bytes(2), *row)
+                    offset = (lsn.to_bytes(10), command, (lsn - command).to_bytes(10), operation)
+                    insert(self._file, f"cdc.{name}_CT", *offset, mask.to_bytes(2), *row)
         return any(instances.values())
 
     def _instances(self, table):

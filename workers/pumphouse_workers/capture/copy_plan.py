@@ -63,7 +63,7 @@ class CopyPlan:
         for ahead, copies in sorted(predictions, key=lambda prediction: prediction[0]):
             if ahead < _CHUNKS_AHEAD:
                 for table, copy in copies.items():
-                    if copy.cursor is not None or copy.strays:
+                    if copy.cursor is not None or copy.keys_to_reread:
                         yield table, copy
 
     def _predict(
@@ -77,6 +77,6 @@ class CopyPlan:
                 and copy
                 and (copy.id, copy.cursor) == (chunk.copy_id, chunk.start)
             ):
-                copies[chunk.table] = replace(copy, cursor=chunk.end, strays=())
+                copies[chunk.table] = replace(copy, cursor=chunk.end, keys_to_reread=())
                 ahead += 1
         return ahead, copies

@@ -8,13 +8,13 @@ from pumphouse.changes import Batch
 from pumphouse.coordination.outbox import StagedBatch
 from pumphouse.errors import Blocked, OutboxBroken, PumphouseError, Transient
 from pumphouse.monitoring.status import OwnerStatus
-from pumphouse.positions import Mark, Position
+from pumphouse.positions import Position, ResumePoint
 from pumphouse.session import Claim, Session
 from pumphouse.tables import Catalog
 from pumphouse_workers.capture.copy_plan import CopyPlan
 from pumphouse_workers.capture.lag import CaptureLag
 from pumphouse_workers.capture.retention import RetentionMeter
-from pumphouse_workers.protocols import ChecksHistory, Source, Whence
+from pumphouse_workers.protocols import ChecksHistory, Source, StartPoints
 from pumphouse_workers.runtime import garbage
 from pumphouse_workers.runtime.runner_control import RunnerControl
 from pumphouse_workers.runtime.throttle import turn
@@ -118,7 +118,7 @@ class Capture:
         if self._outbox.reset_wanted:
             self._reset()
         deadline = time.monotonic() + _REPORTS_SECONDS
-        while (start := self._source.start(self._whence())) is None:
+        while (start := self._source.start(self._start_points())) is None:
             if time.monotonic() > deadline or self._control.stopping:
                 silent = self._outbox.checkpoints.keys() - self._outbox.reports.keys()
                 raise Transient(
@@ -134,12 +134,14 @@ class Capture:
         bindings = self._source.recall() if self._spec.column_rules else {}
         self._rules = ColumnRules(self._spec, bindings, HeldTables(self._spec, self._reviewed))
 
-    def _whence(self) -> Whence:
+    def _start_points(self) -> StartPoints:
         outbox = self._outbox
-        marks = [Mark(at, outbox.resumes[sink]) for sink, at in outbox.checkpoints.items() if at]
-        boundary = Mark(outbox.boundary, outbox.resume) if outbox.boundary else None
+        marks = [
+            ResumePoint(at, outbox.resumes[sink]) for sink, at in outbox.checkpoints.items() if at
+        ]
+        boundary = ResumePoint(outbox.boundary, outbox.resume) if outbox.boundary else None
         started_from = [each.started_from for each in outbox.reports.values() if each.started_from]
-        return Whence(boundary, outbox.furthest, marks, outbox.origin, started_from)
+        return StartPoints(boundary, outbox.furthest, marks, outbox.origin, started_from)
 
     def _reset(self) -> None:
         self._session.reset(self._outbox.reset)
@@ -182,7 +184,7 @@ class Capture:
             self._source.check_reached(furthest)
             self._reached = furthest
         if isinstance(self._source, ChecksHistory):
-            self._source.check_history(self._whence())
+            self._source.check_history(self._start_points())
 
     def _examine(self) -> None:
         began = time.monotonic()
@@ -251,7 +253,7 @@ class Capture:
         )
 
     def _serve_backfills(self) -> None:
-        if self._source.placing:
+        if self._source.is_injecting:
             return
         if self._announcing:
             # The source dropped it, since it was no longer true.

@@ -13,11 +13,11 @@ from pumphouse.errors import Blocked, RowRefused
 from pumphouse.positions import Position
 from pumphouse.progress import KeyText
 from pumphouse.specs import SinkSpec
-from pumphouse_workers.dead_letters.store import Letter, LetterBox
+from pumphouse_workers.dead_letters.store import DeadLetter, DeadLetterStore
 from pumphouse_workers.events import event as events
 from pumphouse_workers.events import plain
 from pumphouse_workers.events.event import Event
-from pumphouse_workers.protocols import Ownership
+from pumphouse_workers.protocols import ConnectorContext
 
 #: Past this, it is not the rows that are at fault.
 MAX_DEAD_LETTERS = 10_000
@@ -42,19 +42,21 @@ def narrow(
     narrow(items[len(items) // 2 :], attempt, refuse)
 
 
-class DeadLetters:
+class DeadLetterHandler:
     """A delivery's view of its box. With no box, a bad row can only block."""
 
-    def __init__(self, spec: SinkSpec, ownership: Ownership, box: LetterBox | None) -> None:
-        self._pipeline = ownership.pipeline
-        self._pipeline_id = ownership.pipeline_id
+    def __init__(
+        self, spec: SinkSpec, context: ConnectorContext, dead_letter_store: DeadLetterStore | None
+    ) -> None:
+        self._pipeline = context.pipeline
+        self._pipeline_id = context.pipeline_id
         self._keeping = spec.on_error == "dead_letter"
-        self._box = box
-        self._pace = ownership.pace
-        self._letters: dict[str, Letter] = {}
+        self._dead_letter_store = dead_letter_store
+        self._heartbeat = context.heartbeat
+        self._letters: dict[str, DeadLetter] = {}
         #: By table and key, the ids of those that nothing has superseded.
         self._live: dict[str, dict[KeyText, set[str]]] = {}
-        for letter in box.letters() if box else ():
+        for letter in dead_letter_store.letters() if dead_letter_store else ():
             self._index(letter)
 
     def __len__(self) -> int:
@@ -63,7 +65,7 @@ class DeadLetters:
     def refuse(self, event: Event, error: RowRefused) -> None:
         which = f"{event.op}, position {event.position}"
         what = f"A change to {event.table.qualified} ({which}) was refused."
-        if self._box is None or not self._keeping or not (event.old or event.new):
+        if self._dead_letter_store is None or not self._keeping or not (event.old or event.new):
             raise Blocked(error.code, f"{what} {error.cause}", error.remedy)
         letter_id = hashlib.sha256(event.id.encode()).hexdigest()[:12]
         if len(self) >= MAX_DEAD_LETTERS and letter_id not in self._letters:
@@ -73,7 +75,7 @@ class DeadLetters:
                 f"Mend the cause, then run: pumphouse dead-letters retry {self._pipeline}",
             )
         table, now = event.table, datetime.now(UTC)
-        letter = Letter(
+        letter = DeadLetter(
             letter_id,
             table.qualified,
             event.op,
@@ -84,9 +86,9 @@ class DeadLetters:
             event.keys,
             detail=error.detail,
         )
-        self._box.put(letter, event, plain.encode(self._pipeline, event)[1])
+        self._dead_letter_store.put(letter, event, plain.encode(self._pipeline, event)[1])
         self._index(letter)
-        self._pace.beat()
+        self._heartbeat.beat()
 
     def check_sequel(self, events: Iterable[Event]) -> None:
         """Refuses an update whose unchanged values the sink has only in a dead letter."""
@@ -107,26 +109,28 @@ class DeadLetters:
             keys = set(live if event.op in ("truncate", "gap") else event.keys)
             for letter_id in {each for key in keys for each in live.get(key, ())}:
                 letter = self._letters[letter_id]
-                if self._box and letter.position <= event.position:
+                if self._dead_letter_store and letter.position <= event.position:
                     # A change of key concerns two rows, and stands for as long as one of them does.
                     left = tuple(key for key in letter.keys if key not in keys)
                     self._index(replace(letter, superseded=True))
                     self._index(replace(letter, keys=left or letter.keys, superseded=not left))
-                    self._box.update(self._letters[letter.id])
+                    self._dead_letter_store.update(self._letters[letter.id])
 
     def resend(self, letter_ids: Collection[str], send: Callable[[Event], None]) -> None:
         """`send` raises if one is refused again, and that one then stays."""
-        box = self._box
-        if box is None:
+        dead_letter_store = self._dead_letter_store
+        if dead_letter_store is None:
             return
         wanted = [letter for letter in self._letters.values() if letter.id in letter_ids]
         for letter_id in [each.id for each in sorted(wanted, key=lambda each: each.position)]:
             letter = self._letters[letter_id]
-            if not letter.superseded and (event := box.event(letter_id)):
+            if not letter.superseded and (event := dead_letter_store.event(letter_id)):
                 try:
                     send(_what_stands(event, letter))
                 except RowRefused as error:
-                    box.update(replace(letter, reason=error.cause, detail=error.detail))
+                    dead_letter_store.update(
+                        replace(letter, reason=error.cause, detail=error.detail)
+                    )
                 else:
                     self._discard([letter_id])
 
@@ -194,13 +198,13 @@ class DeadLetters:
         )
 
     def _discard(self, letter_ids: Sequence[str]) -> None:
-        if self._box and letter_ids:
-            self._box.discard(letter_ids)
+        if self._dead_letter_store and letter_ids:
+            self._dead_letter_store.discard(letter_ids)
         for letter_id in letter_ids:
             self._index(replace(self._letters[letter_id], superseded=True))
             del self._letters[letter_id]
 
-    def _index(self, letter: Letter) -> None:
+    def _index(self, letter: DeadLetter) -> None:
         self._letters[letter.id] = letter
         live = self._live.setdefault(letter.table, defaultdict(set))
         for key in letter.keys or [()]:
@@ -214,7 +218,7 @@ class DeadLetters:
             del self._live[letter.table]
 
 
-def _what_stands(event: Event, letter: Letter) -> Event:
+def _what_stands(event: Event, letter: DeadLetter) -> Event:
     if event.keys == letter.keys:
         return event
     if letter.keys == event.keys[:1]:

@@ -12,7 +12,7 @@ from pumphouse_workers.events.event import Event
 
 
 @dataclass(frozen=True)
-class Letter:
+class DeadLetter:
     """What is known of a dead letter without reading its row."""
 
     id: str
@@ -34,24 +34,24 @@ class Letter:
         return _LETTER.dump_text(self)
 
     @staticmethod
-    def decode(text: str | bytes) -> "Letter":
+    def decode(text: str | bytes) -> "DeadLetter":
         return _LETTER.validate_json(text)
 
 
-_LETTER = JsonCodec[Letter](Letter, stored.DEAD_LETTER)
+_LETTER = JsonCodec[DeadLetter](DeadLetter, stored.DEAD_LETTER)
 
 
-class LetterBox(Protocol):
+class DeadLetterStore(Protocol):
     """One delivery's dead letters, in a database."""
 
-    def letters(self) -> list[Letter]:
+    def letters(self) -> list[DeadLetter]:
         """In order of position."""
 
     def event(self, letter_id: str) -> Event | None: ...
 
-    def put(self, letter: Letter, event: Event, change: str) -> None:
+    def put(self, letter: DeadLetter, event: Event, change: str) -> None:
         """Replaces one of the same id. `change` is the event as JSON, for people."""
 
-    def update(self, letter: Letter) -> None: ...
+    def update(self, letter: DeadLetter) -> None: ...
 
     def discard(self, letter_ids: Collection[str]) -> None: ...

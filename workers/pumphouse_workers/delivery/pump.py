@@ -11,15 +11,15 @@ from pumphouse.changes import Batch, Chunk
 from pumphouse.coordination.outbox import Entry
 from pumphouse.errors import Blocked
 from pumphouse.monitoring.status import OwnerStatus
-from pumphouse.positions import Mark, Position
+from pumphouse.positions import Position, ResumePoint
 from pumphouse.progress import LostCheckpoint, SinkReport
 from pumphouse.session import Session
 from pumphouse.specs import SinkSpec
 from pumphouse.tables import Table
 from pumphouse_workers.delivery import upstream_offsets
 from pumphouse_workers.delivery.continuity import Verdict, judge
-from pumphouse_workers.delivery.schema_evolver import Shapes
-from pumphouse_workers.delivery.table_tracker import Ledger
+from pumphouse_workers.delivery.schema_evolver import SchemaEvolver
+from pumphouse_workers.delivery.table_tracker import TableTracker
 from pumphouse_workers.protocols import LAST_COMMIT, Sink
 from pumphouse_workers.runtime import garbage
 from pumphouse_workers.runtime.runner_control import RunnerControl
@@ -49,20 +49,20 @@ class Delivery:
         self._sink = sink
         self._masks = masks
         self._control = control
-        self._takes_events = sink.traits.takes_events
+        self._takes_events = sink.capabilities.takes_events
         checkpoint = sink.start()
-        self._ledger = Ledger(checkpoint, spec.backfill)
-        if LostCheckpoint() in checkpoint.orders:
-            if not self._ledger.copies_everything:
+        self._tracker = TableTracker(checkpoint, spec.backfill)
+        if LostCheckpoint() in checkpoint.commands:
+            if not self._tracker.copies_everything:
                 raise self._gap(
                     "Redis has lost the checkpoint of sink {}, and the source keeps none."
                 )
-            self._ledger.unsaved.finished_orders.append(LostCheckpoint().id)
+            self._tracker.unsaved.finished_commands.append(LostCheckpoint().id)
         pipeline = session.partition.pipeline
-        self._shapes = Shapes(pipeline, spec, sink, self._ledger, checkpoint.orders)
+        self._evolver = SchemaEvolver(pipeline, spec, sink, self._tracker, checkpoint.commands)
         self._committed = self._applied = checkpoint.position
         self._committed_resume = self._resume = checkpoint.resume
-        self._started_from = Mark(self._applied, self._resume) if self._applied else None
+        self._started_from = ResumePoint(self._applied, self._resume) if self._applied else None
         #: A new sink must not begin in the middle of a transaction.
         self._joined = checkpoint.position is not None
         self._unwritten: list[Batch] = []
@@ -71,7 +71,7 @@ class Delivery:
         self._report: SinkReport | None = None
         self._report_is_stale = False
         _deliveries.add(self)
-        self._shapes.forget_missing()
+        self._evolver.forget_missing()
         self._renew_report()
         self.refresh()
 
@@ -89,17 +89,17 @@ class Delivery:
 
     def _look_past_waiting_copies(self) -> None:
         now = time.monotonic()
-        if not self._ledger.copying:
+        if not self._tracker.copying:
             self._chunk_at = now
         elif now - self._chunk_at > _NO_CHUNK_SECONDS and self._applied == self._committed:
             self._chunk_at = now
-            if self._ledger.ask_for_more_copies():
+            if self._tracker.ask_for_more_copies():
                 self._renew_report()
 
     def _linger(self) -> None:
         """For a sink that wants large writes. A copy's chunks are large already."""
-        until = self._written_at + self._sink.traits.linger_seconds
-        while time.monotonic() < until and not (self._ledger.copying or self._control.stopping):
+        until = self._written_at + self._sink.capabilities.linger_seconds
+        while time.monotonic() < until and not (self._tracker.copying or self._control.stopping):
             if self._session.readable_bytes >= self._read_bytes // 2:
                 return
             self._control.sleep(_LINGER_LOOK_SECONDS)
@@ -108,7 +108,7 @@ class Delivery:
 
     @property
     def _read_bytes(self) -> int:
-        return min(self._sink.traits.read_bytes, _READ_BYTES_IN_ALL // len(_deliveries))
+        return min(self._sink.capabilities.read_bytes, _READ_BYTES_IN_ALL // len(_deliveries))
 
     def refresh(self) -> None:
         """Tells Redis how far the sink is, and learns what there is to read."""
@@ -120,7 +120,7 @@ class Delivery:
     def _renew_report(self) -> None:
         self._dead_letters = self._sink.dead_letters
         self._report = replace(
-            self._ledger.report(), dead_letters=self._dead_letters, started_from=self._started_from
+            self._tracker.report(), dead_letters=self._dead_letters, started_from=self._started_from
         )
         if self._takes_events:
             # An event sink has no target that could be left behind.
@@ -162,82 +162,82 @@ class Delivery:
         eras = {positions.era_of(each) for each in (batch.after, self._applied) if each}
         if batch.follows and self._applied and batch.through > self._applied:
             if len(eras) > 1:
-                return judge(entry, self._applied, True, self._ledger.copies_everything)
+                return judge(entry, self._applied, True, self._tracker.copies_everything)
             continues = upstream_offsets.continues(batch, self._applied, self._resume)
             return Verdict.TAKE if continues else Verdict.RESET
         if batch.resume and not batch.resume.startswith(LAST_COMMIT) and len(eras) == 1:
             # Such a source starts wherever the oldest sink is, or else blocks by itself.
             entry = replace(entry, first=False)
         if not self._takes_events:
-            return judge(entry, self._applied, self._ledger.can_miss_changes)
+            return judge(entry, self._applied, self._tracker.can_miss_changes)
         # The source was told of a checkpoint that Redis has since lost, so the sink has it all.
-        forgotten = self._session.books_may_be_old and len(eras) == 1
-        return judge(entry, self._applied, True, forgotten or self._ledger.copies_everything)
+        forgotten = self._session.checkpoint_may_be_old and len(eras) == 1
+        return judge(entry, self._applied, True, forgotten or self._tracker.copies_everything)
 
     def _take(self, batch: Batch) -> None:
         self._joined |= positions.is_boundary(batch.after)
         if not self._joined:
             self._applied, self._resume = batch.through, batch.resume
             return
-        if batch.catalog and not self._ledger.wants_catalog(batch.through):
+        if batch.catalog and not self._tracker.wants_catalog(batch.through):
             batch = replace(batch, catalog=None)
         if batch.follows and not self._takes_events:
-            batch = upstream_offsets.in_known_shapes(batch, self._ledger.shape_of)
-        needed = self._shapes.needed_by(batch)
+            batch = upstream_offsets.in_known_schemas(batch, self._tracker.schema_of)
+        needed = self._evolver.needed_by(batch)
         if needed or batch.catalog or batch.chunk or batch.unlogged:
             self._write()
         if any(each.changes for each in needed):
             # All that comes before a schema change is delivered, even if the change must wait.
             self._commit()
             self.refresh()
-            self._shapes.require_approval(needed)
+            self._evolver.require_approval(needed)
 
         for name in batch.unlogged:
-            self._ledger.distrust(name)
+            self._tracker.require_backfill(name)
         if batch.catalog:
-            self._shapes.follow_catalog(batch.catalog, needed, batch.through)
+            self._evolver.follow_catalog(batch.catalog, needed, batch.through)
             self._report_is_stale = True
         else:
             for each in needed:
-                self._shapes.follow_log(each)
+                self._evolver.follow_log(each)
             self._take_changes(batch)
-        if batch.chunk and self._ledger.wants(batch.chunk):
+        if batch.chunk and self._tracker.wants(batch.chunk):
             self._take_chunk(batch.chunk, batch.through)
         self._applied, self._resume = batch.through, batch.resume
 
     def _take_changes(self, batch: Batch) -> None:
-        self._ledger.follow_strays(batch)
-        if self._sink.traits.partitioned:
-            self._ledger.reread_moved_rows(batch)
+        self._tracker.track_keys_to_reread(batch)
+        if self._sink.capabilities.partitioned:
+            self._tracker.reread_moved_rows(batch)
         if self._takes_events:
             names = {table.qualified for table in batch.tables.values() if self._spec.takes(table)}
         else:
-            names = self._ledger.followed
+            names = self._tracker.followed
         followed = batch.only(names)
-        if self._ledger.copying and not self._takes_events:
+        if self._tracker.copying and not self._takes_events:
             for table in followed.tables.values():
                 self._begin_copy(table, batch.after)
         if followed.transactions:
             self._unwritten.append(self._masks.rows(followed))
-        if not self._ledger.copying:
+        if not self._tracker.copying:
             return
         for table in followed.tables.values():
             # The last of its strays may just have been written or deleted.
-            if self._ledger.is_complete(table.qualified):
+            if self._tracker.is_complete(table.qualified):
                 self._write()
-                self._ledger.finish_copy(table.qualified)
+                self._tracker.finish_copy(table.qualified)
                 self._sink.end_copy(table)
 
     def _take_chunk(self, chunk: Chunk, position: Position) -> None:
         self._chunk_at = time.monotonic()
         self._begin_copy(chunk.table, position)
         self._sink.write_chunk(self._masks.chunk_rows(chunk), position)
-        if self._ledger.take_chunk(chunk):
+        if self._tracker.take_chunk(chunk):
             self._sink.end_copy(chunk.table)
 
     def _begin_copy(self, table: Table, position: Position) -> None:
         """At a table's first chunk or change, so that one transaction does not touch them all."""
-        existing_rows = self._ledger.start_copy(table.qualified)
+        existing_rows = self._tracker.start_copy(table.qualified)
         if existing_rows == "refuse" and self._sink.has_rows(table):
             partition = self._session.partition
             raise Blocked(
@@ -253,10 +253,10 @@ class Delivery:
     def _write(self) -> None:
         if not self._unwritten:
             return
-        for name in self._sink.write(self._unwritten, self._ledger.copying):
+        for name in self._sink.write(self._unwritten, self._tracker.copying):
             # A sink that takes changes only is expected to lack rows that are then deleted.
-            if self._spec.backfill or self._ledger.tables[name].table.key:
-                self._ledger.distrust(name)
+            if self._spec.backfill or self._tracker.tables[name].table.key:
+                self._tracker.require_backfill(name)
         self._unwritten, self._written_at = [], time.monotonic()
 
     def _commit(self) -> None:
@@ -266,7 +266,7 @@ class Delivery:
             return
         self._write()
         self._session.check_open()
-        unsaved = self._ledger.take_unsaved()
+        unsaved = self._tracker.take_unsaved()
         unsaved.resume = self._resume
         self._sink.commit(position, unsaved)
         self._committed, self._committed_resume = position, self._resume

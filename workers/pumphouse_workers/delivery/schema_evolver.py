@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from pumphouse import schema
 from pumphouse.changes import Batch
 from pumphouse.positions import Position
-from pumphouse.progress import Approval, ClearColumns, Order
+from pumphouse.progress import Approval, ClearColumns, SinkCommand
 from pumphouse.schema import AppliedChange, AwaitingApproval, SchemaChange, SchemaPlan
 from pumphouse.specs import SinkSpec
 from pumphouse.tables import Catalog, Table
-from pumphouse_workers.delivery.table_tracker import Ledger
+from pumphouse_workers.delivery.table_tracker import TableTracker
 from pumphouse_workers.protocols import ClearsColumns, Sink
 
 
 @dataclass(frozen=True)
-class Reshaping:
+class Migration:
     """What it takes for one target to fit a shape that a batch has brought."""
 
     seen: Table
@@ -31,25 +31,30 @@ class Reshaping:
         return self.left_to_catalog or any(schema.classify(each).backfill for each in self.changes)
 
 
-class Shapes:
+class SchemaEvolver:
     def __init__(
-        self, pipeline: str, spec: SinkSpec, sink: Sink, ledger: Ledger, orders: Sequence[Order]
+        self,
+        pipeline: str,
+        spec: SinkSpec,
+        sink: Sink,
+        tracker: TableTracker,
+        commands: Sequence[SinkCommand],
     ) -> None:
         self._pipeline = pipeline
         self._spec = spec
         self._sink = sink
-        self._ledger = ledger
-        self._approvals = {each.id: each.by for each in orders if isinstance(each, Approval)}
-        self._clearances = [each for each in orders if isinstance(each, ClearColumns)]
+        self._tracker = tracker
+        self._approvals = {each.id: each.by for each in commands if isinstance(each, Approval)}
+        self._clearances = [each for each in commands if isinstance(each, ClearColumns)]
         self._deferred: list[SchemaChange] = []
         #: The shapes that have been dealt with since the last catalog.
         self._seen: dict[str, Table] = {}
 
-    def needed_by(self, batch: Batch) -> list[Reshaping]:
+    def needed_by(self, batch: Batch) -> list[Migration]:
         """Changes nothing, so that all before the batch can still be committed by itself."""
         if batch.catalog:
             return list(self._needed_by_catalog(batch.catalog, batch.through))
-        if batch.chunk and self._ledger.wants(batch.chunk):
+        if batch.chunk and self._tracker.wants(batch.chunk):
             table = batch.chunk.table
             return [self._assess(table, batch.through)] if self._is_news(table) else []
         return [
@@ -58,7 +63,7 @@ class Shapes:
             if self._is_news(table)
         ]
 
-    def require_approval(self, needed: Sequence[Reshaping]) -> None:
+    def require_approval(self, needed: Sequence[Migration]) -> None:
         plans = []
         for each in needed:
             waiting = [
@@ -75,121 +80,121 @@ class Shapes:
         if plans:
             raise AwaitingApproval(self._pipeline, plans)
 
-    def follow_log(self, each: Reshaping) -> None:
+    def follow_log(self, each: Migration) -> None:
         """For a shape that came with rows. What needs a new copy is left to the next catalog."""
         name = each.seen.qualified
         self._seen[name] = each.seen
         if each.former is None:
-            for other, state in list(self._ledger.tables.items()):
+            for other, state in list(self._tracker.tables.items()):
                 if other != name and each.seen.id and state.table.id == each.seen.id:
                     # It has been renamed, and might be renamed back before the next catalog.
-                    self._ledger.distrust(other)
+                    self._tracker.require_backfill(other)
         if self._spec.takes(each.seen):
-            self._ledger.adopt(each.seen)
-            if self._sink.traits.takes_events:
-                self._ledger.expect(each.seen)
-        if name not in self._ledger.followed:
+            self._tracker.adopt(each.seen)
+            if self._sink.capabilities.takes_events:
+                self._tracker.expect(each.seen)
+        if name not in self._tracker.followed:
             return
         if each.seen.relayed:
             if self._prepare(each, each.table or each.seen) or each.table is None or each.backfill:
-                self._ledger.distrust(name)
+                self._tracker.require_backfill(name)
         elif each.table is None or each.backfill:
             self._deferred += each.changes
-            self._ledger.distrust(name)
+            self._tracker.require_backfill(name)
         elif self._prepare(each, each.table):
-            self._ledger.distrust(name)
+            self._tracker.require_backfill(name)
 
     def follow_catalog(
-        self, catalog: Catalog, needed: Sequence[Reshaping], position: Position
+        self, catalog: Catalog, needed: Sequence[Migration], position: Position
     ) -> None:
         self.forget_missing()
         taken = [entry for entry in catalog.entries if self._spec.takes(entry.table)]
-        self._ledger.take_catalog(catalog, taken, position)
+        self._tracker.take_catalog(catalog, taken, position)
         for each in needed:
             if self._prepare(each, each.seen) or each.backfill:
-                self._ledger.copy_again(each.seen.qualified, position)
+                self._tracker.copy_again(each.seen.qualified, position)
         for entry in taken:
-            if not self._ledger.tables[entry.table.qualified].made:
-                self._ledger.update(entry.table.qualified, table=entry.table)
-            if entry.table.qualified not in self._ledger.copying:
+            if not self._tracker.tables[entry.table.qualified].made:
+                self._tracker.update(entry.table.qualified, table=entry.table)
+            if entry.table.qualified not in self._tracker.copying:
                 self._make(entry.table)
         self._clear_columns([entry.table for entry in taken])
         # The catalog may have overtaken an approved change. Its approval is spent all the same.
         self._record([change for change in self._deferred if change.id in self._approvals])
-        self._ledger.unsaved.finished_orders += self._approvals
+        self._tracker.unsaved.finished_commands += self._approvals
         self._approvals.clear()
         self._deferred.clear()
         self._seen.clear()
 
     def forget_missing(self) -> None:
         """A target that was dropped at the sink is made and copied again."""
-        made = [state.table for state in self._ledger.tables.values() if state.made]
+        made = [state.table for state in self._tracker.tables.values() if state.made]
         for table in self._sink.missing(made):
-            self._ledger.distrust(table.qualified)
-            self._ledger.update(table.qualified, made=False)
+            self._tracker.require_backfill(table.qualified)
+            self._tracker.update(table.qualified, made=False)
 
     def _clear_columns(self, tables: Sequence[Table]) -> None:
         """Obey each `ClearColumns`, now that no target has those columns in its schema."""
-        for order in self._clearances:
+        for command in self._clearances:
             for table in tables:
-                names = set(order.columns.get(table.qualified, ())) - table.column_types.keys()
+                names = set(command.columns.get(table.qualified, ())) - table.column_types.keys()
                 if names and isinstance(self._sink, ClearsColumns):
                     self._sink.clear_columns(table, names)
-            self._ledger.unsaved.finished_orders.append(order.id)
+            self._tracker.unsaved.finished_commands.append(command.id)
         self._clearances = []
 
     def _make(self, table: Table) -> None:
         """For a table that gets no copy, and may get no change either."""
-        if not self._ledger.tables[table.qualified].made:
-            self._prepare(Reshaping(table, table), table)
+        if not self._tracker.tables[table.qualified].made:
+            self._prepare(Migration(table, table), table)
 
     def _is_news(self, table: Table) -> bool:
         return self._seen.get(table.qualified) is not table
 
-    def _needed_by_catalog(self, catalog: Catalog, position: Position) -> Iterator[Reshaping]:
+    def _needed_by_catalog(self, catalog: Catalog, position: Position) -> Iterator[Migration]:
         for entry in catalog.entries:
-            table, state = entry.table, self._ledger.tables.get(entry.table.qualified)
+            table, state = entry.table, self._tracker.tables.get(entry.table.qualified)
             if state and state.made and state.table != table and self._spec.takes(table):
                 former = schema.align(state.table, table)
                 if not self._sink.missing([table]):
                     changes = schema.changes_between(former, table, state.version, position)
-                    yield Reshaping(table, table, former, changes)
+                    yield Migration(table, table, former, changes)
 
-    def _assess(self, seen: Table, position: Position) -> Reshaping:
-        state = self._ledger.tables.get(seen.qualified)
+    def _assess(self, seen: Table, position: Position) -> Migration:
+        state = self._tracker.tables.get(seen.qualified)
         if state is None:
-            return Reshaping(seen, seen)
+            return Migration(seen, seen)
         if state.status != "followed" or state.table.id != seen.id:
-            return Reshaping(seen, None)
+            return Migration(seen, None)
         table = schema.settle(state.table, seen)
         if table is None or not state.made:
-            return Reshaping(seen, table)
+            return Migration(seen, table)
         if self._sink.missing([table]):
-            return Reshaping(seen, None)
+            return Migration(seen, None)
         former = schema.align(state.table, table)
         unsure = seen.generated is None
         if unsure and former.key and not table.key:
             # Perhaps only between dropping one key and adding the next. The catalog decides.
-            return Reshaping(seen, None)
+            return Migration(seen, None)
         changes = schema.changes_between(former, table, state.version, position)
         # A generated column may be in the way at the sink, and long gone at the source.
         in_the_way = (
             unsure and bool(former.generated) and any(each.kind == "alter_type" for each in changes)
         )
-        return Reshaping(seen, table, former, changes, in_the_way)
+        return Migration(seen, table, former, changes, in_the_way)
 
-    def _prepare(self, each: Reshaping, table: Table) -> bool:
+    def _prepare(self, each: Migration, table: Table) -> bool:
         name = table.qualified
         outdated = self._sink.prepare(table, each.former)
-        version = self._ledger.tables[name].version + bool(each.changes)
-        self._ledger.update(name, table=table, made=True, version=version)
+        version = self._tracker.tables[name].version + bool(each.changes)
+        self._tracker.update(name, table=table, made=True, version=version)
         self._record(each.changes)
         return outdated
 
     def _record(self, changes: Sequence[SchemaChange]) -> None:
-        unsaved = self._ledger.unsaved
+        unsaved = self._tracker.unsaved
         for change in changes:
             approver = self._approvals.pop(change.id, None)
             unsaved.schema_changes.append(AppliedChange(change, approver))
             if approver:
-                unsaved.finished_orders.append(change.id)
+                unsaved.finished_commands.append(change.id)

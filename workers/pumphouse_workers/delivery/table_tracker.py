@@ -9,9 +9,9 @@ from operator import indexOf
 from pumphouse.changes import DELETE, PATCH, TRUNCATE, Batch, Chunk, Row, key_text
 from pumphouse.positions import Position
 from pumphouse.progress import (
-    BackfillOrder,
-    Bookkeeping,
+    BackfillCommand,
     Checkpoint,
+    CheckpointDelta,
     Copy,
     ExistingRows,
     KeyText,
@@ -22,22 +22,22 @@ from pumphouse.progress import (
 from pumphouse.tables import Catalog, CatalogEntry, Table
 
 #: Past this, reading a table again costs less than keeping the list.
-MAX_STRAYS = 10_000
+MAX_KEYS_TO_REREAD = 10_000
 #: The id of a copy that only reads rows again whose keys have changed.
 MOVED_ROWS = "moved"
-_REPORTED_STRAYS = 500
+_REPORTED_KEYS = 500
 _REPORTED_COPIES = 8
 _REPORTED_RETIRED = 100
 
 
-class Ledger:
+class TableTracker:
     def __init__(self, checkpoint: Checkpoint, backfill: bool = True) -> None:
         self.tables: dict[str, TableState] = {}
         #: Tables whose changes are applied.
         self.followed: set[str] = set()
         self.copying: dict[str, Copy] = {}
         #: What the next commit must store.
-        self.unsaved = Bookkeeping()
+        self.unsaved = CheckpointDelta()
         self._backfill = backfill
         self._catalog = ""
         self._sync = 0
@@ -47,12 +47,12 @@ class Ledger:
         for name, state in sorted(checkpoint.tables.items()):
             self._set(name, state)
         self.unsaved.tables.clear()
-        self._orders = [each for each in checkpoint.orders if isinstance(each, BackfillOrder)]
-        for order in self._orders:
-            self._obey(order)
-        self._recopies = [each for each in checkpoint.orders if isinstance(each, Recopy)]
-        for name in {name for order in self._recopies for name in order.tables}:
-            self.distrust(name)
+        self._commands = [each for each in checkpoint.commands if isinstance(each, BackfillCommand)]
+        for command in self._commands:
+            self._obey(command)
+        self._recopies = [each for each in checkpoint.commands if isinstance(each, Recopy)]
+        for name in {name for command in self._recopies for name in command.tables}:
+            self.require_backfill(name)
 
     @property
     def can_miss_changes(self) -> bool:
@@ -63,17 +63,17 @@ class Ledger:
     def copies_everything(self) -> bool:
         return bool(self._ordered(None))
 
-    def shape_of(self, name: str) -> Table | None:
+    def schema_of(self, name: str) -> Table | None:
         return self.tables[name].table if name in self.tables else None
 
     def wants_catalog(self, position: Position) -> bool:
-        return all(position >= order.since for order in self._orders)
+        return all(position >= command.since for command in self._commands)
 
-    def take_unsaved(self) -> Bookkeeping:
-        unsaved, self.unsaved = self.unsaved, Bookkeeping()
+    def take_unsaved(self) -> CheckpointDelta:
+        unsaved, self.unsaved = self.unsaved, CheckpointDelta()
         for name, state in unsaved.tables.items():
             masked = any(state.table.columns[at].masked for at in state.table.key)
-            if masked and state.copy and (state.copy.cursor or state.copy.strays):
+            if masked and state.copy and (state.copy.cursor or state.copy.keys_to_reread):
                 # A cursor is a plain key, which this sink must not see. A successor starts again.
                 unsaved.tables[name] = replace(state, status="distrusted", copy=None)
         return unsaved
@@ -89,7 +89,7 @@ class Ledger:
                 continue
             if catalog.incomplete and name not in listed:
                 # It may only have lost its key for a while, so nobody is told that it is gone.
-                self.distrust(name)
+                self.require_backfill(name)
             else:
                 self.update(name, status="retired", copy=None)
         for name, entry in entries.items():
@@ -98,9 +98,9 @@ class Ledger:
             self._set(name, replace(state, lineage=entry.lineage))
             if state.status != "followed" or not continues:
                 self.copy_again(name, position)
-        self.unsaved.finished_orders += [order.id for order in self._orders]
-        self.unsaved.finished_orders += [order.id for order in self._recopies]
-        self._orders, self._recopies = [], []
+        self.unsaved.finished_commands += [command.id for command in self._commands]
+        self.unsaved.finished_commands += [command.id for command in self._recopies]
+        self._commands, self._recopies = [], []
         self._catalog, self._sync = catalog.digest, catalog.sync
         self._estimates = {name: entry.estimated_rows for name, entry in entries.items()}
 
@@ -131,7 +131,7 @@ class Ledger:
         # Named by position, so that sinks that start together share their chunks.
         self.update(name, status="followed", copy=Copy(position))
 
-    def distrust(self, name: str) -> None:
+    def require_backfill(self, name: str) -> None:
         """Stops following a table until the next catalog, which starts its copy again."""
         if name in self.followed and self.tables[name].table.relayed:
             # What would mend it comes through the same stream, so that must go on.
@@ -170,16 +170,19 @@ class Ledger:
         copy = self.copying[name]
         # Capture takes copies in order, so those before this one are waiting.
         self._reported_copies = indexOf(self.copying, name) + _REPORTED_COPIES
-        strays = set(copy.strays)
-        if strays:
-            strays -= {key_text(chunk.table, row) for row in (*chunk.rows, *chunk.removed)}
+        keys_to_reread = set(copy.keys_to_reread)
+        if keys_to_reread:
+            keys_to_reread -= {key_text(chunk.table, row) for row in (*chunk.rows, *chunk.removed)}
         rows = len(chunk.rows) + (0 if chunk.restart else copy.rows)
-        self.update(name, copy=replace(copy, cursor=chunk.end, strays=_sorted(strays), rows=rows))
+        self.update(
+            name,
+            copy=replace(copy, cursor=chunk.end, keys_to_reread=_sorted(keys_to_reread), rows=rows),
+        )
         return self.finish_copy(name)
 
     def is_complete(self, name: str) -> bool:
         copy = self.copying.get(name)
-        return copy is not None and copy.cursor is None and not copy.strays
+        return copy is not None and copy.cursor is None and not copy.keys_to_reread
 
     def finish_copy(self, name: str) -> bool:
         """Ends a copy that has nothing left to read, and says whether it did."""
@@ -188,26 +191,28 @@ class Ledger:
             self.update(name, copy=None)
         return complete
 
-    def follow_strays(self, batch: Batch) -> None:
+    def track_keys_to_reread(self, batch: Batch) -> None:
         """Notes rows that may have moved out of the uncopied range without their large values."""
         for number, table in batch.tables.items():
             copy = self.copying.get(table.qualified)
             if copy is None or not table.key:
                 continue
-            strays = set(copy.strays)
+            keys_to_reread = set(copy.keys_to_reread)
             for op, changed_table, _, old, new in batch.changes():
-                if changed_table == number and (strays or op == PATCH):
-                    _follow(strays, table, op, old, new, scanning=copy.cursor is not None)
-            if len(strays) > MAX_STRAYS:
-                self.distrust(table.qualified)
+                if changed_table == number and (keys_to_reread or op == PATCH):
+                    _follow(keys_to_reread, table, op, old, new, scanning=copy.cursor is not None)
+            if len(keys_to_reread) > MAX_KEYS_TO_REREAD:
+                self.require_backfill(table.qualified)
             else:
-                self.update(table.qualified, copy=replace(copy, strays=_sorted(strays)))
+                self.update(
+                    table.qualified, copy=replace(copy, keys_to_reread=_sorted(keys_to_reread))
+                )
 
     def reread_moved_rows(self, batch: Batch) -> None:
         """Has each row read again whose key changes while the log omits its large values.
 
         For a sink where the old key's values may be in another partition. Call it after
-        `follow_strays`, which forgets such a row once a change has brought all of it.
+        `track_keys_to_reread`, which forgets such a row once a change has brought all of it.
         """
         moved: defaultdict[str, set[KeyText]] = defaultdict(set)
         for op, number, _, old, new in batch.changes():
@@ -218,10 +223,13 @@ class Ledger:
         for name, keys in moved.items():
             if name in self.followed and not self.tables[name].table.relayed:
                 copy = self.copying.get(name) or Copy(MOVED_ROWS, cursor=None, started=True)
-                if len(strays := _sorted({*copy.strays, *keys})) > MAX_STRAYS:
-                    self.distrust(name)
+                if (
+                    len(keys_to_reread := _sorted({*copy.keys_to_reread, *keys}))
+                    > MAX_KEYS_TO_REREAD
+                ):
+                    self.require_backfill(name)
                 else:
-                    self.update(name, copy=replace(copy, strays=strays))
+                    self.update(name, copy=replace(copy, keys_to_reread=keys_to_reread))
 
     def report(self) -> SinkReport:
         current = sum(state.status != "retired" for state in self.tables.values())
@@ -234,7 +242,7 @@ class Ledger:
             catalog=self._catalog,
             sync=self._sync,
             copies={
-                name: replace(copy, strays=copy.strays[:_REPORTED_STRAYS])
+                name: replace(copy, keys_to_reread=copy.keys_to_reread[:_REPORTED_KEYS])
                 for name, copy in islice(self.copying.items(), self._reported_copies)
             },
             tables=current,
@@ -247,30 +255,32 @@ class Ledger:
             ),
         )
 
-    def _obey(self, order: BackfillOrder) -> None:
+    def _obey(self, command: BackfillCommand) -> None:
         """An order stands until the next catalog, so this may happen more than once."""
-        for name in self.tables.keys() & (self.tables if order.tables is None else order.tables):
-            copy = self.copying.get(name) or Copy(order.id, cursor=None, started=True)
-            strays = _sorted({*copy.strays, *order.keys})
+        for name in self.tables.keys() & (
+            self.tables if command.tables is None else command.tables
+        ):
+            copy = self.copying.get(name) or Copy(command.id, cursor=None, started=True)
+            keys_to_reread = _sorted({*copy.keys_to_reread, *command.keys})
             if self.tables[name].table.relayed:
-                self.update(name, incomplete=bool(order.since))
-            elif not order.keys or len(strays) > MAX_STRAYS:
-                self.distrust(name)
-                reset = order.reset or self.tables[name].existing_rows == "empty"
+                self.update(name, incomplete=bool(command.since))
+            elif not command.keys or len(keys_to_reread) > MAX_KEYS_TO_REREAD:
+                self.require_backfill(name)
+                reset = command.reset or self.tables[name].existing_rows == "empty"
                 self.update(name, existing_rows="empty" if reset else "sweep")
             elif name in self.followed:
-                self.update(name, copy=replace(copy, strays=strays))
+                self.update(name, copy=replace(copy, keys_to_reread=keys_to_reread))
 
-    def _ordered(self, name: str | None) -> list[BackfillOrder]:
+    def _ordered(self, name: str | None) -> list[BackfillCommand]:
         return [
-            order
-            for order in self._orders
-            if not order.keys and (order.tables is None or name in order.tables)
+            command
+            for command in self._commands
+            if not command.keys and (command.tables is None or name in command.tables)
         ]
 
     def _first_state(self, table: Table) -> TableState:
-        if orders := self._ordered(table.qualified):
-            reset = any(order.reset for order in orders)
+        if commands := self._ordered(table.qualified):
+            reset = any(command.reset for command in commands)
             return TableState(table, "distrusted", existing_rows="empty" if reset else "sweep")
         if self._backfill:
             return TableState(table, "distrusted", existing_rows="refuse")
@@ -291,23 +301,23 @@ class Ledger:
 
 
 def _follow(
-    strays: set[KeyText], table: Table, op: int, old: Row, new: Row, scanning: bool
+    keys_to_reread: set[KeyText], table: Table, op: int, old: Row, new: Row, scanning: bool
 ) -> None:
     if op == TRUNCATE:
-        strays.clear()
+        keys_to_reread.clear()
         return
     before = key_text(table, old or new)
-    was_stray = before in strays
-    strays.discard(before)
+    was_pending = before in keys_to_reread
+    keys_to_reread.discard(before)
     if op == DELETE:
         return
     after = key_text(table, new)
     # Once the scan is over, the sink has every row but the strays.
-    if op == PATCH and (was_stray or (scanning and after != before)):
-        strays.add(after)
+    if op == PATCH and (was_pending or (scanning and after != before)):
+        keys_to_reread.add(after)
     elif after != before:
-        strays.discard(after)
+        keys_to_reread.discard(after)
 
 
-def _sorted(strays: Iterable[KeyText]) -> tuple[KeyText, ...]:
-    return tuple(sorted(strays))
+def _sorted(keys_to_reread: Iterable[KeyText]) -> tuple[KeyText, ...]:
+    return tuple(sorted(keys_to_reread))

@@ -95,7 +95,7 @@ def widened(table: Table, known: Table) -> Table:
     return replace(table, columns=tuple(columns), key=tuple(map(names.index, table.key_names)))
 
 
-def in_known_shapes(batch: Batch, known: Callable[[str], Table | None]) -> Batch:
+def in_known_schemas(batch: Batch, known: Callable[[str], Table | None]) -> Batch:
     tables, rewriters = dict(batch.tables), {}
     for number, table in batch.tables.items():
         former = known(table.qualified)

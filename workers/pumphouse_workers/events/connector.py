@@ -13,7 +13,7 @@ from pumphouse.specs import ANY_CASE, DEFAULT_TARGET, SinkSpec, Spec
 from pumphouse.tables import Table
 from pumphouse_workers.events.messages import Format
 from pumphouse_workers.events.sink import EventSink, Transport
-from pumphouse_workers.protocols import Ownership, Records, Sink, SinkCheck
+from pumphouse_workers.protocols import ConnectorContext, Sink, SinkCheck, SinkRecords
 from pumphouse_workers.stores.postgres.store import Store
 
 
@@ -52,7 +52,7 @@ class EventConnector:
         """Like `check`, for the sink without its store."""
         raise NotImplementedError
 
-    def transport(self, ownership: Ownership) -> Transport:
+    def transport(self, context: ConnectorContext) -> Transport:
         raise NotImplementedError
 
     def check(self, pipeline: str, sink: str, tables: Sequence[Table]) -> SinkCheck:
@@ -70,7 +70,7 @@ class EventConnector:
             resume=stored.resume,
         )
 
-    def records(self, pipeline_id: str, sink: str) -> AbstractContextManager[Records | None]:
+    def records(self, pipeline_id: str, sink: str) -> AbstractContextManager[SinkRecords | None]:
         return self._store.records(pipeline_id, sink) if self._store else nullcontext()
 
     def read_decisions(self, pipeline: str, sink: str) -> list[Decisions]:
@@ -79,10 +79,14 @@ class EventConnector:
     def write_decisions(self, decided: Decisions, sink: str) -> bool:
         return self._store is not None and self._store.write_decisions(decided, sink)
 
-    def open(self, ownership: Ownership) -> Sink:
+    def open(self, context: ConnectorContext) -> Sink:
         with ExitStack() as stack:
-            transport = stack.enter_context(closing(self.transport(ownership)))
-            books, box = ownership.books, None
+            transport = stack.enter_context(closing(self.transport(context)))
+            checkpoint_store, dead_letter_store = context.checkpoint_store, None
             if self._store:
-                books, box = stack.enter_context(self._store.books(ownership))
-            return EventSink(self.spec, ownership, transport, books, box, stack.pop_all())
+                checkpoint_store, dead_letter_store = stack.enter_context(
+                    self._store.checkpoint_store(context)
+                )
+            return EventSink(
+                self.spec, context, transport, checkpoint_store, dead_letter_store, stack.pop_all()
+            )

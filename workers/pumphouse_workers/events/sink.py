@@ -9,16 +9,16 @@ from typing import Protocol
 from pumphouse.changes import Batch, Chunk
 from pumphouse.errors import RowRefused
 from pumphouse.positions import Position
-from pumphouse.progress import Bookkeeping, Checkpoint, ExistingRows, Resend, TableState
+from pumphouse.progress import Checkpoint, CheckpointDelta, ExistingRows, Resend, TableState
 from pumphouse.specs import SinkSpec
 from pumphouse.tables import Table
-from pumphouse_workers.dead_letters.handler import DeadLetters, narrow
-from pumphouse_workers.dead_letters.store import LetterBox
+from pumphouse_workers.dead_letters.handler import DeadLetterHandler, narrow
+from pumphouse_workers.dead_letters.store import DeadLetterStore
 from pumphouse_workers.events import event as events
 from pumphouse_workers.events.event import Event
 from pumphouse_workers.events.messages import Message
 from pumphouse_workers.events.notices import Notices
-from pumphouse_workers.protocols import Books, Ownership, Traits
+from pumphouse_workers.protocols import CheckpointStore, ConnectorContext, SinkCapabilities
 
 _Encoded = tuple[Event, list[Message]]
 
@@ -55,20 +55,20 @@ class EventSink:
     def __init__(
         self,
         spec: SinkSpec,
-        ownership: Ownership,
+        context: ConnectorContext,
         transport: Transport,
-        books: Books,
-        box: LetterBox | None,
+        checkpoint_store: CheckpointStore,
+        dead_letter_store: DeadLetterStore | None,
         resources: ExitStack,
     ) -> None:
         self._spec = spec
-        self._ownership = ownership
+        self._context = context
         self._transport = transport
-        self._books = books
-        self._box = box
+        self._checkpoint_store = checkpoint_store
+        self._dead_letter_store = dead_letter_store
         self._resources = resources
         # One batch at a time, so that a takeover repeats little.
-        self.traits = Traits(
+        self.capabilities = SinkCapabilities(
             takes_events=True,
             read_bytes=256 * 1024,
             partitioned=getattr(transport, "partitioned", False),
@@ -79,22 +79,22 @@ class EventSink:
         return len(self._letters)
 
     def start(self) -> Checkpoint:
-        checkpoint, ownership = self._books.fence(), self._ownership
-        self._letters = DeadLetters(self._spec, ownership, self._box)
+        checkpoint, context = self._checkpoint_store.fence(), self._context
+        self._letters = DeadLetterHandler(self._spec, context, self._dead_letter_store)
         table_events = getattr(self._transport, "table_events", False)
-        self._notices = Notices(ownership.pipeline_id, checkpoint.tables, table_events)
+        self._notices = Notices(context.pipeline_id, checkpoint.tables, table_events)
         marked = {name: state for name, state in checkpoint.tables.items() if state.announced}
         if marked and checkpoint.position:
             checkpoint.tables |= self._announce(marked, checkpoint.position, checkpoint.resume)
-        orders = [each for each in checkpoint.orders if isinstance(each, Resend)]
-        if orders and checkpoint.position:
-            ids = {letter for order in orders for letter in order.letters}
-            again = " ".join(sorted(order.id for order in orders))
+        commands = [each for each in checkpoint.commands if isinstance(each, Resend)]
+        if commands and checkpoint.position:
+            ids = {letter for command in commands for letter in command.letters}
+            again = " ".join(sorted(command.id for command in commands))
             self._letters.resend(ids, lambda event: self._attempt([self._encode(event)], again))
-            finished = Bookkeeping(
-                finished_orders=[order.id for order in orders], resume=checkpoint.resume
+            finished = CheckpointDelta(
+                finished_commands=[command.id for command in commands], resume=checkpoint.resume
             )
-            self._books.advance(checkpoint.position, finished)
+            self._checkpoint_store.advance(checkpoint.position, finished)
         return checkpoint
 
     def target_of(self, table: Table) -> str:
@@ -118,7 +118,7 @@ class EventSink:
         return False
 
     def write(self, batches: Sequence[Batch], copying: Collection[str]) -> set[str]:
-        pipeline_id = self._ownership.pipeline_id
+        pipeline_id = self._context.pipeline_id
         changes = chain.from_iterable(events.of_changes(pipeline_id, each) for each in batches)
         self._send(self._notices.among_changes(batches, changes))
         return set()
@@ -128,18 +128,18 @@ class EventSink:
         self._notices.begin_copy(table, existing_rows)
 
     def write_chunk(self, chunk: Chunk, position: Position) -> None:
-        rows = events.of_chunk(self._ownership.pipeline_id, chunk, position)
+        rows = events.of_chunk(self._context.pipeline_id, chunk, position)
         self._send(chain(self._notices.before_chunk(chunk, position), rows))
 
     def end_copy(self, table: Table) -> None:
         self._notices.end_copy(table)
 
-    def commit(self, position: Position, bookkeeping: Bookkeeping) -> None:
+    def commit(self, position: Position, delta: CheckpointDelta) -> None:
         self._send(self._notices.take_copied(position))
-        marked = self._notices.take_unannounced(bookkeeping.tables)
-        self._books.advance(position, replace(bookkeeping, tables=bookkeeping.tables | marked))
+        marked = self._notices.take_unannounced(delta.tables)
+        self._checkpoint_store.advance(position, replace(delta, tables=delta.tables | marked))
         if marked:
-            self._announce(marked, position, bookkeeping.resume)
+            self._announce(marked, position, delta.resume)
         self._transport.committed(position)
 
     def close(self) -> None:
@@ -155,7 +155,7 @@ class EventSink:
         """
         self._send(self._notices.announcements(marked.values(), position))
         tables = {name: replace(state, announced=None) for name, state in marked.items()}
-        self._books.advance(position, Bookkeeping(tables=tables, resume=resume))
+        self._checkpoint_store.advance(position, CheckpointDelta(tables=tables, resume=resume))
         return tables
 
     def _encode(self, event: Event) -> _Encoded:
@@ -185,7 +185,7 @@ class EventSink:
 
     def _attempt(self, group: Sequence[_Encoded], again: str = "") -> None:
         if group:
-            self._ownership.pace.beat()
+            self._context.heartbeat.beat()
             self._letters.check_sequel(event for event, _ in group)
             self._transport.send([message for _, messages in group for message in messages], again)
             self._letters.taken(event for event, _ in group)

@@ -6,27 +6,27 @@ from pumphouse.errors import Transient
 from pumphouse.functions.queues import Queues
 from pumphouse.monitoring.status import OwnerStatus
 from pumphouse.positions import Position
-from pumphouse.progress import Bookkeeping, Checkpoint
+from pumphouse.progress import Checkpoint, CheckpointDelta
 from pumphouse.session import Session
-from pumphouse_workers.protocols import Ownership
+from pumphouse_workers.protocols import ConnectorContext
 from pumphouse_workers.runtime.runner_control import RunnerControl
 
 
-def ownership_of(session: Session, control: RunnerControl, queues: Queues) -> Ownership:
+def connector_context(session: Session, control: RunnerControl, queues: Queues) -> ConnectorContext:
     partition = session.partition
-    return Ownership(
+    return ConnectorContext(
         partition.pipeline,
         session.pipeline_id,
         partition.sink,
         session.token,
         session.renew,
-        _Pace(session, control),
-        _RedisBooks(session),
+        _Heartbeat(session, control),
+        _RedisCheckpointStore(session),
         queues,
     )
 
 
-class _Pace:
+class _Heartbeat:
     def __init__(self, session: Session, control: RunnerControl) -> None:
         self._session = session
         self._control = control
@@ -57,16 +57,16 @@ class _Pace:
             raise trouble
 
 
-class _RedisBooks:
+class _RedisCheckpointStore:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._position: Position | None = None
 
     def fence(self) -> Checkpoint:
-        checkpoint = self._session.read_books()
+        checkpoint = self._session.read_checkpoint()
         self._position = checkpoint.position
         return checkpoint
 
-    def advance(self, position: Position, bookkeeping: Bookkeeping) -> None:
-        self._session.write_books(self._position, position, bookkeeping)
+    def advance(self, position: Position, delta: CheckpointDelta) -> None:
+        self._session.write_checkpoint(self._position, position, delta)
         self._position = position

@@ -13,7 +13,7 @@ from pumphouse.coordination.group import Group
 from pumphouse.coordination.keys import CONNECTOR, Partition
 from pumphouse.coordination.presence import Presence
 from pumphouse.errors import Blocked, PumphouseError, Transient
-from pumphouse.fencing import Outbid
+from pumphouse.fencing import FencedOut
 from pumphouse.functions.queues import parse_queue
 from pumphouse.monitoring.status import OwnerStatus, State
 from pumphouse.schema import AwaitingApproval
@@ -26,7 +26,7 @@ from pumphouse_workers.functions.shard import ShardPump
 from pumphouse_workers.kafka_connect.pump import watch
 from pumphouse_workers.protocols import Retention
 from pumphouse_workers.runtime import decision_stores
-from pumphouse_workers.runtime.connector_context import ownership_of
+from pumphouse_workers.runtime.connector_context import connector_context
 from pumphouse_workers.runtime.runner_control import RunnerControl, log_of
 from pumphouse_workers.runtime.settings import WorkerContext
 from pumphouse_workers.runtime.unexpected import describe_unexpected, logging_unexpected
@@ -172,7 +172,7 @@ class PartitionRunner:
             return
         partition, secrets = session.partition, self._settings.secrets
         queues = self._worker_context.queues
-        ownership = ownership_of(session, self.control, queues)
+        context = connector_context(session, self.control, queues)
         try:
             self._check_decisions(session, claim.unchecked_run)
             if partition.pipeline.endswith(CONNECTOR):
@@ -183,8 +183,8 @@ class PartitionRunner:
                     session, queue, queues.store_of(queue), self._worker_context.pool, self.control
                 ).run()
             elif partition.sink is None:
-                ownership = replace(ownership, column_rules=claim.spec.column_rules)
-                source = connectors.for_source(claim.spec.source, secrets).open(ownership)
+                context = replace(context, column_rules=claim.spec.column_rules)
+                source = connectors.for_source(claim.spec.source, secrets).open(context)
                 with closing(source):
                     Capture(
                         session,
@@ -195,9 +195,9 @@ class PartitionRunner:
                     ).run()
             else:
                 spec = claim.spec.sinks[partition.sink]
-                with closing(connectors.for_sink(spec, secrets).open(ownership)) as sink:
+                with closing(connectors.for_sink(spec, secrets).open(context)) as sink:
                     Delivery(session, spec, sink, Masks(spec, secrets), self.control).run()
-        except Outbid as error:
+        except FencedOut as error:
             raise session.outbid(error.stored) from None
         except PumphouseError:
             raise

@@ -14,7 +14,7 @@ from pumphouse_workers.events.connector import EventConnector
 from pumphouse_workers.events.event import Event
 from pumphouse_workers.events.messages import Format, Message
 from pumphouse_workers.events.sink import Transport
-from pumphouse_workers.protocols import Ownership, SinkCheck
+from pumphouse_workers.protocols import ConnectorContext, SinkCheck
 
 _FIRST_POLL_SECONDS, _MAX_POLL_SECONDS = 0.002, 0.02
 _PATIENCE_SECONDS = 2
@@ -53,29 +53,29 @@ class FunctionConnector(EventConnector):
         if self._store:
             self._store.probe()
 
-    def transport(self, ownership: Ownership) -> "Calls":
-        sink = ownership.sink or ""
+    def transport(self, context: ConnectorContext) -> "Calls":
+        sink = context.sink or ""
         queue = Queue(
-            sink_service_name(ownership.pipeline, sink),
+            sink_service_name(context.pipeline, sink),
             self._options.function,
-            f"{ownership.pipeline_id} {sink}",
+            f"{context.pipeline_id} {sink}",
             self._options.store,
             halts=self.spec.on_error != "dead_letter",
         )
-        return Calls(queue, ownership, self._options.table_events)
+        return Calls(queue, context, self._options.table_events)
 
 
 class Calls(Transport):
     max_events = MAX_PENDING_CALLS
     max_bytes = MAX_READ_BYTES
 
-    def __init__(self, queue: Queue, ownership: Ownership, table_events: bool) -> None:
+    def __init__(self, queue: Queue, context: ConnectorContext, table_events: bool) -> None:
         self.table_events = table_events
         self._queue = queue
-        self._queues = ownership.queues
-        self._pace = ownership.pace
-        self._format = Format(ownership.pipeline)
-        ownership.confirm()
+        self._queues = context.queues
+        self._heartbeat = context.heartbeat
+        self._format = Format(context.pipeline)
+        context.confirm()
         self._queues.declare(queue, replace=True)
         self._store = self._queues.store_of(queue)
         # What blocked this delivery is tried again whenever it starts.
@@ -129,7 +129,7 @@ class Calls(Transport):
                 raise RowRefused(each.error, _MEND, each.detail)
 
     def _drain(self) -> Counts:
-        self._pace.beat()
+        self._heartbeat.beat()
         delay, seen, since = _FIRST_POLL_SECONDS, 0, time.monotonic()
         while (counts := self._store.counts()).pending:
             if counts.failed and self._queue.halts:
@@ -137,9 +137,9 @@ class Calls(Transport):
             if counts.pending != seen:
                 seen, since = counts.pending, time.monotonic()
             if time.monotonic() - since > _PATIENCE_SECONDS and (trouble := self._trouble()):
-                self._pace.back_off(trouble, 0.5)
+                self._heartbeat.back_off(trouble, 0.5)
             else:
-                self._pace.wait(delay)
+                self._heartbeat.wait(delay)
             delay = min(delay * 1.5, _MAX_POLL_SECONDS if time.monotonic() - since < 1 else 0.25)
         return counts
 

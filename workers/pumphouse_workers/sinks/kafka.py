@@ -17,7 +17,7 @@ from pumphouse_workers.events.connector import EventConnector, FormatOptions
 from pumphouse_workers.events.event import MESSAGE_OPS, TABLE_EVENTS, Event
 from pumphouse_workers.events.messages import Message
 from pumphouse_workers.events.sink import Transport
-from pumphouse_workers.protocols import Ownership, SinkCheck
+from pumphouse_workers.protocols import ConnectorContext, SinkCheck
 from pumphouse_workers.stores.fencing import fingerprint
 
 #: What the guarantee rests on.
@@ -75,8 +75,8 @@ class KafkaConnector(EventConnector):
     def probe(self) -> None:
         self.client.cluster_id("sink")
 
-    def transport(self, ownership: Ownership) -> "Topics":
-        return Topics(self, ownership)
+    def transport(self, context: ConnectorContext) -> "Topics":
+        return Topics(self, context)
 
 
 class Topics(Transport):
@@ -84,11 +84,11 @@ class Topics(Transport):
     max_bytes = 4 * 2**20
     table_events = partitioned = True
 
-    def __init__(self, connector: KafkaConnector, ownership: Ownership) -> None:
+    def __init__(self, connector: KafkaConnector, context: ConnectorContext) -> None:
         options = connector.options
         self._connector = connector
-        self._pipeline = ownership.pipeline
-        self._format = options.format_for(ownership.pipeline, options.tombstones)
+        self._pipeline = context.pipeline
+        self._format = options.format_for(context.pipeline, options.tombstones)
         self._most_bytes = int(connector.client.settings["message.max.bytes"])
         self._producer = connector.client.make(Producer)
         self._topics: dict[str, str] = {}

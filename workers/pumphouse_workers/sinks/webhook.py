@@ -27,7 +27,7 @@ from pumphouse_workers.events.connector import EventConnector, FormatOptions
 from pumphouse_workers.events.event import Event
 from pumphouse_workers.events.messages import Message
 from pumphouse_workers.events.sink import Transport
-from pumphouse_workers.protocols import Ownership, SinkCheck
+from pumphouse_workers.protocols import ConnectorContext, SinkCheck
 from pumphouse_workers.stores.fencing import fingerprint
 
 _FIRST_WAIT_SECONDS, _MAX_WAIT_SECONDS, _MAX_RETRY_AFTER_SECONDS = 0.2, 30, 3600
@@ -73,8 +73,8 @@ class WebhookConnector(EventConnector):
         except OSError as error:
             raise _unreachable(self.url, error.strerror or "timed out") from None
 
-    def transport(self, ownership: Ownership) -> "Webhook":
-        return Webhook(self, ownership)
+    def transport(self, context: ConnectorContext) -> "Webhook":
+        return Webhook(self, context)
 
 
 class Webhook(Transport):
@@ -82,11 +82,15 @@ class Webhook(Transport):
     max_bytes = 900_000
     table_events = True
 
-    def __init__(self, connector: WebhookConnector, ownership: Ownership) -> None:
+    def __init__(self, connector: WebhookConnector, context: ConnectorContext) -> None:
         options = connector.options
         self.max_events = options.batch_size
-        self._url, self._key, self._pace = connector.url, connector.signing_key, ownership.pace
-        self._format = options.format_for(ownership.pipeline, tombstones=False)
+        self._url, self._key, self._heartbeat = (
+            connector.url,
+            connector.signing_key,
+            context.heartbeat,
+        )
+        self._format = options.format_for(context.pipeline, tombstones=False)
         self._deadline = Deadline(options.timeout_seconds)
         self._client = httpx.Client(
             headers={"content-type": "application/json", "user-agent": f"pumphouse/{__version__}"},
@@ -115,7 +119,7 @@ class Webhook(Transport):
             if not isinstance(error, Transient):
                 raise error
             backoff = min(_FIRST_WAIT_SECONDS * 2 ** min(attempt, 10), _MAX_WAIT_SECONDS)
-            self._pace.back_off(error, max(asked_seconds, backoff * random.uniform(0.75, 1)))
+            self._heartbeat.back_off(error, max(asked_seconds, backoff * random.uniform(0.75, 1)))
 
     def close(self) -> None:
         self._client.close()

@@ -13,7 +13,9 @@ class NullPolicy:
         self._pipeline = pipeline
         self._policy = policy
         self._approvals = {
-            order.id: order.by for order in checkpoint.orders if isinstance(order, Approval)
+            command.id: command.by
+            for command in checkpoint.commands
+            if isinstance(command, Approval)
         }
         #: The sink's last commit, after which a NULL shows. The sink keeps it current.
         self.position = checkpoint.position or ""

@@ -135,7 +135,7 @@ def quoted(*names: str) -> str:
     return ".".join('"' + name.replace('"', '""') + '"' for name in names)
 
 
-def place_of(connection: Connection) -> str:
+def database_id_of(connection: Connection) -> str:
     """Names this database in this run of its server, by whatever address it was reached."""
     facts = "pg_postmaster_start_time(), current_setting('port'), current_database()"
     return str(one(connection, f"select concat_ws(' ', {facts})"))

@@ -8,7 +8,7 @@ from pumphouse.errors import Blocked
 from pumphouse.secrets import Secrets
 from pumphouse.specs import SinkSpec
 from pumphouse.tables import Table
-from pumphouse_workers.protocols import Ownership, Records, Sink, SinkCheck
+from pumphouse_workers.protocols import ConnectorContext, Sink, SinkCheck, SinkRecords
 from pumphouse_workers.sinks.clickhouse import checkpoint_store, ddl, layout, targets
 from pumphouse_workers.sinks.clickhouse.layout import Layout, Options
 from pumphouse_workers.sinks.clickhouse.rows import TargetRows
@@ -75,9 +75,13 @@ class ClickHouseConnector:
         if target is None:
             return False
         owner, mine = target.owner, (pipeline, sink, table.qualified, server.home)
-        ours = owner and (owner.pipeline, owner.sink, owner.source, owner.books) == mine
+        ours = owner and (owner.pipeline, owner.sink, owner.source, owner.state_database) == mine
         # A delivery writes its head before it makes a table, and lists the table only later.
-        if owner and ours and checkpoint_store.Shelf(server, owner.pipeline_id, sink).read("head"):
+        if (
+            owner
+            and ours
+            and checkpoint_store.StateTable(server, owner.pipeline_id, sink).read("head")
+        ):
             return False
         layout.check_free(server, shape, target)
         # Raises if it would have to be rebuilt, and cannot be.
@@ -101,9 +105,9 @@ class ClickHouseConnector:
         return True
 
     @contextmanager
-    def records(self, pipeline_id: str, sink: str) -> Iterator[Records]:
+    def records(self, pipeline_id: str, sink: str) -> Iterator[SinkRecords]:
         with closing(Server(self._address)) as server:
-            yield checkpoint_store.Shelf(server, pipeline_id, sink)
+            yield checkpoint_store.StateTable(server, pipeline_id, sink)
 
     @contextmanager
     def reader(self, pipeline: str, table: Table) -> Iterator[RowReader]:
@@ -114,14 +118,14 @@ class ClickHouseConnector:
                 raise targets.misfit(name, "it does not exist, or is not one of ours")
             yield TargetRows(server, self._layout.shape(server, target.owner, table), target)
 
-    def open(self, ownership: Ownership) -> Sink:
+    def open(self, context: ConnectorContext) -> Sink:
         with ExitStack() as stack:
             server = stack.enter_context(closing(Server(self._address)))
-            sink = ClickHouseSink(self._spec, self._layout, server, ownership)
+            sink = ClickHouseSink(self._spec, self._layout, server, context)
             stack.pop_all()
             return sink
 
 
-def _decision_fields(server: Server, pipeline: str, sink: str) -> checkpoint_store.Shelf:
+def _decision_fields(server: Server, pipeline: str, sink: str) -> checkpoint_store.StateTable:
     """Kept under the pipeline's name, since they outlive its id when it is removed."""
-    return checkpoint_store.Shelf(server, f"name:{pipeline}", sink)
+    return checkpoint_store.StateTable(server, f"name:{pipeline}", sink)

@@ -9,14 +9,14 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from pumphouse.fencing import Outbid, Token
+from pumphouse.fencing import FencedOut, Token
 from pumphouse.formats import Format, JsonCodec, checkpoint_codec
 from pumphouse.positions import Position
-from pumphouse.progress import Bookkeeping, Checkpoint, Order
+from pumphouse.progress import Checkpoint, CheckpointDelta, SinkCommand
 from pumphouse.schema import AppliedChange, LoggedChange
-from pumphouse_workers.dead_letters.store import Letter
+from pumphouse_workers.dead_letters.store import DeadLetter
 from pumphouse_workers.events.event import Event
-from pumphouse_workers.protocols import Ownership
+from pumphouse_workers.protocols import ConnectorContext
 from pumphouse_workers.sinks.clickhouse.server import DURABLE, Server, literal, quoted
 from pumphouse_workers.stores.fencing import fenced
 
@@ -40,7 +40,7 @@ class State(BaseModel):
     """Written when it changes."""
 
     tables: dict[str, str] = {}
-    finished_orders: list[str] = []
+    finished_commands: list[str] = []
     #: For each table that is being copied in place, the position where that began.
     sweeps: dict[str, Position] = {}
     #: For each table, the types that its rows were written with, by column id.
@@ -74,8 +74,8 @@ def heads(server: Server, sink: str) -> dict[str, Head]:
     return {pipeline_id: HEAD.validate_json(text) for pipeline_id, text in rows}
 
 
-class Shelf:
-    """One delivery's fields. It is also its `Records` and its `LetterBox`."""
+class StateTable:
+    """One delivery's fields. It is also its `SinkRecords` and its `DeadLetterStore`."""
 
     def __init__(self, server: Server, pipeline_id: str, sink: str, database: str = "") -> None:
         self._server = server
@@ -110,11 +110,11 @@ class Shelf:
         return table is not None and table.status != "retired"
 
     @property
-    def letter_box(self) -> "Shelf":
+    def dead_letter_store(self) -> "StateTable":
         return self
 
-    def place_orders(self, orders: Sequence[Order]) -> None:
-        self.write(checkpoint_codec.order_fields(orders))
+    def store_commands(self, commands: Sequence[SinkCommand]) -> None:
+        self.write(checkpoint_codec.command_fields(commands))
 
     def schema_log(self) -> list[LoggedChange]:
         return checkpoint_codec.schema_log(
@@ -126,18 +126,18 @@ class Shelf:
             ours = "field in ('head', 'state') or startsWith(field, 'order:')"
             self._server.run(f"alter table {self._table} delete where {self._mine} and ({ours})")
 
-    def letters(self) -> list[Letter]:
-        found = map(Letter.decode, self.read("letter:").values())
+    def letters(self) -> list[DeadLetter]:
+        found = map(DeadLetter.decode, self.read("letter:").values())
         return sorted(found, key=lambda letter: letter.position)
 
     def event(self, letter_id: str) -> Event | None:
         return next(map(Event.unpack, self.read(f"letter_event:{letter_id}").values()), None)
 
-    def put(self, letter: Letter, event: Event, change: str) -> None:
+    def put(self, letter: DeadLetter, event: Event, change: str) -> None:
         values: list[str | bytes] = [letter.encode(), event.pack(), change]
         self.write({f"{part}:{letter.id}": values[at] for at, part in enumerate(_LETTER_PARTS)})
 
-    def update(self, letter: Letter) -> None:
+    def update(self, letter: DeadLetter) -> None:
         if self.read(f"letter:{letter.id}"):
             self.write({f"letter:{letter.id}": letter.encode()})
 
@@ -154,49 +154,48 @@ class Shelf:
         self._installed = True
 
 
-class ClickHouseBooks:
-    def __init__(self, shelf: Shelf, ownership: Ownership) -> None:
-        self._shelf = shelf
-        self._ownership = ownership
-        self._head = Head(
-            pipeline=ownership.pipeline, token=ownership.token, position=None, count=0
-        )
+class ClickHouseCheckpointStore:
+    def __init__(self, state_table: StateTable, context: ConnectorContext) -> None:
+        self._state_table = state_table
+        self._context = context
+        self._head = Head(pipeline=context.pipeline, token=context.token, position=None, count=0)
         self.state = self._saved = State()
 
     def fence(self) -> Checkpoint:
         fields = {
-            n: each.decode() for n, each in self._shelf.read("head", "state", "order:").items()
+            n: each.decode()
+            for n, each in self._state_table.read("head", "state", "order:").items()
         }
         if "head" in fields:
             stored = HEAD.validate_json(fields["head"])
-            if not self._ownership.token.may_replace(stored.token):
-                raise Outbid(stored.token)
+            if not self._context.token.may_replace(stored.token):
+                raise FencedOut(stored.token)
             # One more, for a commit of our own that may still be on its way.
             self._head.position, self._head.count = stored.position, stored.count + 1
             self._head.resume = stored.resume
-        self._ownership.confirm()
+        self._context.confirm()
         state = self.state = STATE.validate_json(fields.get("state", "{}"))
-        finished = state.finished_orders = [
-            each for each in state.finished_orders if each in fields
+        finished = state.finished_commands = [
+            each for each in state.finished_commands if each in fields
         ]
         self._save({}, whole=True)
-        self._shelf.write(dict.fromkeys(finished, ""))
-        orders = {name: each for name, each in fields.items() if name not in finished}
-        checkpoint = checkpoint_codec.checkpoint(state.tables | orders)
+        self._state_table.write(dict.fromkeys(finished, ""))
+        commands = {name: each for name, each in fields.items() if name not in finished}
+        checkpoint = checkpoint_codec.checkpoint(state.tables | commands)
         checkpoint.position, checkpoint.resume = self._head.position, self._head.resume
         return checkpoint
 
     def check_owner(self) -> None:
-        stored = self._shelf.read("head").get("head")
+        stored = self._state_table.read("head").get("head")
         if stored is None or HEAD.validate_json(stored) != self._head:
             raise fenced()
 
-    def advance(self, position: Position, bookkeeping: Bookkeeping) -> None:
+    def advance(self, position: Position, delta: CheckpointDelta) -> None:
         self.check_owner()
-        fields, finished = checkpoint_codec.changed_fields(position, bookkeeping)
+        fields, finished = checkpoint_codec.changed_fields(position, delta)
         self.state.tables |= {n: each for n, each in fields.items() if n.startswith("table:")}
-        self.state.finished_orders += finished
-        self._head.position, self._head.resume = position, bookkeeping.resume
+        self.state.finished_commands += finished
+        self._head.position, self._head.resume = position, delta.resume
         self._save({n: each for n, each in fields.items() if n.startswith("change:")}, whole=False)
 
     def note_change(self, applied: AppliedChange) -> None:
@@ -204,10 +203,10 @@ class ClickHouseBooks:
         self.check_owner()
         change = applied.change
         fields, _ = checkpoint_codec.changed_fields(
-            change.position, Bookkeeping(schema_changes=[applied])
+            change.position, CheckpointDelta(schema_changes=[applied])
         )
         logged = {f"{n}:{change.id}": each for n, each in fields.items() if n.startswith("change:")}
-        self._shelf.write(logged | {f"order:{change.id}": ""})
+        self._state_table.write(logged | {f"order:{change.id}": ""})
 
     def note_lost(self, table: str, column_ids: Collection[int]) -> None:
         """At once, and without anything else that waits for the next commit."""
@@ -226,4 +225,4 @@ class ClickHouseBooks:
         if whole or self.state != self._saved:
             fields["state"] = STATE.dump_text(self.state)
             self._saved = self.state.model_copy(deep=True)
-        self._shelf.write(fields, {"head": version, "state": version})
+        self._state_table.write(fields, {"head": version, "state": version})

@@ -20,7 +20,7 @@ def _same(text: bytes) -> bytes:
 
 
 @dataclass(frozen=True)
-class Twin:
+class ClickHouseType:
     name: str
     #: To what the driver writes. Raises ValueError for a value that does not fit.
     parse: Callable[[bytes], Any] = _same
@@ -39,10 +39,10 @@ class Twin:
         return f"cast({literal(text.removesuffix(b'+00'))} as {self.name})"
 
 
-TEXT = Twin("String", zero=b"")
+TEXT = ClickHouseType("String", zero=b"")
 
 
-def twin_of(kind: ValueType, wide_dates: bool) -> Twin:
+def twin_of(kind: ValueType, wide_dates: bool) -> ClickHouseType:
     years = (b"0001", b"9999") if wide_dates else (b"1900", b"2299")
     if kind.array:
         # ClickHouse's arrays have one fixed depth, and cannot be NULL.
@@ -50,12 +50,12 @@ def twin_of(kind: ValueType, wide_dates: bool) -> Twin:
     match kind.name:
         case "numeric" if kind.precision and 0 <= kind.scale <= kind.precision <= 76:
             name = f"Decimal({kind.precision}, {kind.scale})"
-            return Twin(name, _decimal, partial(_with_scale, kind.scale))
+            return ClickHouseType(name, _decimal, partial(_with_scale, kind.scale))
         case "date":
-            return Twin("Date32", partial(_days, years), zero=b"1970-01-01")
+            return ClickHouseType("Date32", partial(_days, years), zero=b"1970-01-01")
         case "timestamp without time zone" | "timestamp with time zone":
             zone = b"" if "without" in kind.name else b"+00"
-            return Twin(
+            return ClickHouseType(
                 "DateTime64(6, 'UTC')",
                 partial(_microseconds, years),
                 lambda text: text.rstrip(b"0").rstrip(b".") + zone,
@@ -64,7 +64,7 @@ def twin_of(kind: ValueType, wide_dates: bool) -> Twin:
     return _SIMPLE.get(kind.name, TEXT)
 
 
-def as_stored(natural: Twin, stored: str) -> Twin:
+def as_stored(natural: ClickHouseType, stored: str) -> ClickHouseType:
     """For a column that may be wider than the source's, or hold it as text."""
     if stored == "String" and natural.name != "String":
         return TEXT
@@ -121,15 +121,15 @@ def _float(single: bool, text: bytes) -> bytes:
 
 
 _SIMPLE = {
-    "smallint": Twin("Int16", int),
-    "integer": Twin("Int32", int),
-    "bigint": Twin("Int64", int),
-    "oid": Twin("UInt32", int),
-    "real": Twin("Float32", float, partial(_float, True)),
-    "double precision": Twin("Float64", float, partial(_float, False)),
-    "boolean": Twin("Bool", b"t".__eq__, lambda text: text[:1], b"f"),
-    "uuid": Twin("UUID", bytes.decode),
-    "bytea": Twin(
+    "smallint": ClickHouseType("Int16", int),
+    "integer": ClickHouseType("Int32", int),
+    "bigint": ClickHouseType("Int64", int),
+    "oid": ClickHouseType("UInt32", int),
+    "real": ClickHouseType("Float32", float, partial(_float, True)),
+    "double precision": ClickHouseType("Float64", float, partial(_float, False)),
+    "boolean": ClickHouseType("Bool", b"t".__eq__, lambda text: text[:1], b"f"),
+    "uuid": ClickHouseType("UUID", bytes.decode),
+    "bytea": ClickHouseType(
         "String",
         lambda text: bytes.fromhex(text[2:].decode()),
         lambda data: b"\\x" + data.hex().encode(),

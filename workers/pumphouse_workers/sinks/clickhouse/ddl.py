@@ -12,7 +12,7 @@ from itertools import count
 
 from pumphouse.errors import Blocked
 from pumphouse.tables import Column, Table
-from pumphouse_workers.sinks.clickhouse.column_types import Twin, holds
+from pumphouse_workers.sinks.clickhouse.column_types import ClickHouseType, holds
 from pumphouse_workers.sinks.clickhouse.server import DURABLE, literal, quoted
 from pumphouse_workers.sinks.clickhouse.targets import (
     DELETED,
@@ -35,7 +35,7 @@ _TTL = re.compile(r"( TTL .*?)(?: SETTINGS |$)")
 class Shape:
     name: Name
     table: Table
-    twins: Sequence[Twin]
+    twins: Sequence[ClickHouseType]
     owner: Owner
 
     def mark(self, column: Column) -> str:
@@ -82,10 +82,12 @@ def check_adoptable(shape: Shape, target: Target) -> None:
     if set(target.key) != set(shape.table.key_names) or (order and "(" in order[1][1:]):
         key = ", ".join(shape.table.key_names)
         raise misfit(shape.name, f"it must be sorted by ({key}), and partitioned by nothing else")
-    for column, twin in zip(shape.table.columns, shape.twins, strict=True):
+    for column, clickhouse_type in zip(shape.table.columns, shape.twins, strict=True):
         existing = target.columns.get(column.name)
-        if existing and not (holds(existing.base, twin.name) or holds(twin.name, existing.base)):
-            raise misfit(shape.name, f"its column {column.name} must be {twin.name}")
+        if existing and not (
+            holds(existing.base, clickhouse_type.name) or holds(clickhouse_type.name, existing.base)
+        ):
+            raise misfit(shape.name, f"its column {column.name} must be {clickhouse_type.name}")
 
 
 def matched(shape: Shape, target: Target) -> list[TargetColumn | None]:
@@ -138,15 +140,15 @@ def _alter(shape: Shape, target: Target, found: Sequence[TargetColumn | None]) -
             names[name] = _free_name(name, [*wanted, *names.values()])
             yield f"rename column {quoted(name)} to {quoted(names[name])}"
     for at, (column, each) in enumerate(zip(shape.table.columns, found, strict=True)):
-        name, twin = quoted(column.name), shape.twins[at]
+        name, clickhouse_type = quoted(column.name), shape.twins[at]
         if each and names[each.name] != column.name:
             yield f"rename column {quoted(names[each.name])} to {name}"
-        if each is None or not _converts(each, twin):
+        if each is None or not _converts(each, clickhouse_type):
             if each:
                 yield f"drop column {name}"
             yield f"add column {_definition(shape, at, added=True)}"
             continue
-        if at not in shape.table.key and not _fits(each, twin, column):
+        if at not in shape.table.key and not _fits(each, clickhouse_type, column):
             yield f"modify column {name} {shape.type_of(at, each.nullable)}"
         if column.id and each.comment != shape.mark(column):
             yield f"comment column {name} {literal(shape.mark(column))}"
@@ -240,16 +242,22 @@ def old_value(shape: Shape, at: int) -> str | None:
         return None
 
 
-def _converts(existing: TargetColumn, twin: Twin) -> bool:
+def _converts(existing: TargetColumn, clickhouse_type: ClickHouseType) -> bool:
     return (
-        twin.name == "String" or holds(twin.name, existing.base) or holds(existing.base, twin.name)
+        clickhouse_type.name == "String"
+        or holds(clickhouse_type.name, existing.base)
+        or holds(existing.base, clickhouse_type.name)
     )
 
 
-def _fits(existing: TargetColumn, twin: Twin, column: Column) -> bool:
+def _fits(existing: TargetColumn, clickhouse_type: ClickHouseType, column: Column) -> bool:
     """A wider type stays, unless it is a Decimal where the source has an integer."""
-    alike = existing.base[:3] == twin.name[:3]
-    return alike and holds(existing.base, twin.name) and (existing.nullable or column.not_null)
+    alike = existing.base[:3] == clickhouse_type.name[:3]
+    return (
+        alike
+        and holds(existing.base, clickhouse_type.name)
+        and (existing.nullable or column.not_null)
+    )
 
 
 def _free_name(name: str, taken: Sequence[str]) -> str:

@@ -9,7 +9,7 @@ from pumphouse.names import ColumnPattern, TargetTemplate
 from pumphouse.specs import DEFAULT_TARGET, ColumnName, SinkSpec, Spec
 from pumphouse.tables import Table
 from pumphouse_workers.sinks.clickhouse import ddl, targets
-from pumphouse_workers.sinks.clickhouse.checkpoint_store import Shelf
+from pumphouse_workers.sinks.clickhouse.checkpoint_store import StateTable
 from pumphouse_workers.sinks.clickhouse.column_types import TEXT, twin_of
 from pumphouse_workers.sinks.clickhouse.server import Server
 from pumphouse_workers.sinks.clickhouse.targets import DELETED, VERSION, Name, Owner, Target
@@ -65,14 +65,16 @@ def new_owner(server: Server, pipeline_id: str, pipeline: str, sink: str, table:
         pipeline=pipeline,
         sink=sink,
         source=table.qualified,
-        books=server.home,
+        state_database=server.home,
         era_base=0,
         floor_id=secrets.token_hex(8),
     )
 
 
 def is_live(server: Server, owner: Owner) -> bool:
-    return Shelf(server, owner.pipeline_id, owner.sink, owner.books).follows(owner.source)
+    return StateTable(server, owner.pipeline_id, owner.sink, owner.state_database).follows(
+        owner.source
+    )
 
 
 def check_free(server: Server, shape: ddl.Shape, target: Target) -> None:

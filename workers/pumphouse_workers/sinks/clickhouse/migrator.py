@@ -6,9 +6,9 @@ from functools import partial
 
 from pumphouse.errors import Blocked, Transient
 from pumphouse.tables import Table
-from pumphouse_workers.protocols import Ownership
+from pumphouse_workers.protocols import ConnectorContext
 from pumphouse_workers.sinks.clickhouse import ddl, layout, targets
-from pumphouse_workers.sinks.clickhouse.checkpoint_store import ClickHouseBooks
+from pumphouse_workers.sinks.clickhouse.checkpoint_store import ClickHouseCheckpointStore
 from pumphouse_workers.sinks.clickhouse.column_types import holds
 from pumphouse_workers.sinks.clickhouse.layout import Layout
 from pumphouse_workers.sinks.clickhouse.rows import TargetRows
@@ -16,28 +16,32 @@ from pumphouse_workers.sinks.clickhouse.server import Server, literal, quoted
 from pumphouse_workers.sinks.clickhouse.targets import ERA_SHIFT, VERSION, Name, Owner, Target
 
 
-class Reshaper:
+class TargetMigrator:
     def __init__(
-        self, server: Server, plan: Layout, ownership: Ownership, books: ClickHouseBooks
+        self,
+        server: Server,
+        plan: Layout,
+        context: ConnectorContext,
+        checkpoint_store: ClickHouseCheckpointStore,
     ) -> None:
         self._server = server
         self._layout = plan
-        self._ownership = ownership
-        self._books = books
-        self._scratch = f"_pumphouse_new_{ownership.pipeline_id}_{ownership.sink}."
+        self._context = context
+        self._checkpoint_store = checkpoint_store
+        self._scratch = f"_pumphouse_new_{context.pipeline_id}_{context.sink}."
 
     def drop_scratch_tables(self) -> None:
         """A former owner that was rebuilding a table then has nothing to put in its place."""
         ours = f"startsWith(name, {literal(self._scratch)})"
         found = self._server.rows(f"select database, name from system.tables where {ours}")
         for database, name in found:
-            self._books.check_owner()
+            self._checkpoint_store.check_owner()
             self._server.run(ddl.drop_scratch(Name(database, name)))
 
     def missing(self, tables: Collection[Table]) -> list[Table]:
         if not tables:
             return []
-        mention = literal(self._ownership.pipeline_id)
+        mention = literal(self._context.pipeline_id)
         rows = self._server.rows(
             f"select database, name, comment from system.tables where position(comment, {mention})"
         )
@@ -50,17 +54,17 @@ class Reshaper:
         if shape.name.database != self._server.home:
             self._server.check_database(shape.name.database)
         if target and former:
-            noted = self._books.state.types.get(table.qualified, {})
+            noted = self._checkpoint_store.state.types.get(table.qualified, {})
             pairs = zip(table.columns, ddl.matched(shape, target), strict=True)
             # Somebody dropped it: a user, or a stale owner whose statement came late.
             if lost := [column.id for column, held in pairs if not held and column.id in noted]:
-                self._books.note_lost(table.qualified, lost)
+                self._checkpoint_store.note_lost(table.qualified, lost)
         for statement in self._plan(shape, target):
-            self._books.check_owner()
+            self._checkpoint_store.check_owner()
             if target is None:
                 self._server.make_database(shape.name.database)
             self._server.run(statement)
-            self._ownership.pace.beat()
+            self._context.heartbeat.beat()
         now = targets.describe(self._server, shape.name)
         if now is None:
             raise Transient("target_changed", f"Table {shape.name} was dropped in ClickHouse.")
@@ -72,7 +76,7 @@ class Reshaper:
         target = targets.describe(self._server, name)
         for column in target.columns.values() if target else ():
             if column.name in names and column.comment.startswith("pumphouse "):
-                self._books.check_owner()
+                self._checkpoint_store.check_owner()
                 self._server.run(f"alter table {name.sql} drop column {quoted(column.name)}")
 
     def dry_run(self, table: Table) -> tuple[list[str], str | None]:
@@ -83,12 +87,12 @@ class Reshaper:
             return [], error.cause
 
     def _look(self, table: Table) -> tuple[ddl.Shape, Target | None]:
-        server, ownership = self._server, self._ownership
+        server, context = self._server, self._context
         target = targets.describe(server, self._name_of(table))
         if target and target.owner and self._is_ours(target.owner, table):
             return self._layout.shape(server, target.owner, table), target
         owner = layout.new_owner(
-            server, ownership.pipeline_id, ownership.pipeline, ownership.sink or "", table
+            server, context.pipeline_id, context.pipeline, context.sink or "", table
         )
         shape = self._layout.shape(server, owner, table)
         if target:
@@ -113,16 +117,18 @@ class Reshaper:
 
     def _note_types(self, shape: ddl.Shape, former: Table | None) -> bool:
         """Judged by the checkpoint, since a crash may have come between the DDL and its commit."""
-        table, noted = shape.table, self._books.state.types
+        table, noted = shape.table, self._checkpoint_store.state.types
         before = noted.get(table.qualified, {}) if former else {}
         was = {column.id: column.type for column in former.columns} if former else {}
         was_generated = {each.id for each in (former and former.generated) or ()}
         outdated = False
-        for at, (column, twin) in enumerate(zip(table.columns, shape.twins, strict=True)):
+        for at, (column, clickhouse_type) in enumerate(
+            zip(table.columns, shape.twins, strict=True)
+        ):
             if column.id in before:
                 # Bytes and text are both a String.
                 as_bytes = {was.get(column.id, column.type) == "bytea", column.type == "bytea"}
-                outdated |= not holds(twin.name, before[column.id]) or len(as_bytes) > 1
+                outdated |= not holds(clickhouse_type.name, before[column.id]) or len(as_bytes) > 1
             elif column.id in was_generated:
                 outdated = True
             elif before and column.old_value is not None:
@@ -133,8 +139,8 @@ class Reshaper:
         return outdated
 
     def _name_of(self, table: Table) -> Name:
-        return self._layout.name_of(self._ownership.pipeline, table)
+        return self._layout.name_of(self._context.pipeline, table)
 
     def _is_ours(self, owner: Owner | None, table: Table) -> bool:
-        mine = (self._ownership.pipeline_id, self._ownership.sink, table.qualified)
+        mine = (self._context.pipeline_id, self._context.sink, table.qualified)
         return owner is not None and (owner.pipeline_id, owner.sink, owner.source) == mine

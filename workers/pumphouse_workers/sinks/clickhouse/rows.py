@@ -31,7 +31,10 @@ class TargetRows:
         stored = [target.columns[column.name] for column in table.columns]
         self._types = {each.name: each.type for each in stored}
         self._types |= {VERSION: "UInt256", DELETED: "UInt8"}
-        self._twins = [as_stored(twin, stored[at].base) for at, twin in enumerate(shape.twins)]
+        self._twins = [
+            as_stored(clickhouse_type, stored[at].base)
+            for at, clickhouse_type in enumerate(shape.twins)
+        ]
         self._blank = [
             NULL if each.nullable else self._twins[at].zero for at, each in enumerate(stored)
         ]
@@ -102,19 +105,19 @@ class TargetRows:
         return map(self._restore, self._server.stream(select + "".join(bounds) + order))
 
     def _column(self, at: int, texts: list[bytes], admit_null: AdmitNull) -> Sequence[Any]:
-        twin, name = self._twins[at], self.table.columns[at].name
-        parse = twin.parse
+        clickhouse_type, name = self._twins[at], self.table.columns[at].name
+        parse = clickhouse_type.parse
         try:
             if NULL not in texts:
                 return texts if parse is TEXT.parse else list(map(parse, texts))
             values = [None if each == NULL else parse(each) for each in texts]
         except ValueError:
             raise RowRefused(
-                f"A value of column {name} does not fit ClickHouse's {twin.name}.",
+                f"A value of column {name} does not fit ClickHouse's {clickhouse_type.name}.",
                 "To keep that column as text, name it in the sink's `as_text` and apply the file.",
             ) from None
         if self._blank[at] != NULL:
-            nullable = f"Nullable({twin.name})"
+            nullable = f"Nullable({clickhouse_type.name})"
             alter = f"alter table {self._shape.name.sql} modify column {quoted(name)} {nullable}"
             admit_null(self.table, name, alter)
             self._server.run(alter)
@@ -123,7 +126,12 @@ class TargetRows:
 
     def _restore(self, texts: Sequence[bytes | None]) -> Row:
         pairs = zip(self._twins, texts, strict=True)
-        return row_of([NULL if text is None else twin.restore(text) for twin, text in pairs])
+        return row_of(
+            [
+                NULL if text is None else clickhouse_type.restore(text)
+                for clickhouse_type, text in pairs
+            ]
+        )
 
     def _lists(self, keys: Collection[KeyText]) -> Iterator[str]:
         twins = [self._twins[at] for at in self.table.key]
@@ -131,7 +139,8 @@ class TargetRows:
         for key in keys:
             try:
                 values = [
-                    twin.literal(each.encode()) for twin, each in zip(twins, key, strict=True)
+                    clickhouse_type.literal(each.encode())
+                    for clickhouse_type, each in zip(twins, key, strict=True)
                 ]
             except ValueError:
                 # A key that does not fit cannot be there.

@@ -7,14 +7,17 @@ from functools import partial
 from pumphouse import positions
 from pumphouse.changes import Batch, Chunk
 from pumphouse.positions import Position
-from pumphouse.progress import Bookkeeping, Checkpoint, ExistingRows
+from pumphouse.progress import Checkpoint, CheckpointDelta, ExistingRows
 from pumphouse.specs import SinkSpec
 from pumphouse.tables import Table
-from pumphouse_workers.dead_letters.handler import DeadLetters
-from pumphouse_workers.protocols import Ownership, Traits
-from pumphouse_workers.sinks.clickhouse.checkpoint_store import ClickHouseBooks, Shelf
+from pumphouse_workers.dead_letters.handler import DeadLetterHandler
+from pumphouse_workers.protocols import ConnectorContext, SinkCapabilities
+from pumphouse_workers.sinks.clickhouse.checkpoint_store import (
+    ClickHouseCheckpointStore,
+    StateTable,
+)
 from pumphouse_workers.sinks.clickhouse.layout import Layout
-from pumphouse_workers.sinks.clickhouse.migrator import Reshaper
+from pumphouse_workers.sinks.clickhouse.migrator import TargetMigrator
 from pumphouse_workers.sinks.clickhouse.rows import TargetRows
 from pumphouse_workers.sinks.clickhouse.server import Server
 from pumphouse_workers.sinks.clickhouse.versions import Newest, Versioned
@@ -23,16 +26,16 @@ from pumphouse_workers.tables.nulls import NullPolicy
 
 class ClickHouseSink:
     def __init__(
-        self, spec: SinkSpec, layout: Layout, server: Server, ownership: Ownership
+        self, spec: SinkSpec, layout: Layout, server: Server, context: ConnectorContext
     ) -> None:
-        self.traits = Traits(linger_seconds=layout.options.linger_seconds)
+        self.capabilities = SinkCapabilities(linger_seconds=layout.options.linger_seconds)
         self._spec = spec
         self._layout = layout
         self._server = server
-        self._ownership = ownership
-        self._shelf = Shelf(server, ownership.pipeline_id, ownership.sink or "")
-        self._books = ClickHouseBooks(self._shelf, ownership)
-        self._reshaper = Reshaper(server, layout, ownership, self._books)
+        self._context = context
+        self._state_table = StateTable(server, context.pipeline_id, context.sink or "")
+        self._checkpoint_store = ClickHouseCheckpointStore(self._state_table, context)
+        self._migrator = TargetMigrator(server, layout, context, self._checkpoint_store)
         self._targets: dict[str, TargetRows] = {}
 
     @property
@@ -41,27 +44,27 @@ class ClickHouseSink:
 
     def start(self) -> Checkpoint:
         self._server.check_database(self._server.home)
-        checkpoint = self._books.fence()
-        self._nulls = NullPolicy(self._ownership.pipeline, self._spec.schema_changes, checkpoint)
-        self._reshaper.drop_scratch_tables()
-        self._letters = DeadLetters(self._spec, self._ownership, self._shelf)
+        checkpoint = self._checkpoint_store.fence()
+        self._nulls = NullPolicy(self._context.pipeline, self._spec.schema_changes, checkpoint)
+        self._migrator.drop_scratch_tables()
+        self._letters = DeadLetterHandler(self._spec, self._context, self._state_table)
         return checkpoint
 
     def target_of(self, table: Table) -> str:
-        return str(self._layout.name_of(self._ownership.pipeline, table))
+        return str(self._layout.name_of(self._context.pipeline, table))
 
     def missing(self, tables: Collection[Table]) -> list[Table]:
-        return self._reshaper.missing(tables)
+        return self._migrator.missing(tables)
 
     def prepare(self, table: Table, former: Table | None) -> bool:
-        self._targets[table.qualified], outdated = self._reshaper.prepare(table, former)
+        self._targets[table.qualified], outdated = self._migrator.prepare(table, former)
         return outdated
 
     def dry_run(self, table: Table, former: Table) -> tuple[list[str], str | None]:
-        return self._reshaper.dry_run(table)
+        return self._migrator.dry_run(table)
 
     def clear_columns(self, table: Table, names: Collection[str]) -> None:
-        self._reshaper.clear_columns(table, names)
+        self._migrator.clear_columns(table, names)
 
     def has_rows(self, table: Table) -> bool:
         """Of a former owner. Our own may be there from before a crash."""
@@ -81,12 +84,12 @@ class ClickHouseSink:
             rows.insert(columns)
             if newest.floor:
                 rows.remove_below(newest.floor)
-            self._ownership.pace.beat()
+            self._context.heartbeat.beat()
         return {rows.table.qualified for rows, newest, _ in merged if not newest.whole}
 
     def _admit_null(self, table: Table, column: str, ddl: str) -> None:
         applied = self._nulls.admit(table.qualified, column, self.target_of(table), ddl)
-        self._books.note_change(applied)
+        self._checkpoint_store.note_change(applied)
 
     def _by_table(self, batches: Sequence[Batch]) -> dict[str, list[Versioned]]:
         by_table: dict[str, list[Versioned]] = defaultdict(list)
@@ -102,7 +105,7 @@ class ClickHouseSink:
         return by_table
 
     def begin_copy(self, table: Table, existing_rows: ExistingRows, position: Position) -> None:
-        name, sweeps = table.qualified, self._books.state.sweeps
+        name, sweeps = table.qualified, self._checkpoint_store.state.sweeps
         sweeps.pop(name, None)
         if existing_rows != "keep":
             sweeps[name] = position
@@ -122,12 +125,12 @@ class ClickHouseSink:
         )
 
     def end_copy(self, table: Table) -> None:
-        if began := self._books.state.sweeps.pop(table.qualified, None):
+        if began := self._checkpoint_store.state.sweeps.pop(table.qualified, None):
             rows = self._targets[table.qualified]
             rows.remove_below(rows.version_of(began))
 
-    def commit(self, position: Position, bookkeeping: Bookkeeping) -> None:
-        self._books.advance(position, bookkeeping)
+    def commit(self, position: Position, delta: CheckpointDelta) -> None:
+        self._checkpoint_store.advance(position, delta)
         self._nulls.position = position
 
     def close(self) -> None:

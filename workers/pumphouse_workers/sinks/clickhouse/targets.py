@@ -2,8 +2,9 @@
 
 import re
 from dataclasses import dataclass
+from typing import Annotated
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from pumphouse import positions
 from pumphouse.errors import Blocked
@@ -21,14 +22,14 @@ _OWNER_START = re.compile(r'\{"pumphouse":\d+,')
 _WRAPPER = re.compile(r"(?:Nullable|LowCardinality)\((.*)\)")
 
 
-class Owner(BaseModel):
+class Owner(BaseModel, validate_by_name=True):
     pumphouse: int = 1
     pipeline_id: str
     pipeline: str
     sink: str
     source: str
     #: The database that has its checkpoint.
-    books: str
+    state_database: Annotated[str, Field(alias="books")]
     #: Added to each era, so that its versions lie above those of any former owner.
     era_base: int
     #: Names the table among the floors, and differs for one that was made again.

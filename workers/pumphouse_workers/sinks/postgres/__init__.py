@@ -20,7 +20,7 @@ from pumphouse_workers.drivers.postgres.connection import (
 )
 from pumphouse_workers.drivers.postgres.errors import explained
 from pumphouse_workers.drivers.postgres.row_reader import PostgresRows
-from pumphouse_workers.protocols import Ownership, Records, Sink, SinkCheck
+from pumphouse_workers.protocols import ConnectorContext, Sink, SinkCheck, SinkRecords
 from pumphouse_workers.sinks.postgres import ddl, targets, triggers
 from pumphouse_workers.sinks.postgres.sink import PostgresSink
 from pumphouse_workers.stores.postgres import checkpoints, decision_table, server
@@ -80,7 +80,7 @@ class PostgresSinkConnector:
     def write_decisions(self, decided: Decisions, sink: str) -> bool:
         return decision_table.write(self._url, decided, sink)
 
-    def records(self, pipeline_id: str, sink: str) -> AbstractContextManager[Records]:
+    def records(self, pipeline_id: str, sink: str) -> AbstractContextManager[SinkRecords]:
         return open_records(self._url, pipeline_id, sink)
 
     @contextmanager
@@ -89,8 +89,8 @@ class PostgresSinkConnector:
         with connect(self._url, "sink") as connection:
             yield PostgresRows(connection, "sink", name, table)
 
-    def open(self, ownership: Ownership) -> Sink:
-        return PostgresSink(self._spec, self._url, ownership)
+    def open(self, context: ConnectorContext) -> Sink:
+        return PostgresSink(self._spec, self._url, context)
 
 
 def _owners(connection: Connection) -> dict[str, checkpoints.Owner]:

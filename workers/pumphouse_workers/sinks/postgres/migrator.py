@@ -8,7 +8,7 @@ import psycopg
 
 from pumphouse.errors import Blocked, Transient
 from pumphouse.tables import Table, UserType
-from pumphouse_workers.drivers.postgres.connection import Connection, one
+from pumphouse_workers.drivers.postgres.connection import Connection, one, schema_statements
 from pumphouse_workers.drivers.postgres.errors import explain
 from pumphouse_workers.sinks.postgres import ddl, targets, triggers, type_ddl
 from pumphouse_workers.sinks.postgres.targets import Target
@@ -24,7 +24,7 @@ select attname from pg_attribute a where attrelid = $1::regclass and (
 """
 
 
-class Reshaper:
+class TargetMigrator:
     """Its tables are named as they are at the sink."""
 
     def __init__(
@@ -96,7 +96,7 @@ class Reshaper:
     def _schema_and_types(
         self, connection: Connection, table: Table, former: Table | None
     ) -> Iterable[str]:
-        schema = type_ddl.schema_statements(connection, table.schema)
+        schema = schema_statements(connection, table.schema)
         return chain(schema, type_ddl.statements(connection, table, former, self._shared))
 
     def _run(self, step: ddl.Step) -> str:

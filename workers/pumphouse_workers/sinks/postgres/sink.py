@@ -12,20 +12,20 @@ from psycopg.pq import TransactionStatus
 from pumphouse.changes import Batch, Change, Chunk
 from pumphouse.errors import RowRefused, Transient
 from pumphouse.positions import Position
-from pumphouse.progress import Bookkeeping, Checkpoint, ExistingRows
+from pumphouse.progress import Checkpoint, CheckpointDelta, ExistingRows
 from pumphouse.schema import AppliedChange
 from pumphouse.specs import SinkSpec
 from pumphouse.tables import Table
-from pumphouse_workers.dead_letters.handler import DeadLetters
+from pumphouse_workers.dead_letters.handler import DeadLetterHandler
 from pumphouse_workers.drivers.postgres.connection import quoted
 from pumphouse_workers.drivers.postgres.errors import explain, explained
 from pumphouse_workers.drivers.postgres.eviction import application_name, evict
-from pumphouse_workers.protocols import Ownership, Traits
+from pumphouse_workers.protocols import ConnectorContext, SinkCapabilities
 from pumphouse_workers.sinks.postgres import targets, triggers
-from pumphouse_workers.sinks.postgres.migrator import Reshaper
+from pumphouse_workers.sinks.postgres.migrator import TargetMigrator
 from pumphouse_workers.sinks.postgres.table_writer import TableWriter
 from pumphouse_workers.stores.postgres.checkpoints import CheckpointRow
-from pumphouse_workers.stores.postgres.records import PostgresLetterBox
+from pumphouse_workers.stores.postgres.records import PostgresDeadLetterStore
 from pumphouse_workers.stores.postgres.server import open_connection
 from pumphouse_workers.tables.nulls import NullPolicy
 
@@ -33,16 +33,16 @@ T = TypeVar("T")
 
 
 class PostgresSink:
-    traits = Traits()
+    capabilities = SinkCapabilities()
 
-    def __init__(self, spec: SinkSpec, url: str, ownership: Ownership) -> None:
+    def __init__(self, spec: SinkSpec, url: str, context: ConnectorContext) -> None:
         self._spec = spec
-        self._ownership = ownership
-        self._name = application_name(ownership.pipeline_id, ownership.sink)
+        self._context = context
+        self._name = application_name(context.pipeline_id, context.sink)
         self._connection = open_connection(url, self._name)
-        self._target = partial(targets.retarget, spec, ownership.pipeline)
-        self._row = CheckpointRow(self._connection, ownership, self.target_of)
-        self._reshaper = Reshaper(
+        self._target = partial(targets.retarget, spec, context.pipeline)
+        self._row = CheckpointRow(self._connection, context, self.target_of)
+        self._migrator = TargetMigrator(
             self._connection, partial(open_connection, url, self._name), self._row.others_use
         )
         self._writers: dict[str, TableWriter] = {}
@@ -57,11 +57,13 @@ class PostgresSink:
 
     @explained("sink")
     def start(self) -> Checkpoint:
-        evict(self._connection, self._name, self._ownership.confirm)
-        checkpoint, ownership = self._row.fence(), self._ownership
-        box = PostgresLetterBox(self._connection, ownership.pipeline_id, ownership.sink)
-        self._letters = DeadLetters(self._spec, ownership, box)
-        self._nulls = NullPolicy(ownership.pipeline, self._spec.schema_changes, checkpoint)
+        evict(self._connection, self._name, self._context.confirm)
+        checkpoint, context = self._row.fence(), self._context
+        dead_letter_store = PostgresDeadLetterStore(
+            self._connection, context.pipeline_id, context.sink
+        )
+        self._letters = DeadLetterHandler(self._spec, context, dead_letter_store)
+        self._nulls = NullPolicy(context.pipeline, self._spec.schema_changes, checkpoint)
         return checkpoint
 
     @property
@@ -83,7 +85,7 @@ class PostgresSink:
     def prepare(self, table: Table, former: Table | None) -> bool:
         with self._in_transaction(table):
             here = self._target(table)
-            target = self._reshaper.prepare(here, former)
+            target = self._migrator.prepare(here, former)
             self._writers[table.qualified] = TableWriter(
                 self._connection, here, target, self._streamed
             )
@@ -91,11 +93,11 @@ class PostgresSink:
 
     @explained("sink")
     def dry_run(self, table: Table, former: Table) -> tuple[list[str], str | None]:
-        return self._reshaper.dry_run(self._target(table), former)
+        return self._migrator.dry_run(self._target(table), former)
 
     def clear_columns(self, table: Table, names: Collection[str]) -> None:
         with self._in_transaction(table):
-            self._reshaper.clear_columns(self._target(table), names)
+            self._migrator.clear_columns(self._target(table), names)
 
     def has_rows(self, table: Table) -> bool:
         with self._in_transaction(table):
@@ -175,13 +177,13 @@ class PostgresSink:
         with self._in_transaction(table):
             self._writers[table.qualified].end_copy()
 
-    def commit(self, position: Position, bookkeeping: Bookkeeping) -> None:
+    def commit(self, position: Position, delta: CheckpointDelta) -> None:
         with self._in_transaction():
             for each in self._loosened:
-                bookkeeping.schema_changes.append(each)
-                bookkeeping.finished_orders.append(each.change.id)
+                delta.schema_changes.append(each)
+                delta.finished_commands.append(each.change.id)
             self._loosened, self._nulls.position = [], position
-            self._row.advance(position, bookkeeping)
+            self._row.advance(position, delta)
             written, self._written = self._written, set()
             try:
                 self._connection.end(first=triggers.guard(self._connection, written))

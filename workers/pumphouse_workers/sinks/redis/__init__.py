@@ -13,16 +13,16 @@ from pumphouse.coordination import connection
 from pumphouse.decisions import DECISIONS, Decisions
 from pumphouse.errors import BadInput, Blocked
 from pumphouse.formats import checkpoint_codec
-from pumphouse.progress import Order
+from pumphouse.progress import SinkCommand
 from pumphouse.schema import LoggedChange
 from pumphouse.secrets import Secrets, redact
 from pumphouse.specs import SinkSpec
 from pumphouse.tables import Table
 from pumphouse_workers.events.connector import FormatOptions
 from pumphouse_workers.events.sink import EventSink
-from pumphouse_workers.protocols import Ownership, Records, Sink, SinkCheck
+from pumphouse_workers.protocols import ConnectorContext, Sink, SinkCheck, SinkRecords
 from pumphouse_workers.sinks.redis import streams
-from pumphouse_workers.sinks.redis.streams import Streams, books_key, call, read_fields
+from pumphouse_workers.sinks.redis.streams import Streams, call, checkpoint_key, read_fields
 from pumphouse_workers.stores.fencing import fingerprint
 
 _INDEX = "pumphouse-sink:index"
@@ -60,7 +60,7 @@ class RedisConnector:
             prints = fingerprint(redact(self._url), self._spec.target)
             check = SinkCheck(problems, fingerprints=prints)
             pipeline_id = read_fields(client, _INDEX).get(self._index_field(pipeline, sink))
-            fields = read_fields(client, books_key(pipeline_id, sink)) if pipeline_id else {}
+            fields = read_fields(client, checkpoint_key(pipeline_id, sink)) if pipeline_id else {}
             if token := streams.token_of(fields):
                 position = fields.get("position")
                 check = replace(check, resume=fields.get("resume", ""))
@@ -91,24 +91,24 @@ class RedisConnector:
         return f"pumphouse-sink:decisions:{pipeline}:{sink}"
 
     @contextmanager
-    def records(self, pipeline_id: str, sink: str) -> Iterator[Records]:
+    def records(self, pipeline_id: str, sink: str) -> Iterator[SinkRecords]:
         with closing(self._connect()) as client:
             yield _Records(client, pipeline_id, sink)
 
-    def open(self, ownership: Ownership) -> Sink:
-        options, pipeline = self._options, ownership.pipeline
+    def open(self, context: ConnectorContext) -> Sink:
+        options, pipeline = self._options, context.pipeline
         with ExitStack() as stack:
             client = stack.enter_context(closing(self._connect()))
-            field = self._index_field(pipeline, ownership.sink or "")
-            call(lambda: client.hset(_INDEX, field, ownership.pipeline_id))
+            field = self._index_field(pipeline, context.sink or "")
+            call(lambda: client.hset(_INDEX, field, context.pipeline_id))
             transport = Streams(
                 client,
-                ownership,
+                context,
                 options.format_for(pipeline, tombstones=options.format == "debezium"),
                 partial(options.stream_of, self._spec, pipeline),
                 options.max_length,
             )
-            return EventSink(self._spec, ownership, transport, transport, None, stack.pop_all())
+            return EventSink(self._spec, context, transport, transport, None, stack.pop_all())
 
     def _index_field(self, pipeline: str, sink: str) -> str:
         return f"{pipeline} {sink} {self._spec.target}"
@@ -118,16 +118,16 @@ class RedisConnector:
 
 
 class _Records:
-    letter_box = None
+    dead_letter_store = None
 
     def __init__(self, client: redis.Redis, pipeline_id: str, sink: str) -> None:
         self._client = client
         self._pipeline_id = pipeline_id
         self._sink = sink
-        self._key = books_key(pipeline_id, sink)
+        self._key = checkpoint_key(pipeline_id, sink)
 
-    def place_orders(self, orders: Sequence[Order]) -> None:
-        fields: Any = checkpoint_codec.order_fields(orders)
+    def store_commands(self, commands: Sequence[SinkCommand]) -> None:
+        fields: Any = checkpoint_codec.command_fields(commands)
         call(lambda: self._client.hset(self._key, mapping=fields))
 
     def schema_log(self) -> list[LoggedChange]:

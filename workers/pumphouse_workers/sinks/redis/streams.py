@@ -12,15 +12,15 @@ import redis
 from pumphouse import positions
 from pumphouse.coordination import connection
 from pumphouse.errors import Blocked, Transient
-from pumphouse.fencing import Outbid, Token
+from pumphouse.fencing import FencedOut, Token
 from pumphouse.formats import checkpoint_codec
 from pumphouse.positions import Position
-from pumphouse.progress import Bookkeeping, Checkpoint
+from pumphouse.progress import Checkpoint, CheckpointDelta
 from pumphouse.tables import Table
 from pumphouse_workers.events.event import MESSAGE_OPS, Event
 from pumphouse_workers.events.messages import Format, Message
 from pumphouse_workers.events.sink import Transport
-from pumphouse_workers.protocols import Ownership
+from pumphouse_workers.protocols import ConnectorContext
 from pumphouse_workers.stores.fencing import fenced
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ def call(action: Callable[[], T]) -> T:
         raise Transient(error.code.replace("redis", "sink"), cause, remedy) from None
 
 
-def books_key(pipeline_id: str, sink: str) -> str:
+def checkpoint_key(pipeline_id: str, sink: str) -> str:
     return f"pumphouse-sink:{pipeline_id}:{sink}"
 
 
@@ -66,35 +66,35 @@ class Streams(Transport):
     def __init__(
         self,
         client: redis.Redis,
-        ownership: Ownership,
+        context: ConnectorContext,
         form: Format,
         stream_of: Callable[[Table], str],
         max_length: int | None,
     ) -> None:
         self._client = client
         self._script = client.register_script(_SCRIPT)
-        self._ownership = ownership
+        self._context = context
         self._format = form
         self._stream_of = stream_of
         self._max_length = max_length or 0
-        self._key = books_key(ownership.pipeline_id, ownership.sink or "")
+        self._key = checkpoint_key(context.pipeline_id, context.sink or "")
         self._seen: dict[str, str] = {}
         self._held: list[Message] = []
 
     def fence(self) -> Checkpoint:
-        fields, token = read_fields(self._client, self._key), self._ownership.token
+        fields, token = read_fields(self._client, self._key), self._context.token
         checkpoint, stored = checkpoint_codec.checkpoint(fields), token_of(fields)
         if stored and not token.may_replace(stored):
-            raise Outbid(stored)
-        self._ownership.confirm()
+            raise FencedOut(stored)
+        self._context.confirm()
         self._seen = {name: fields.get(name, "") for name in ("token", "appended", "position")}
         mine = json.dumps([token.placement, token.epoch, token.nonce])
-        self._run([], {"token": mine, "pipeline": self._ownership.pipeline})
+        self._run([], {"token": mine, "pipeline": self._context.pipeline})
         return checkpoint
 
-    def advance(self, position: Position, bookkeeping: Bookkeeping) -> None:
+    def advance(self, position: Position, delta: CheckpointDelta) -> None:
         held, self._held = self._held, []
-        self._run(held, *checkpoint_codec.changed_fields(position, bookkeeping))
+        self._run(held, *checkpoint_codec.changed_fields(position, delta))
 
     def encode(self, event: Event) -> list[Message]:
         if event.position <= self._seen["appended"] and not positions.is_boundary(event.position):

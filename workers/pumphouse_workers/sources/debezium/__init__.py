@@ -11,13 +11,19 @@ from pydantic import Field
 from pumphouse import positions
 from pumphouse.coordination import connection
 from pumphouse.errors import BadInput, Blocked, suggest
-from pumphouse.positions import Mark, Position
+from pumphouse.positions import Position, ResumePoint
 from pumphouse.secrets import Secrets, redact
 from pumphouse.specs import SourceSpec
 from pumphouse.tables import Table
 from pumphouse_workers.delivery import upstream_offsets
 from pumphouse_workers.delivery.upstream_offsets import Lane, Lanes
-from pumphouse_workers.protocols import Installation, Ownership, Retention, Source, SourceCheck
+from pumphouse_workers.protocols import (
+    ConnectorContext,
+    Installation,
+    Retention,
+    Source,
+    SourceCheck,
+)
 from pumphouse_workers.sources.debezium.envelope import Decoder, Unreadable
 from pumphouse_workers.sources.debezium.lanes import Reader, furthest_lanes
 from pumphouse_workers.sources.debezium.source import DebeziumSource, first_mark
@@ -95,9 +101,9 @@ class DebeziumConnector(NothingInstalled):
         with closing(self._connect()) as reader:
             reader.topics()
 
-    def open(self, ownership: Ownership) -> Source:
+    def open(self, context: ConnectorContext) -> Source:
         return DebeziumSource(
-            ownership.pipeline, self._connect(), self._decoder(ownership.column_rules), self._choose
+            context.pipeline, self._connect(), self._decoder(context.column_rules), self._choose
         )
 
     def tend(self, pipeline_id: str) -> Retention | None:
@@ -110,10 +116,10 @@ class DebeziumConnector(NothingInstalled):
             "Compare with its database.",
         )
 
-    def install(self, pipeline: str, installation: Installation) -> Mark:
+    def install(self, pipeline: str, installation: Installation) -> ResumePoint:
         return first_mark(1, self._as_they_stand(giving_up=False))
 
-    def has_gap(self, pipeline_id: str, checkpoints: Sequence[Mark]) -> bool:
+    def has_gap(self, pipeline_id: str, checkpoints: Sequence[ResumePoint]) -> bool:
         era = max((positions.era_of(each.position) for each in checkpoints), default=0)
         tokens = [e.resume for e in checkpoints if positions.era_of(e.position) == era and e.resume]
         with closing(self._connect()) as reader:
@@ -125,7 +131,7 @@ class DebeziumConnector(NothingInstalled):
 
     def renew(
         self, pipeline: str, installation: Installation, held: Sequence[Position], force: bool
-    ) -> Mark | None:
+    ) -> ResumePoint | None:
         if not force:
             return None
         era = 1 + max(map(positions.era_of, held), default=1)

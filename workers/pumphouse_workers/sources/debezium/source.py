@@ -8,11 +8,11 @@ from functools import reduce
 from pumphouse import positions
 from pumphouse.changes import Batch
 from pumphouse.errors import Blocked, PumphouseError
-from pumphouse.positions import Mark, Position
+from pumphouse.positions import Position, ResumePoint
 from pumphouse.progress import Copy
 from pumphouse.tables import Catalog
 from pumphouse_workers.delivery.upstream_offsets import LANES, Lanes
-from pumphouse_workers.protocols import Retention, Whence
+from pumphouse_workers.protocols import Retention, StartPoints
 from pumphouse_workers.sources.debezium.envelope import Decoder
 from pumphouse_workers.sources.debezium.lanes import Reader, furthest_lanes
 from pumphouse_workers.sources.debezium.translator import Translator
@@ -22,8 +22,8 @@ from pumphouse_workers.sources.read_only.source import Unacknowledged, as_a_gap,
 _LONGEST_WAIT_SECONDS = 0.2
 
 
-def first_mark(era: int, lanes: Lanes) -> Mark:
-    return Mark(offsets.position(era, 0), lanes.token)
+def first_mark(era: int, lanes: Lanes) -> ResumePoint:
+    return ResumePoint(offsets.position(era, 0), lanes.token)
 
 
 class DebeziumSource(Unacknowledged):
@@ -49,24 +49,26 @@ class DebeziumSource(Unacknowledged):
         return self._translator.age_seconds
 
     @property
-    def placing(self) -> bool:
+    def is_injecting(self) -> bool:
         return self._announced is not None
 
-    def start(self, whence: Whence) -> Position | None:
-        if whence.boundary is None and whence.furthest is None:
+    def start(self, start_points: StartPoints) -> Position | None:
+        if start_points.boundary is None and start_points.furthest is None:
             return None
-        mark = starting_mark(whence) or first_mark(1, Lanes())
+        mark = starting_mark(start_points) or first_mark(1, Lanes())
         era = positions.era_of(mark.position)
-        alike = [each for each in whence.checkpoints if positions.era_of(each.position) == era]
+        alike = [
+            each for each in start_points.checkpoints if positions.era_of(each.position) == era
+        ]
         with as_a_gap(self._pipeline):
             self._reader.check(furthest_lanes(each.resume for each in (mark, *alike)))
-        if mark != whence.boundary and alike:
+        if mark != start_points.boundary and alike:
             shared = reduce(Lanes.shared_with, (LANES.validate_json(each.resume) for each in alike))
-            mark = Mark(mark.position, shared.token)
+            mark = ResumePoint(mark.position, shared.token)
         # Above all that an earlier read gave out. A sink that is further still asks for a reset.
         place = max(
             time.time_ns(),
-            *(offsets.place_of(each) for each in (whence.furthest, mark.position) if each),
+            *(offsets.offset_of(each) for each in (start_points.furthest, mark.position) if each),
         )
         self._translator = Translator(self._decoder, mark, place, self._reader.is_alone)
         return mark.position

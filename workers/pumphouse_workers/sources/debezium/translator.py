@@ -11,7 +11,7 @@ from dataclasses import replace
 from pumphouse import positions
 from pumphouse.changes import DELETE, PATCH, TRUNCATE, Batch, Transaction, check_row_size
 from pumphouse.errors import Blocked
-from pumphouse.positions import Mark
+from pumphouse.positions import ResumePoint
 from pumphouse.tables import Table
 from pumphouse_workers.delivery.upstream_offsets import LANES, Lane
 from pumphouse_workers.sources.debezium.envelope import Decoded, Decoder, Unreadable
@@ -34,7 +34,11 @@ def unreadable(record: Record, why: Unreadable) -> Blocked:
 
 class Translator:
     def __init__(
-        self, decoder: Decoder, start: Mark, first_place: int, is_alone: Callable[[str], bool]
+        self,
+        decoder: Decoder,
+        start: ResumePoint,
+        first_place: int,
+        is_alone: Callable[[str], bool],
     ) -> None:
         self.state = LANES.validate_json(start.resume)
         self.age_seconds = 0.0
@@ -188,7 +192,7 @@ class Translator:
             transactions.append((start, _id_of(record), change.time, [only]))
             self.age_seconds = max(0.0, time.time() - change.time / 1e6)
         self._place += 1
-        end = Mark(offsets.position(self._era, self._place), self.state.token)
+        end = ResumePoint(offsets.position(self._era, self._place), self.state.token)
         last, self._last = self._last, end
         return Batch(
             last.position,

@@ -31,9 +31,9 @@ class Cursor:
         )
 
     @property
-    def place(self) -> int:
+    def offset(self) -> int:
         """Every event up to here has been given."""
-        return tokens.place_before(self._token)
+        return tokens.offset_before(self._token)
 
     def read(self, count: int, wait_seconds: float) -> Sequence[Document]:
         if not self._id:

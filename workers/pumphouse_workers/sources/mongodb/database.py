@@ -33,7 +33,7 @@ _LOOK_MILLISECONDS = 5000
 
 
 class MongoDatabase:
-    meets_every_place = False
+    meets_every_offset = False
     chunks_at_once = 1
 
     def __init__(self, url: str, spec: SourceSpec) -> None:
@@ -51,7 +51,7 @@ class MongoDatabase:
         except BaseException:
             self.close()
             raise
-        self.place = f"mongodb {self._hello.get('me')} {self._database.name}"
+        self.database_id = f"mongodb {self._hello.get('me')} {self._database.name}"
 
     def problems(self) -> list[Blocked]:
         if self._hello["maxWireVersion"] < _WIRE_VERSION_OF_6_0:
@@ -110,7 +110,7 @@ class MongoDatabase:
 
     def end(self) -> Point:
         with explained(self._url), closing(Cursor(self._database, None, ["_id"])) as cursor:
-            return Point(cursor.place, Resume().token)
+            return Point(cursor.offset, Resume().token)
 
     def window(self) -> Window:
         """Known only to a user that may read the database `local`."""
@@ -120,7 +120,7 @@ class MongoDatabase:
             span_seconds = max(1, sizes["operationTime"].time - first.time)
             is_full = sizes["size"] > sizes["maxSize"] / 10
             seconds = span_seconds * max(1, sizes["maxSize"] / sizes["size"]) if is_full else None
-            return Window(tokens.place_of(first) - 1, seconds)
+            return Window(tokens.offset_of(first) - 1, seconds)
         return Window(None, None)
 
     def rows(self, table: Table, after: KeyText | None, limit: int) -> Iterator[Row]:
@@ -138,21 +138,21 @@ class MongoDatabase:
         )
 
     def open_log(self, out: Assembler) -> Log:
-        self._out, resume, place = out, Resume.of(out.point), out.point.place
+        self._out, resume, offset = out, Resume.of(out.point), out.point.offset
         self._has_typed_ids = resume.has_typed_ids
         with explained(self._url):
-            if resume.last is None and history.has_hole(self._database, place) is None:
+            if resume.last is None and history.has_hole(self._database, offset) is None:
                 # No event has been read yet, but a copy holds what the last one wrote.
-                resume = resume._replace(last=history.last_event(self._database, place))
-            out.point = Point(place, resume.token)
+                resume = resume._replace(last=history.last_event(self._database, offset))
+            out.point = Point(offset, resume.token)
             return ChangeStream(self._url, self._database, self._encoder_of, self._selection, out)
 
     def check_checkpoint(self, point: Point) -> None:
         last = Resume.of(point).last or NO_EVENT
-        if point.place > self.end().place:
+        if point.offset > self.end().offset:
             raise HistoryLost(RESTORED)
         with explained(self._url):
-            if history.has_hole(self._database, point.place) or (
+            if history.has_hole(self._database, point.offset) or (
                 last != NO_EVENT and history.lacks(self._database, last)
             ):
                 raise HistoryLost(RESTORED)
@@ -177,7 +177,7 @@ class MongoDatabase:
         encoder = self._encoder_of(table.name)
         with explained(self._url), self._client.start_session() as session:
             if self._out:
-                session.advance_operation_time(tokens.timestamp_of(self._out.point.place))
+                session.advance_operation_time(tokens.timestamp_of(self._out.point.offset))
             collection = self._database[table.name]
             with collection.find_raw_batches(query, session=session, **options) as found:
                 for batch in found:

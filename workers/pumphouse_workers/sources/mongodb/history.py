@@ -24,9 +24,9 @@ _SEARCH_SECONDS, _COMMIT_SECONDS = 10, 10
 _SECOND = 2**32
 
 
-def has_hole(database: Database[Any], place: int) -> bool | None:
+def has_hole(database: Database[Any], offset: int) -> bool | None:
     """Whether the oplog breaks off before that place. None for a user that may not read it."""
-    query = {"ts": {"$gte": tokens.timestamp_of(place)}}
+    query = {"ts": {"$gte": tokens.timestamp_of(offset)}}
     try:
         entry = database.client.local["oplog.rs"].find_one(query, {"ts": 1, "op": 1, "o.msg": 1})
     except errors.OperationFailure as error:
@@ -34,7 +34,7 @@ def has_hole(database: Database[Any], place: int) -> bool | None:
             raise
         return None
     # A quiet stream's place is just before an entry.
-    if entry is None or tokens.place_of(entry["ts"]) <= place + 1:
+    if entry is None or tokens.offset_of(entry["ts"]) <= offset + 1:
         return False
     return entry["op"] == "n" and entry.get("o", {}).get("msg") in _FIRST_WORDS
 
@@ -42,7 +42,7 @@ def has_hole(database: Database[Any], place: int) -> bool | None:
 def lacks(database: Database[Any], event: Event) -> bool:
     """Whether the oplog reaches back to the event and does not have it."""
     try:
-        with closing(_events(database, event.place - 1, event.place, 1)) as events:
+        with closing(_events(database, event.offset - 1, event.offset, 1)) as events:
             found = next(events, None)
     except errors.OperationFailure as error:
         if error.code != OPLOG_DROPPED:
@@ -51,15 +51,15 @@ def lacks(database: Database[Any], event: Event) -> bool:
     return found is None or event.wall_time not in (0, found.wall_time)
 
 
-def last_event(database: Database[Any], place: int) -> Event:
+def last_event(database: Database[Any], offset: int) -> Event:
     """Search back from a place, twice as far each time, for as long as that stays quick."""
     deadline = time.monotonic() + _SEARCH_SECONDS
     # There is no event after `quiet`, and the oplog does not reach back to `dropped`.
-    quiet, dropped, found = place, 0, NO_EVENT
+    quiet, dropped, found = offset, 0, NO_EVENT
     while found == NO_EVENT and quiet - dropped > 1 and time.monotonic() < deadline:
-        after = max(place - 2 * (place - quiet) - _SECOND, (quiet + dropped) // 2)
+        after = max(offset - 2 * (offset - quiet) - _SECOND, (quiet + dropped) // 2)
         try:
-            with closing(_events(database, after, place, 2000)) as events:
+            with closing(_events(database, after, offset, 2000)) as events:
                 for found in events:  # noqa: B007
                     if time.monotonic() > deadline:
                         break
@@ -79,9 +79,9 @@ def _events(
         deadline = time.monotonic() + _COMMIT_SECONDS
         while True:
             events = [Event.of(each) for each in cursor.read(count, 0.01)]
-            yield from (each for each in events if each.place <= through)
+            yield from (each for each in events if each.offset <= through)
             # An empty reply stands at the last entry that it has passed, or else at its start.
-            if cursor.place + (not events and cursor.place > after) >= through:
+            if cursor.offset + (not events and cursor.offset > after) >= through:
                 return
             if not events and time.monotonic() > deadline:
                 raise busy("a majority of its members have yet to reach the checkpoint")

@@ -13,7 +13,7 @@ from pumphouse.names import qualified
 from pumphouse_workers.sources.mongodb.connection import explained
 from pumphouse_workers.sources.mongodb.cursor import Cursor, Document, command
 from pumphouse_workers.sources.mongodb.documents import Encoder, is_canonical
-from pumphouse_workers.sources.mongodb.tokens import Event, Resume, place_of, timestamp_of
+from pumphouse_workers.sources.mongodb.tokens import Event, Resume, offset_of, timestamp_of
 from pumphouse_workers.sources.read_only.assembler import Assembler
 from pumphouse_workers.sources.read_only.offsets import Point
 from pumphouse_workers.sources.read_only.selection import Selection, unreadable
@@ -46,7 +46,7 @@ class ChangeStream:
         self._selection = selection
         self._out = out
         self._resume = Resume.of(out.point)
-        self._start = self._seen = self._place = out.point.place
+        self._start = self._seen = self._offset = out.point.offset
         self._ordinal = self._reads = 0
         self._cursor = Cursor(database, self._start, _KEPT)
         self._clock_offset = int(command(database, "hello")["localTime"]) / 1000 - time.time()
@@ -60,24 +60,24 @@ class ChangeStream:
         self._reads += 1
         if not events:
             self._commit()
-            place = self._cursor.place
-            self._out.pass_by(Point(place, self._resume.token))
+            offset = self._cursor.offset
+            self._out.pass_by(Point(offset, self._resume.token))
             self._out.lag_seconds = 0
             # Right after an event, the cursor stands at a time that it has yet to pass.
-            if not (self._resume.last and place == self._resume.last.place == self._start):
-                self._seen = max(self._seen, place + 1)
+            if not (self._resume.last and offset == self._resume.last.offset == self._start):
+                self._seen = max(self._seen, offset + 1)
 
     def _take(self, event: Document) -> None:
-        place, kind = place_of(event["clusterTime"]), event["operationType"]
-        if place != self._place:
+        offset, kind = offset_of(event["clusterTime"]), event["operationType"]
+        if offset != self._offset:
             self._commit()
-        if place <= self._start or kind == "invalidate":
+        if offset <= self._start or kind == "invalidate":
             return
         if not self._out.is_open:
-            self._place, self._ordinal, milliseconds = place, 0, int(event["wallTime"])
+            self._offset, self._ordinal, milliseconds = offset, 0, int(event["wallTime"])
             age_seconds = time.time() + self._clock_offset - milliseconds / 1000
-            self._out.begin(place, 0, milliseconds * 1000, age_seconds)
-            self._resume = Resume(Event(place, milliseconds), self._resume.has_typed_ids)
+            self._out.begin(offset, 0, milliseconds * 1000, age_seconds)
+            self._resume = Resume(Event(offset, milliseconds), self._resume.has_typed_ids)
         self._ordinal += 1
         if kind in _OPS:
             if encoder := self._encoder_of(event["ns"]["coll"]):
@@ -113,7 +113,7 @@ class ChangeStream:
         """As of its transaction, for as long as the server keeps that snapshot."""
         query: Document = {"filter": {"_id": {"$eq": identity}}, "limit": 1, "singleBatch": True}
         find = partial(command, self._database, "find", name, **query)
-        at = timestamp_of(self._place)
+        at = timestamp_of(self._offset)
         try:
             reply = find(readConcern={"level": "snapshot", "atClusterTime": at})
         except errors.OperationFailure as error:
@@ -125,7 +125,7 @@ class ChangeStream:
     def _commit(self) -> None:
         if self._out.is_open:
             self._out.commit(self._resume.token)
-            self._seen = self._place
+            self._seen = self._offset
 
     def is_visible(self) -> bool:
         """Each read waits for the stream's place by itself."""
@@ -137,7 +137,7 @@ class ChangeStream:
         if now is None:
             # Just after a restart, a server with logins cannot yet sign cluster times.
             raise busy("it has no cluster time yet")
-        end, reads = place_of(now), self._reads
+        end, reads = offset_of(now), self._reads
 
         def has_passed() -> bool:
             # The client reconnects in silence, so only a read shows that it is the same server.

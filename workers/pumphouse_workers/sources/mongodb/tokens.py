@@ -10,15 +10,15 @@ from pumphouse_workers.sources.read_only.offsets import Point
 _PREFIX = "last "
 
 
-def place_of(at: Timestamp) -> int:
+def offset_of(at: Timestamp) -> int:
     return at.time << 32 | at.inc
 
 
-def timestamp_of(place: int) -> Timestamp:
-    return Timestamp(*divmod(place, 2**32))
+def timestamp_of(offset: int) -> Timestamp:
+    return Timestamp(*divmod(offset, 2**32))
 
 
-def place_before(token: Mapping[str, str]) -> int:
+def offset_before(token: Mapping[str, str]) -> int:
     """The server's token begins with one byte and a cluster time, whose events may follow it."""
     return int(token["_data"][2:18], 16) - 1
 
@@ -26,13 +26,13 @@ def place_before(token: Mapping[str, str]) -> int:
 class Event(NamedTuple):
     """Says which event it is, by its place and by the server's clock in milliseconds."""
 
-    place: int
+    offset: int
     #: 0 if it is not known.
     wall_time: int
 
     @classmethod
     def of(cls, event: Mapping[str, Any]) -> "Event":
-        return cls(place_of(event["clusterTime"]), int(event["wallTime"]))
+        return cls(offset_of(event["clusterTime"]), int(event["wallTime"]))
 
 
 #: Stands for the last event of a database in whose oplog none was found.
@@ -54,13 +54,13 @@ class Resume(NamedTuple):
     def of(cls, point: Point) -> "Resume":
         if not point.resume.startswith(_PREFIX):
             # The server's own token, as stored before ids were canonical.
-            is_event = place_before({"_data": point.resume}) < point.place
-            return cls(Event(point.place, 0) if is_event else None, has_typed_ids=True)
+            is_event = offset_before({"_data": point.resume}) < point.offset
+            return cls(Event(point.offset, 0) if is_event else None, has_typed_ids=True)
         last, *flags = point.resume.removeprefix(_PREFIX).split()
         event = None if last == "unknown" else Event(*map(int, last.split("/")))
         return cls(event, "typed-ids" in flags)
 
     @property
     def token(self) -> str:
-        last = f"{self.last.place}/{self.last.wall_time}" if self.last else "unknown"
+        last = f"{self.last.offset}/{self.last.wall_time}" if self.last else "unknown"
         return f"{_PREFIX}{last}{' typed-ids' * self.has_typed_ids}"

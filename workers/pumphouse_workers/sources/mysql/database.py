@@ -23,7 +23,7 @@ from pumphouse_workers.sources.read_only.selection import Selection
 
 
 class MySqlDatabase(KeyedQueries):
-    meets_every_place = True
+    meets_every_offset = True
     chunks_at_once = 1
 
     def __init__(self, address: Address, spec: SourceSpec, column_rules: Sequence[str]) -> None:
@@ -33,7 +33,7 @@ class MySqlDatabase(KeyedQueries):
         dialect = "mariadb" if connection.is_mariadb else "mysql"
         selection = Selection(spec, column_rules, dialect, connection.one("select database()"))
         self._catalog = Catalog(connection, self._server, selection)
-        self.place = f"{dialect} {address.url.host} {address.url.port}"
+        self.database_id = f"{dialect} {address.url.host} {address.url.port}"
 
     def problems(self) -> list[Blocked]:
         problems = list(self._server.problems({schema for schema, _ in self._catalog.known()}))

@@ -154,9 +154,9 @@ class Decoder:
             self._gtids.add(source, number)
             self._standalone, self._is_xa = True, False
             microseconds = microseconds or seconds * 10**6
-        place, self._resume = self._gtids.point()
+        offset, self._resume = self._gtids.point()
         self._out.begin(
-            place, number, microseconds, time.time() + self._clock_offset - microseconds / 1e6
+            offset, number, microseconds, time.time() + self._clock_offset - microseconds / 1e6
         )
         self._ordinal = 0
         self._touched = set()

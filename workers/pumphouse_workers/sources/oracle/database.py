@@ -11,7 +11,7 @@ from pumphouse_workers.sources.oracle import history
 from pumphouse_workers.sources.oracle.catalog import Catalog
 from pumphouse_workers.sources.oracle.connection import Address, Connection, quoted
 from pumphouse_workers.sources.oracle.miner import Miner
-from pumphouse_workers.sources.oracle.server import RESUME, Server, place_after
+from pumphouse_workers.sources.oracle.server import RESUME, Server, offset_after
 from pumphouse_workers.sources.read_only import texts
 from pumphouse_workers.sources.read_only.assembler import Assembler
 from pumphouse_workers.sources.read_only.connector import PolicyOptions
@@ -23,7 +23,7 @@ from pumphouse_workers.sources.read_only.urls import busy
 
 
 class OracleDatabase(KeyedQueries):
-    meets_every_place = False
+    meets_every_offset = False
     chunks_at_once = 8
 
     def __init__(
@@ -41,7 +41,7 @@ class OracleDatabase(KeyedQueries):
             self._opened = opened.pop_all()
         selection = Selection(spec, column_rules, "oracle", self._user)
         self._catalog = Catalog(self._connection, self._server, selection, options)
-        self.place = f"oracle {address.url.host} {address.url.port} {address.url.database}"
+        self.database_id = f"oracle {address.url.host} {address.url.port} {address.url.database}"
 
     def problems(self) -> list[Blocked]:
         problems = list(self._server.problems())
@@ -73,7 +73,7 @@ class OracleDatabase(KeyedQueries):
         firsts: dict[int, int] = {}
         for each in sorted(self._server.files(0), reverse=True):
             firsts[each.thread] = each.first
-        return Window(place_after(max(firsts.values()) - 1) if firsts else None, None)
+        return Window(offset_after(max(firsts.values()) - 1) if firsts else None, None)
 
     def open_log(self, out: Assembler) -> Log:
         resume = RESUME.validate_json(out.point.resume)
@@ -88,7 +88,7 @@ class OracleDatabase(KeyedQueries):
         resume = RESUME.validate_json(point.resume)
         with self._spare_server() as server:
             history.check_incarnation(server, resume)
-            history.check_last_commit(server, resume, point.place)
+            history.check_last_commit(server, resume, point.offset)
 
     @contextmanager
     def _spare_server(self) -> Iterator[Server]:

@@ -23,12 +23,12 @@ def check_incarnation(server: Server, resume: Resume) -> None:
         raise HistoryLost("The source is another database, or was opened with RESETLOGS.")
 
 
-def check_last_commit(server: Server, resume: Resume, place: int) -> None:
+def check_last_commit(server: Server, resume: Resume, offset: int) -> None:
     last = resume.last_commit
     if last is None:
         return
     # The last SCN all of whose commits are before that place.
-    through = max(last.scn, ((place + 1) >> RANK_BITS) - 1)
+    through = max(last.scn, ((offset + 1) >> RANK_BITS) - 1)
     if through > server.scn():
         raise HistoryLost(RESTORED)
     # After a quiet time, the log that has the commit may have been deleted.

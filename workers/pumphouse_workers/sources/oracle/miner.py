@@ -12,7 +12,7 @@ from pumphouse.names import qualified
 from pumphouse_workers.sources.oracle import history, logs, redo, spool
 from pumphouse_workers.sources.oracle.catalog import Catalog
 from pumphouse_workers.sources.oracle.changes import Misfit, change_of
-from pumphouse_workers.sources.oracle.server import RANK_BITS, RESUME, Commit, Server, place_after
+from pumphouse_workers.sources.oracle.server import RANK_BITS, RESUME, Commit, Server, offset_after
 from pumphouse_workers.sources.oracle.spool import End, Mined, Spool
 from pumphouse_workers.sources.read_only.assembler import Assembler, HistoryLost
 from pumphouse_workers.sources.read_only.offsets import Point
@@ -45,8 +45,8 @@ class Miner(PolledLog):
         self._spool = Spool()
 
     def watermark(self) -> Callable[[], bool]:
-        place = place_after(self._server.scn())
-        return lambda: self.out.point.place >= place
+        offset = offset_after(self._server.scn())
+        return lambda: self.out.point.offset >= offset
 
     def close(self) -> None:
         self._spool.close()
@@ -63,7 +63,7 @@ class Miner(PolledLog):
             yield from self._give_out()
             self._note(self._spool.last_commit())
             self._move_restart()
-            self.out.pass_by(Point(place_after(through), RESUME.dump_text(self._resume)))
+            self.out.pass_by(Point(offset_after(through), RESUME.dump_text(self._resume)))
             self._since, self._after = self._after, through
 
     def _note(self, commit: Commit | None) -> None:
@@ -94,9 +94,9 @@ class Miner(PolledLog):
         self._move_restart()
         zone = self._server.zone()
         for end in self._spool.ends():
-            place = end.scn << RANK_BITS | end.rank
-            if end.is_commit and place > self.out.point.place:
-                self.begin(place, int(end.xid[:16], 16), end.at, zone)
+            offset = end.scn << RANK_BITS | end.rank
+            if end.is_commit and offset > self.out.point.offset:
+                self.begin(offset, int(end.xid[:16], 16), end.at, zone)
                 yield from self._transaction(end)
                 self._note(end.last_commit)
                 self.out.commit(RESUME.dump_text(self._resume))

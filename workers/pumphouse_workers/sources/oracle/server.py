@@ -59,7 +59,7 @@ RESUME = JsonCodec[Resume](
 )
 
 
-def place_after(scn: int) -> int:
+def offset_after(scn: int) -> int:
     """Past every commit at that SCN."""
     return (scn + 1 << RANK_BITS) - 1
 
@@ -149,7 +149,7 @@ class Server:
         # The root shows no other container's transactions.
         oldest = beside_tables.one("select min(start_scn) from gv$transaction where start_scn > 0")
         resume = Resume(restart=min(before, oldest or before) - 1, incarnation=self.incarnation())
-        return Point(place_after(self.scn()), RESUME.dump_text(resume))
+        return Point(offset_after(self.scn()), RESUME.dump_text(resume))
 
     def threads(self) -> list[Thread]:
         rows = self.enter().rows(

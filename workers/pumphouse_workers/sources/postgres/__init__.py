@@ -7,14 +7,14 @@ from dataclasses import replace
 from pumphouse import positions
 from pumphouse.decisions import Decisions
 from pumphouse.errors import Blocked
-from pumphouse.positions import Mark
+from pumphouse.positions import ResumePoint
 from pumphouse.secrets import Secrets
 from pumphouse.specs import SourceSpec
 from pumphouse.tables import Table
-from pumphouse_workers.drivers.postgres.connection import connect, parse_url, place_of, quoted
+from pumphouse_workers.drivers.postgres.connection import connect, database_id_of, parse_url, quoted
 from pumphouse_workers.drivers.postgres.errors import explained
 from pumphouse_workers.drivers.postgres.row_reader import PostgresRows
-from pumphouse_workers.protocols import Installer, Ownership, Retention, Source, SourceCheck
+from pumphouse_workers.protocols import ConnectorContext, Installer, Retention, Source, SourceCheck
 from pumphouse_workers.sources.gap import history_lost
 from pumphouse_workers.sources.postgres import continuity, decision_record, preflight
 from pumphouse_workers.sources.postgres.catalog import CatalogReader
@@ -61,14 +61,14 @@ class PostgresSourceConnector:
             return SourceCheck(
                 problems + unfit,
                 shapes,
-                place_of(connection),
+                database_id_of(connection),
                 installed,
                 offers=offers,
                 unportable_types=preflight.unportable_types(connection),
             )
 
     @explained("source")
-    def has_gap(self, pipeline_id: str, checkpoints: Sequence[Mark]) -> bool:
+    def has_gap(self, pipeline_id: str, checkpoints: Sequence[ResumePoint]) -> bool:
         if not checkpoints:
             return False
         with connect(self._url, "source") as connection:
@@ -120,5 +120,5 @@ class PostgresSourceConnector:
         with connect(self._url, "source") as connection:
             yield PostgresRows(connection, "source", quoted(table.schema, table.name), table)
 
-    def open(self, ownership: Ownership) -> Source:
-        return PostgresSource(self._spec, self._url, ownership)
+    def open(self, context: ConnectorContext) -> Source:
+        return PostgresSource(self._spec, self._url, context)

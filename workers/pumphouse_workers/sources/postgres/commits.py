@@ -16,7 +16,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from pumphouse import positions
-from pumphouse.positions import Mark, Position
+from pumphouse.positions import Position, ResumePoint
 from pumphouse_workers.protocols import LAST_COMMIT
 
 
@@ -29,7 +29,7 @@ class Commit(NamedTuple):
         return f"{LAST_COMMIT}{self.lsn}:{self.time}:{server_run}"
 
     @classmethod
-    def of(cls, mark: Mark) -> "Commit | None":
+    def of(cls, mark: ResumePoint) -> "Commit | None":
         """The transaction that the mark's token names. None for a mark with no token."""
         if not mark.resume.startswith(LAST_COMMIT):
             return None
@@ -40,7 +40,7 @@ class OtherHistory(Exception):
     """A resume token disagrees with the stream."""
 
 
-def first_lsn_needed(mark: Mark) -> int:
+def first_lsn_needed(mark: ResumePoint) -> int:
     """Where a stream must start, in order to check the mark and then go on from it."""
     lsn, commit = positions.offset_of(mark.position), Commit.of(mark)
     return min(lsn, commit.lsn) if commit else lsn
@@ -58,7 +58,7 @@ class Commits:
         # A full outbox can hold a million transactions.
         self._lsns, self._times = array("Q"), array("q")
         self._before_range: Commit | None = None
-        self._unreached: set[Mark] = set()
+        self._unreached: set[ResumePoint] = set()
 
     def add(self, lsn: int, time: int) -> None:
         """Record a transaction. Each piece of a large one may do so."""
@@ -77,7 +77,7 @@ class Commits:
         commit = self._last_before(bisect_left(self._lsns, end_lsn))
         return commit.token(self._server_run) if commit else ""
 
-    def check(self, marks: Iterable[Mark] = ()) -> bool:
+    def check(self, marks: Iterable[ResumePoint] = ()) -> bool:
         """Raise `OtherHistory` if a mark disagrees with the stream so far.
 
         A mark that the stream has not reached is checked again by each later call.
@@ -103,7 +103,7 @@ class Commits:
     def _commit(self, index: int) -> Commit:
         return Commit(self._lsns[index], self._times[index])
 
-    def _agrees(self, mark: Mark) -> bool:
+    def _agrees(self, mark: ResumePoint) -> bool:
         """False if it is too early to say."""
         commit = Commit.of(mark)
         if commit is None or positions.era_of(mark.position) != self._era:

@@ -29,7 +29,7 @@ CHUNK_BYTES = 1024 * 1024
 _FIRST_CHUNK_ROWS = 500
 _MAX_CHUNK_ROWS = 50_000
 #: A chunk that this much has raced is read again, which keeps memory bounded.
-_MAX_RACING_BYTES = 16 * CHUNK_BYTES
+_MAX_CONCURRENT_BYTES = 16 * CHUNK_BYTES
 _SCAN_IDLE_SECONDS = 60
 AWAITS_CATALOG = "a new look at the catalog"
 
@@ -39,15 +39,15 @@ class _NotNow(Exception):
 
 
 @dataclass
-class _Placing:
+class _PendingChunk:
     """A chunk whose marker has been written and not yet read."""
 
     marker: bytes
     chunk: Chunk
     #: None where the sink itself applies all that the chunk's snapshot did not see.
     snapshot: Snapshot | None
-    racing: list[Change]
-    racing_bytes: int = 0
+    concurrent: list[Change]
+    concurrent_bytes: int = 0
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Copier:
         self._connection = connection
         self._connect = connect
         self._markers = markers
-        self._placing: _Placing | None = None
+        self._pending: _PendingChunk | None = None
         #: By the cursor that continues them.
         self._scans: dict[str, _Scan] = {}
         self._writers: dict[tuple[int, int], set[str]] = {}
@@ -75,7 +75,7 @@ class Copier:
 
     @property
     def ready(self) -> bool:
-        return self._placing is None
+        return self._pending is None
 
     def copy(
         self, source: SourceTable, membership: int, copy: Copy, streamed: list[int]
@@ -85,11 +85,11 @@ class Copier:
         try:
             self._wait_out_writers(source.oid, membership, oids)
             if source.key:
-                self._placing = self._read_keyed(source, copy, streamed)
+                self._pending = self._read_keyed(source, copy, streamed)
             elif copy.cursor in self._scans:
-                self._placing = self._continue_scan(copy)
+                self._pending = self._continue_scan(copy)
             else:
-                self._placing = self._start_scan(source, copy, streamed)
+                self._pending = self._start_scan(source, copy, streamed)
         except errors.LockNotAvailable:
             return lock_holders(self._connection, oids)
         except (errors.UndefinedTable, errors.InvalidSchemaName):
@@ -100,17 +100,19 @@ class Copier:
 
     def place(self, batch: Batch, marker: bytes | None) -> Batch:
         """Called with every batch. Gives the chunk to the one that ends with its marker."""
-        placing = self._placing
-        if placing is None:
+        pending = self._pending
+        if pending is None:
             return batch
-        if placing.snapshot:
-            self._collect_racing(placing, placing.snapshot, batch)
-        if placing.racing_bytes > _MAX_RACING_BYTES:
-            self._placing = None
-            self._end_scan(placing.chunk.end)
-        elif marker == placing.marker:
-            self._placing = None
-            chunk = absorb(placing.chunk, placing.racing) if placing.racing else placing.chunk
+        if pending.snapshot:
+            self._collect_concurrent(pending, pending.snapshot, batch)
+        if pending.concurrent_bytes > _MAX_CONCURRENT_BYTES:
+            self._pending = None
+            self._end_scan(pending.chunk.end)
+        elif marker == pending.marker:
+            self._pending = None
+            chunk = (
+                absorb(pending.chunk, pending.concurrent) if pending.concurrent else pending.chunk
+            )
             return replace(batch, chunk=chunk)
         return batch
 
@@ -164,14 +166,14 @@ class Copier:
             raise _NotNow(AWAITS_CATALOG)
         return snapshot, reader.shape(replace(current, leaves=source.leaves))
 
-    def _read_keyed(self, source: SourceTable, copy: Copy, streamed: list[int]) -> _Placing:
+    def _read_keyed(self, source: SourceTable, copy: Copy, streamed: list[int]) -> _PendingChunk:
         with self._connection.transaction():
             snapshot, table = self._begin_reading(self._connection, source, streamed)
             path = ", ".join(["pg_catalog", *source.operator_schemas])
             self._connection.execute("select set_config('search_path', $1, true)", [path])
-            read = self._read_strays if copy.cursor is None else self._read_range
+            read = self._reread_keys if copy.cursor is None else self._read_range
             chunk = read(source, table, copy, self._chunk_rows.get(source.oid, _FIRST_CHUNK_ROWS))
-            return _Placing(self._markers.write(self._connection), chunk, snapshot, [])
+            return _PendingChunk(self._markers.write(self._connection), chunk, snapshot, [])
 
     def _read_range(self, source: SourceTable, table: Table, copy: Copy, limit: int) -> Chunk:
         key = ", ".join(map(quoted, table.key_names))
@@ -181,11 +183,11 @@ class Copier:
         end = None if finished else json.dumps(key_text(table, rows[-1]))
         return Chunk(table, copy.id, copy.cursor, end, rows)
 
-    def _read_strays(self, source: SourceTable, table: Table, copy: Copy, limit: int) -> Chunk:
-        key, strays = ", ".join(map(quoted, table.key_names)), copy.strays[:limit]
-        wanted = ", ".join(map(literal_row, strays))
+    def _reread_keys(self, source: SourceTable, table: Table, copy: Copy, limit: int) -> Chunk:
+        key, keys_to_reread = ", ".join(map(quoted, table.key_names)), copy.keys_to_reread[:limit]
+        wanted = ", ".join(map(literal_row, keys_to_reread))
         rows, whole = self._read(source, table, f"where ({key}) in ({wanted})", limit)
-        gone = set(strays) - {key_text(table, row) for row in rows} if whole else ()
+        gone = set(keys_to_reread) - {key_text(table, row) for row in rows} if whole else ()
         return Chunk(
             table, copy.id, None, None, rows, removed=[key_row(table, each) for each in gone]
         )
@@ -203,7 +205,7 @@ class Copier:
             raise _NotNow("a smaller chunk")
         return rows, whole
 
-    def _start_scan(self, source: SourceTable, copy: Copy, streamed: list[int]) -> _Placing:
+    def _start_scan(self, source: SourceTable, copy: Copy, streamed: list[int]) -> _PendingChunk:
         """The first chunk empties the target, and carries only what raced the snapshot."""
         connection, cursor = self._connect(), secrets.token_hex(8)
         try:
@@ -215,9 +217,9 @@ class Copier:
             raise
         self._scans[cursor] = _Scan(connection, table, rows, time.monotonic())
         chunk = Chunk(table, copy.id, copy.cursor, cursor, [], restart=True)
-        return _Placing(self._markers.write(self._connection), chunk, snapshot, [])
+        return _PendingChunk(self._markers.write(self._connection), chunk, snapshot, [])
 
-    def _continue_scan(self, copy: Copy) -> _Placing:
+    def _continue_scan(self, copy: Copy) -> _PendingChunk:
         scan = self._scans.pop(copy.cursor or "")
         cursor = secrets.token_hex(8)
         self._scans[cursor], scan.used_at = scan, time.monotonic()
@@ -228,21 +230,23 @@ class Copier:
             scan.connection.execute("commit")
             self._end_scan(cursor)
         end = None if scan.rows.finished else cursor
-        return _Placing(marker, Chunk(scan.table, copy.id, copy.cursor, end, rows), None, [])
+        return _PendingChunk(marker, Chunk(scan.table, copy.id, copy.cursor, end, rows), None, [])
 
     def _end_scan(self, cursor: str | None) -> None:
         if scan := self._scans.pop(cursor or "", None):
             scan.connection.close()
 
     @staticmethod
-    def _collect_racing(placing: _Placing, snapshot: Snapshot, batch: Batch) -> None:
-        name = placing.chunk.table.qualified
+    def _collect_concurrent(pending: _PendingChunk, snapshot: Snapshot, batch: Batch) -> None:
+        name = pending.chunk.table.qualified
         numbers = {number for number, table in batch.tables.items() if table.qualified == name}
         for _, xid, _, changes in batch.transactions if numbers else ():
             if not snapshot.sees(xid):
-                racing = [change for change in changes if change[1] in numbers]
-                placing.racing += racing
-                placing.racing_bytes += sum(128 + len(old) + len(new) for *_, old, new in racing)
+                concurrent = [change for change in changes if change[1] in numbers]
+                pending.concurrent += concurrent
+                pending.concurrent_bytes += sum(
+                    128 + len(old) + len(new) for *_, old, new in concurrent
+                )
 
 
 def take_snapshot(connection: Connection, streamed: list[int]) -> Snapshot:

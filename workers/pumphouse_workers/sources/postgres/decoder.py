@@ -54,7 +54,7 @@ class Decoded:
     marker: bytes | None = None
 
 
-class Shapes(Protocol):
+class TableSchemas(Protocol):
     """What the decoder must ask the catalog."""
 
     def shape(self, relation: Relation) -> Table: ...
@@ -66,7 +66,7 @@ class Shapes(Protocol):
 
 class Decoder:
     def __init__(
-        self, start: Position, marker_prefix: str, shapes: Shapes, server_run: str = ""
+        self, start: Position, marker_prefix: str, shapes: TableSchemas, server_run: str = ""
     ) -> None:
         self.lag_seconds = self.age_seconds = 0.0
         #: The xid of every transaction begun. The caller removes those it knows to be visible.

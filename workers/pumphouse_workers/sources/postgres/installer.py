@@ -9,7 +9,7 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait
 from pumphouse import positions
 from pumphouse.errors import Blocked
 from pumphouse.names import TablePattern
-from pumphouse.positions import Mark, Position
+from pumphouse.positions import Position, ResumePoint
 from pumphouse_workers.drivers.postgres.connection import Connection
 from pumphouse_workers.drivers.postgres.errors import explained
 from pumphouse_workers.drivers.postgres.eviction import application_name, evict
@@ -62,7 +62,7 @@ class PostgresInstaller:
     @explained("source")
     def renew(
         self, pipeline: str, installation: Installation, held: Sequence[Position], force: bool
-    ) -> Mark | None:
+    ) -> ResumePoint | None:
         publication = Publication(self._connection, installation.pipeline_id)
         record = records(self._connection).get(installation.pipeline_id)
         furthest = max(held, default="")
@@ -82,7 +82,7 @@ class PostgresInstaller:
         publication.reconcile(CatalogReader(self._connection), self._patterns)
         self._release(installation.pipeline_id, publication.drop_slot)
         self._create_slot(publication)
-        return Mark(positions.boundary(era, 0))
+        return ResumePoint(positions.boundary(era, 0))
 
     @explained("source")
     def uninstall(self, pipeline_id: str) -> None:

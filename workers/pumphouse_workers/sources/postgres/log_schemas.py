@@ -19,7 +19,7 @@ select exists (select from pg_class where oid = $1 and relkind = 'p')
 """
 
 
-class LogShapes:
+class LogSchemas:
     def __init__(self, connection: Connection, publication: str) -> None:
         self._connection = connection
         self._publication = publication

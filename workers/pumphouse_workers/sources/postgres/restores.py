@@ -6,18 +6,18 @@ from psycopg import errors
 
 from pumphouse import positions
 from pumphouse.errors import Blocked
-from pumphouse.positions import Mark
+from pumphouse.positions import ResumePoint
 from pumphouse_workers.drivers.postgres.connection import Connection
 from pumphouse_workers.sources.postgres import continuity
 from pumphouse_workers.sources.postgres.commits import OtherHistory, first_lsn_needed
 from pumphouse_workers.sources.postgres.decoder import MAX_BATCH_BYTES, Decoder
-from pumphouse_workers.sources.postgres.log_schemas import LogShapes
+from pumphouse_workers.sources.postgres.log_schemas import LogSchemas
 from pumphouse_workers.sources.postgres.markers import Markers
 from pumphouse_workers.sources.postgres.publication import Publication
 from pumphouse_workers.sources.postgres.replication import Replication
 
 
-def was_restored(connection: Connection, url: str, pipeline_id: str, mark: Mark) -> bool:
+def was_restored(connection: Connection, url: str, pipeline_id: str, mark: ResumePoint) -> bool:
     """Whether the slot's stream disagrees with the mark. Acknowledges nothing."""
     publication = Publication(connection, pipeline_id)
     record, slot = publication.record(), publication.slot()
@@ -31,7 +31,7 @@ def was_restored(connection: Connection, url: str, pipeline_id: str, mark: Mark)
         # There was no restart since capture looked, or `renew` needs no token to see the gap.
         return False
     start_lsn = max(first_lsn_needed(mark), slot.confirmed_lsn or 0)
-    shapes = LogShapes(connection, publication.name)
+    shapes = LogSchemas(connection, publication.name)
     decoder = Decoder(
         positions.boundary(record.era, start_lsn), Markers(pipeline_id).prefix, shapes
     )

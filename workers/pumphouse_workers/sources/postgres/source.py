@@ -10,14 +10,14 @@ from psycopg import errors
 from pumphouse import positions
 from pumphouse.changes import Batch
 from pumphouse.errors import Blocked, PumphouseError, Transient
-from pumphouse.positions import Mark, Position
+from pumphouse.positions import Position, ResumePoint
 from pumphouse.progress import Copy
 from pumphouse.specs import SourceSpec
 from pumphouse.tables import Catalog
 from pumphouse_workers.drivers.postgres.connection import Connection, connect, one, query
 from pumphouse_workers.drivers.postgres.errors import explained
 from pumphouse_workers.drivers.postgres.eviction import application_name, evict
-from pumphouse_workers.protocols import Ownership, Retention, Whence
+from pumphouse_workers.protocols import ConnectorContext, Retention, StartPoints
 from pumphouse_workers.sources.gap import history_lost
 from pumphouse_workers.sources.postgres import continuity
 from pumphouse_workers.sources.postgres.acknowledging import AcknowledgementLimit
@@ -25,7 +25,7 @@ from pumphouse_workers.sources.postgres.catalog import CatalogReader, SourceTabl
 from pumphouse_workers.sources.postgres.commits import OtherHistory, first_lsn_needed
 from pumphouse_workers.sources.postgres.copier import AWAITS_CATALOG, Copier, take_snapshot
 from pumphouse_workers.sources.postgres.decoder import MAX_BATCH_BYTES, Decoded, Decoder
-from pumphouse_workers.sources.postgres.log_schemas import LogShapes
+from pumphouse_workers.sources.postgres.log_schemas import LogSchemas
 from pumphouse_workers.sources.postgres.markers import Markers
 from pumphouse_workers.sources.postgres.publication import (
     Publication,
@@ -51,16 +51,16 @@ class PostgresSource:
     _record: Record
     _decoder: Decoder
 
-    def __init__(self, spec: SourceSpec, url: str, ownership: Ownership) -> None:
+    def __init__(self, spec: SourceSpec, url: str, context: ConnectorContext) -> None:
         self._patterns = spec.patterns
         self._url = url
-        self._ownership = ownership
-        self._name = application_name(ownership.pipeline_id, None)
+        self._context = context
+        self._name = application_name(context.pipeline_id, None)
         self._resources = ExitStack()
         self._connection = self._connect()
         self._resources.callback(self._connection.close)
-        self._publication = Publication(self._connection, ownership.pipeline_id)
-        self._markers = Markers(ownership.pipeline_id)
+        self._publication = Publication(self._connection, context.pipeline_id)
+        self._markers = Markers(context.pipeline_id)
         self._copier = Copier(self._connection, self._connect, self._markers)
         self._resources.callback(self._copier.close)
         self._tables: dict[str, tuple[SourceTable, int]] = {}
@@ -84,36 +84,40 @@ class PostgresSource:
         return self._replication.silent_seconds
 
     @property
-    def placing(self) -> bool:
+    def is_injecting(self) -> bool:
         return self._announced is not None or not self._copier.ready
 
     @explained("source")
-    def start(self, whence: Whence) -> Position | None:
+    def start(self, start_points: StartPoints) -> Position | None:
         if one(self._connection, "select pg_is_in_recovery()"):
             raise Transient("source_standby", "The source is a standby, until it is promoted.")
         if (record := self._publication.record()) is None:
             cause = f"Publication {self._publication.name} is gone from the source."
-            raise history_lost(self._ownership.pipeline, cause)
+            raise history_lost(self._context.pipeline, cause)
         self._record, started = record, continuity.server_started(self._connection)
-        if whence.boundary is None and whence.furthest is None and started != record.server_started:
+        if (
+            start_points.boundary is None
+            and start_points.furthest is None
+            and started != record.server_started
+        ):
             # The restart may have been a restore, and only the sinks' checkpoints can show that.
             return None
-        evict(self._connection, self._name, self._ownership.confirm)
+        evict(self._connection, self._name, self._context.confirm)
         self._replication = Replication(self._url, self._name)
         self._resources.callback(self._replication.close)
-        self._follow_history(whence.furthest, started)
+        self._follow_history(start_points.furthest, started)
 
         era, asked_lsn = record.era, 0
-        if whence.boundary and positions.era_of(whence.boundary.position) == era:
-            asked_lsn = first_lsn_needed(whence.boundary)
+        if start_points.boundary and positions.era_of(start_points.boundary.position) == era:
+            asked_lsn = first_lsn_needed(start_points.boundary)
         self._replication.start(self._publication.name, asked_lsn)
         # Asking for too early a start is no error. Now that the slot is ours, it cannot move.
         confirmed_lsn = self._usable_slot().confirmed_lsn or 0
         self._acknowledged = positions.boundary(era, confirmed_lsn)
         start = positions.boundary(era, max(asked_lsn, confirmed_lsn))
-        shapes = LogShapes(self._connection, self._publication.name)
+        shapes = LogSchemas(self._connection, self._publication.name)
         self._decoder = Decoder(start, self._markers.prefix, shapes, started)
-        self.check_history(whence)
+        self.check_history(start_points)
         return start
 
     def _follow_history(self, furthest: Position | None, started: str) -> None:
@@ -133,14 +137,16 @@ class PostgresSource:
                     record.timeline, record.server_started = timeline, started
 
     @explained("source")
-    def check_history(self, whence: Whence) -> None:
+    def check_history(self, start_points: StartPoints) -> None:
         self._check_marks(
-            filter(None, (whence.boundary, *whence.checkpoints, *whence.started_from))
+            filter(
+                None, (start_points.boundary, *start_points.checkpoints, *start_points.started_from)
+            )
         )
-        if whence.furthest is not None and whence.checkpoints:
-            self._decoder.commits.forget_before(first_lsn_needed(min(whence.checkpoints)))
+        if start_points.furthest is not None and start_points.checkpoints:
+            self._decoder.commits.forget_before(first_lsn_needed(min(start_points.checkpoints)))
 
-    def _check_marks(self, marks: Iterable[Mark] = ()) -> None:
+    def _check_marks(self, marks: Iterable[ResumePoint] = ()) -> None:
         try:
             self._decoder.commits.check(marks)
         except OtherHistory:
@@ -274,4 +280,4 @@ class PostgresSource:
         with self._publication.amending() as record:
             if record and record.era == self._record.era:
                 record.gap = record.gap or cause
-        return history_lost(self._ownership.pipeline, cause)
+        return history_lost(self._context.pipeline, cause)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from pumphouse import positions
 from pumphouse.changes import Batch, Change, Transaction, check_row_size
-from pumphouse.positions import Mark, Position
+from pumphouse.positions import Position, ResumePoint
 from pumphouse.tables import Table
 from pumphouse_workers.sources.read_only import offsets
 from pumphouse_workers.sources.read_only.offsets import Point
@@ -19,7 +19,7 @@ class HistoryLost(Exception):
 
 
 class Assembler:
-    def __init__(self, start: Mark) -> None:
+    def __init__(self, start: ResumePoint) -> None:
         self.age_seconds = self.lag_seconds = 0.0
         #: Of the last transaction that is whole.
         self.point = Point.of(start)
@@ -33,7 +33,7 @@ class Assembler:
         self._whole: list[Transaction] = []
         self._whole_bytes = self._open_bytes = 0
         self._open: tuple[Position, int, int] | None = None
-        self._place = self.point.place
+        self._offset = self.point.offset
         self._changes: list[Change] = []
         self._unlogged: set[str] = set()
 
@@ -50,14 +50,14 @@ class Assembler:
     def is_full(self) -> bool:
         return bool(self._out)
 
-    def expect(self, place: int) -> None:
+    def expect(self, offset: int) -> None:
         """A sink has been there, so a log that passes it by is another history."""
-        if place > self._place and place not in self._waypoints:
-            self._waypoints = sorted([*self._waypoints, place], reverse=True)
+        if offset > self._offset and offset not in self._waypoints:
+            self._waypoints = sorted([*self._waypoints, offset], reverse=True)
 
-    def begin(self, place: int, source_id: int, committed_at: int, age_seconds: float) -> None:
-        self._reach(place)
-        self._open = (offsets.position(self._era, place, 0), source_id, committed_at)
+    def begin(self, offset: int, source_id: int, committed_at: int, age_seconds: float) -> None:
+        self._reach(offset)
+        self._open = (offsets.position(self._era, offset, 0), source_id, committed_at)
         self.age_seconds = self.lag_seconds = max(0.0, age_seconds)
 
     def number_of(self, table: Table) -> int:
@@ -91,14 +91,14 @@ class Assembler:
             self._whole.append((*self._open, self._changes))
             self._changes = []
         self._whole_bytes += self._open_bytes
-        self._open, self._open_bytes, self.point = None, 0, Point(self._place, resume)
+        self._open, self._open_bytes, self.point = None, 0, Point(self._offset, resume)
         if alone or self._whole_bytes >= MAX_BATCH_BYTES:
             self._emit_whole()
 
     def pass_by(self, point: Point) -> None:
         """The log has nothing for us up to there."""
-        if self._open is None and point.place > self._place:
-            self._reach(point.place)
+        if self._open is None and point.offset > self._offset:
+            self._reach(point.offset)
             self.point = point
 
     def take(self, with_progress: bool) -> list[Batch]:
@@ -112,23 +112,23 @@ class Assembler:
         """An empty batch to carry a catalog or a chunk. Only right after `take(True)`, unsplit."""
         # The clock only keeps a successor from using the same tick, which would cost it a retry.
         self._tick = max(self._tick + 1, time.time_ns() // 1000)
-        batch = Batch(self._emitted, offsets.position(self._era, self.point.place, self._tick))
+        batch = Batch(self._emitted, offsets.position(self._era, self.point.offset, self._tick))
         self._emitted = batch.through
         return replace(batch, resume=self.point.resume)
 
     def tick_after(self, position: Position) -> None:
         self._tick = max(self._tick, offsets.tick_of(position))
 
-    def _reach(self, place: int) -> None:
-        if place <= self._place:
+    def _reach(self, offset: int) -> None:
+        if offset <= self._offset:
             raise HistoryLost("The source's log has gone backwards.")
-        if self._waypoints and self._waypoints[-1] <= place and self._waypoints.pop() != place:
+        if self._waypoints and self._waypoints[-1] <= offset and self._waypoints.pop() != offset:
             raise HistoryLost("The source has another history than the one that a sink has.")
-        self._place = place
+        self._offset = offset
 
     def _emit_whole(self) -> None:
         whole, self._whole, self._whole_bytes = self._whole, [], 0
-        self._emit(offsets.position(self._era, self.point.place), whole, self._open is None)
+        self._emit(offsets.position(self._era, self.point.offset), whole, self._open is None)
 
     def _emit_piece(self) -> None:
         self._emit_whole()

@@ -7,14 +7,14 @@ from typing import cast
 from pumphouse import positions
 from pumphouse.changes import Row, key_text, row_of, values_of
 from pumphouse.errors import Blocked, Transient
-from pumphouse.positions import Mark, Position
+from pumphouse.positions import Position, ResumePoint
 from pumphouse.progress import KeyText
 from pumphouse.specs import Spec
 from pumphouse.tables import Table
 from pumphouse_workers.protocols import (
+    ConnectorContext,
     Installation,
     Installer,
-    Ownership,
     Retention,
     Source,
     SourceCheck,
@@ -75,13 +75,15 @@ class ReadOnlyConnector(NothingInstalled):
                 if not problems:
                     raise
                 entries, unfit = [], []
-            return SourceCheck(problems + unfit, [each.table for each in entries], database.place)
+            return SourceCheck(
+                problems + unfit, [each.table for each in entries], database.database_id
+            )
 
     def probe(self) -> None:
         self.connect().close()
 
-    def open(self, ownership: Ownership) -> Source:
-        return ReadOnlySource(ownership.pipeline, self.connect(ownership.column_rules))
+    def open(self, context: ConnectorContext) -> Source:
+        return ReadOnlySource(context.pipeline, self.connect(context.column_rules))
 
     def tend(self, pipeline_id: str) -> Retention:
         with closing(self.connect()) as database:
@@ -96,11 +98,11 @@ class ReadOnlyConnector(NothingInstalled):
         with closing(self.connect()) as database:
             yield _Rows(database, table)
 
-    def install(self, pipeline: str, installation: Installation) -> Mark:
+    def install(self, pipeline: str, installation: Installation) -> ResumePoint:
         with closing(self.connect()) as database:
             return database.end().mark(1)
 
-    def has_gap(self, pipeline_id: str, checkpoints: Sequence[Mark]) -> bool:
+    def has_gap(self, pipeline_id: str, checkpoints: Sequence[ResumePoint]) -> bool:
         furthest = max((each for each in checkpoints if each.resume), default=None)
         with closing(self.connect()) as database:
             try:
@@ -112,12 +114,12 @@ class ReadOnlyConnector(NothingInstalled):
 
     def renew(
         self, pipeline: str, installation: Installation, held: Sequence[Position], force: bool
-    ) -> Mark | None:
+    ) -> ResumePoint | None:
         era = max(map(positions.era_of, held), default=1)
-        reached = [offsets.place_of(each) for each in held if positions.era_of(each) == era]
+        reached = [offsets.offset_of(each) for each in held if positions.era_of(each) == era]
         with closing(self.connect()) as database:
             earliest, end = database.window().earliest, database.end()
-        if force or any(not (earliest or 0) <= each <= end.place for each in reached):
+        if force or any(not (earliest or 0) <= each <= end.offset for each in reached):
             return end.mark(era + 1)
         return None
 

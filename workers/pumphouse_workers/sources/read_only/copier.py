@@ -18,33 +18,33 @@ from pumphouse_workers.sources.read_only.database import Database, Log
 CHUNK_BYTES = 1024 * 1024
 _FIRST_CHUNK_ROWS, _MAX_CHUNK_ROWS = 500, 50_000
 #: Chunks that this much has raced are read again, which keeps memory bounded.
-_MAX_RACING_BYTES = 16 * CHUNK_BYTES
+_MAX_CONCURRENT_BYTES = 16 * CHUNK_BYTES
 _READ_AHEAD_SECONDS = 2
 
 
 @dataclass
-class _Placing:
+class _PendingChunk:
     entry: CatalogEntry
     chunks: list[Chunk]
     has_passed: Callable[[], bool]
-    racing: list[Change] = field(default_factory=list)
-    racing_bytes: int = 0
+    concurrent: list[Change] = field(default_factory=list)
+    concurrent_bytes: int = 0
 
 
 class Copier:
     def __init__(self, database: Database, log: Log) -> None:
         self._database = database
         self._log = log
-        self._placing: _Placing | None = None
+        self._pending: _PendingChunk | None = None
         self._limits: dict[str, int] = {}
 
     @property
-    def placing(self) -> bool:
-        return self._placing is not None
+    def is_injecting(self) -> bool:
+        return self._pending is not None
 
     @property
     def is_due(self) -> bool:
-        return self._placing is not None and self._placing.has_passed()
+        return self._pending is not None and self._pending.has_passed()
 
     def copy(self, entry: CatalogEntry, copy: Copy) -> str | None:
         if not self._log.is_visible():
@@ -52,16 +52,16 @@ class Copier:
         if not self._is_current(entry):
             return "a new look at the catalog"
         chunks = (
-            self._strays(entry.table, copy)
+            self._keys_to_reread(entry.table, copy)
             if copy.cursor is None
             else self._scan(entry.table, copy.id, copy.cursor)
         )
-        self._placing = _Placing(entry, chunks, self._log.watermark())
+        self._pending = _PendingChunk(entry, chunks, self._log.watermark())
         return None
 
-    def _strays(self, table: Table, copy: Copy) -> list[Chunk]:
+    def _keys_to_reread(self, table: Table, copy: Copy) -> list[Chunk]:
         limit = self._limits.get(table.qualified, _FIRST_CHUNK_ROWS)
-        keys = copy.strays[:limit]
+        keys = copy.keys_to_reread[:limit]
         rows, whole = self._fitting(table, self._database.find(table, keys), limit)
         gone = set(keys) - {key_text(table, row) for row in rows} if whole else set()
         removed = [key_row(table, each) for each in gone]
@@ -80,36 +80,38 @@ class Copier:
 
     def watch(self, batch: Batch) -> None:
         """Called with every batch."""
-        placing = self._placing
-        if placing is None:
+        pending = self._pending
+        if pending is None:
             return
-        table = placing.entry.table
+        table = pending.entry.table
         shapes = {
             number: each
             for number, each in batch.tables.items()
             if each.qualified == table.qualified
         }
-        racing = [change for change in batch.changes() if change[1] in shapes] if shapes else []
-        placing.racing += racing
-        placing.racing_bytes += sum(128 + len(old) + len(new) for *_, old, new in racing)
+        concurrent = [change for change in batch.changes() if change[1] in shapes] if shapes else []
+        pending.concurrent += concurrent
+        pending.concurrent_bytes += sum(128 + len(old) + len(new) for *_, old, new in concurrent)
         if (
-            placing.racing_bytes
-            > _MAX_RACING_BYTES + 2 * CHUNK_BYTES * self._database.chunks_at_once
+            pending.concurrent_bytes
+            > _MAX_CONCURRENT_BYTES + 2 * CHUNK_BYTES * self._database.chunks_at_once
             or table.qualified in batch.unlogged
             or any(
                 list(each.column_types.items()) != list(table.column_types.items())
                 for each in shapes.values()
             )
-            or any(change[0] == TRUNCATE for change in racing)
+            or any(change[0] == TRUNCATE for change in concurrent)
         ):
-            self._placing = None
+            self._pending = None
 
     def take(self) -> list[Chunk]:
         """Once they are due. None of them, if they must be read again."""
-        placing, self._placing = self._placing, None
-        if placing is None or not self._is_current(placing.entry):
+        pending, self._pending = self._pending, None
+        if pending is None or not self._is_current(pending.entry):
             return []
-        return absorb_all(placing.chunks, placing.racing) if placing.racing else placing.chunks
+        return (
+            absorb_all(pending.chunks, pending.concurrent) if pending.concurrent else pending.chunks
+        )
 
     def _is_current(self, entry: CatalogEntry) -> bool:
         found, _ = self._database.tables(only=entry.table)

@@ -44,9 +44,9 @@ class Database(Protocol):
     """One connection."""
 
     #: The same for two URLs only if they name one database.
-    place: str
+    database_id: str
     #: Whether each place in the log is met on every read, so that missing one shows a fork.
-    meets_every_place: bool
+    meets_every_offset: bool
     #: How many share a watermark. More than one, where the log takes seconds to pass it.
     chunks_at_once: int
 

@@ -7,7 +7,7 @@ tick 1. Catalogs and chunks, for which no marker can be written, take later tick
 from typing import NamedTuple
 
 from pumphouse import positions
-from pumphouse.positions import Mark, Position
+from pumphouse.positions import Position, ResumePoint
 
 _TICK_BITS = 56
 _DIGITS = 44
@@ -15,23 +15,23 @@ _DIGITS = 44
 
 class Point(NamedTuple):
     #: Of up to 120 bits. It rises with each transaction, and is the same on every read.
-    place: int
+    offset: int
     #: Never empty.
     resume: str
 
     @classmethod
-    def of(cls, mark: Mark) -> "Point":
-        return cls(place_of(mark.position), mark.resume)
+    def of(cls, mark: ResumePoint) -> "Point":
+        return cls(offset_of(mark.position), mark.resume)
 
-    def mark(self, era: int) -> Mark:
-        return Mark(position(era, self.place), self.resume)
-
-
-def position(era: int, place: int, tick: int = 1) -> Position:
-    return positions.boundary(era, place << _TICK_BITS | tick, _DIGITS)
+    def mark(self, era: int) -> ResumePoint:
+        return ResumePoint(position(era, self.offset), self.resume)
 
 
-def place_of(at: Position) -> int:
+def position(era: int, offset: int, tick: int = 1) -> Position:
+    return positions.boundary(era, offset << _TICK_BITS | tick, _DIGITS)
+
+
+def offset_of(at: Position) -> int:
     return positions.offset_of(at) >> _TICK_BITS
 
 

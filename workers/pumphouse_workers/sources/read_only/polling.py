@@ -38,11 +38,11 @@ class PolledLog:
         self._steps, self._poll_at = None, time.monotonic() + _POLL_SECONDS
         self.out.lag_seconds = 0
 
-    def begin(self, place: int, source_id: int, local_time: datetime, zone: timedelta) -> None:
+    def begin(self, offset: int, source_id: int, local_time: datetime, zone: timedelta) -> None:
         """These logs have the server's local time, and `zone` is how far ahead of UTC it is now."""
         committed_at = (local_time - zone).replace(tzinfo=UTC).timestamp()
         self.out.begin(
-            place, source_id % 2**63, round(committed_at * 10**6), time.time() - committed_at
+            offset, source_id % 2**63, round(committed_at * 10**6), time.time() - committed_at
         )
 
     def is_visible(self) -> bool:

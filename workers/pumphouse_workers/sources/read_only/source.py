@@ -9,10 +9,10 @@ from itertools import takewhile
 from pumphouse import positions
 from pumphouse.changes import Batch
 from pumphouse.errors import PumphouseError, Transient
-from pumphouse.positions import Mark, Position
+from pumphouse.positions import Position, ResumePoint
 from pumphouse.progress import Copy
 from pumphouse.tables import Catalog, CatalogEntry
-from pumphouse_workers.protocols import Retention, Whence
+from pumphouse_workers.protocols import Retention, StartPoints
 from pumphouse_workers.sources.gap import history_lost
 from pumphouse_workers.sources.read_only import offsets
 from pumphouse_workers.sources.read_only.assembler import Assembler, HistoryLost
@@ -22,14 +22,18 @@ from pumphouse_workers.sources.read_only.offsets import Point
 from pumphouse_workers.transforms.column_rules import Bindings
 
 _IDLE_PROGRESS_SECONDS = 5.0
-_PLACING_SECONDS = 0.02
+_INJECTING_SECONDS = 0.02
 
 
-def starting_mark(whence: Whence) -> Mark | None:
+def starting_mark(start_points: StartPoints) -> ResumePoint | None:
     """None if nothing was ever read. A sink of an earlier era can only be copied again."""
-    known = [each for each in (whence.boundary, whence.origin, *whence.checkpoints) if each]
+    known = [
+        each
+        for each in (start_points.boundary, start_points.origin, *start_points.checkpoints)
+        if each
+    ]
     era = max((positions.era_of(each.position) for each in known), default=0)
-    for marks in ([whence.boundary], whence.checkpoints, [whence.origin]):
+    for marks in ([start_points.boundary], start_points.checkpoints, [start_points.origin]):
         if current := [each for each in marks if each and positions.era_of(each.position) == era]:
             return min(current)
     return None
@@ -89,21 +93,24 @@ class ReadOnlySource(Unacknowledged):
         return self._log.silent_seconds
 
     @property
-    def placing(self) -> bool:
-        return self._announced is not None or self._copier.placing
+    def is_injecting(self) -> bool:
+        return self._announced is not None or self._copier.is_injecting
 
-    def start(self, whence: Whence) -> Position | None:
-        if whence.boundary is None and whence.furthest is None:
+    def start(self, start_points: StartPoints) -> Position | None:
+        if start_points.boundary is None and start_points.furthest is None:
             return None
-        mark = starting_mark(whence) or self._database.end().mark(1)
+        mark = starting_mark(start_points) or self._database.end().mark(1)
         self._era, self._out = positions.era_of(mark.position), Assembler(mark)
-        known = [whence.furthest or mark.position, *(each.position for each in whence.checkpoints)]
+        known = [
+            start_points.furthest or mark.position,
+            *(each.position for each in start_points.checkpoints),
+        ]
         for position in {mark.position, *known}:
             self.check_reached(position)
         with as_a_gap(self._pipeline):
             log = self._database.open_log(self._out)
         self._log = self._resources.enter_context(closing(log))
-        self._check_furthest([mark, *whence.checkpoints])
+        self._check_furthest([mark, *start_points.checkpoints])
         self._copier = Copier(self._database, log)
         return mark.position
 
@@ -111,7 +118,9 @@ class ReadOnlySource(Unacknowledged):
         if not self._is_due():
             with as_a_gap(self._pipeline):
                 self._log.read(
-                    min(timeout_seconds, _PLACING_SECONDS) if self.placing else timeout_seconds
+                    min(timeout_seconds, _INJECTING_SECONDS)
+                    if self.is_injecting
+                    else timeout_seconds
                 )
         is_due = self._is_due()
         batches = self._out.take(with_progress=is_due or time.monotonic() >= self._idle_at)
@@ -142,19 +151,19 @@ class ReadOnlySource(Unacknowledged):
     def check_reached(self, position: Position) -> None:
         if positions.era_of(position) != self._era:
             return
-        place = offsets.place_of(position)
+        offset = offsets.offset_of(position)
         self._out.tick_after(position)
-        if self._database.meets_every_place:
-            self._out.expect(place)
+        if self._database.meets_every_offset:
+            self._out.expect(offset)
         with as_a_gap(self._pipeline):
-            if place > self._database.end().place:
+            if offset > self._database.end().offset:
                 raise HistoryLost(
                     "A sink is ahead of the source's log, so the source was restored or replaced."
                 )
 
-    def check_history(self, whence: Whence) -> None:
+    def check_history(self, start_points: StartPoints) -> None:
         """Check a sink that turns out to be further than Redis said when capture started."""
-        checkpoints = whence.checkpoints
+        checkpoints = start_points.checkpoints
         self._check_furthest([e for e in checkpoints if self._given.get(e.position) != e.resume])
         # What this capture has read is of the log's own history.
         reached = [each.position for each in checkpoints if each.position in self._given]
@@ -162,7 +171,7 @@ class ReadOnlySource(Unacknowledged):
         for position in list(takewhile(self._checked.__gt__, self._given)):
             del self._given[position]
 
-    def _check_furthest(self, marks: Sequence[Mark]) -> None:
+    def _check_furthest(self, marks: Sequence[ResumePoint]) -> None:
         """A restore that has lost any of them has lost the furthest."""
         current = [each for each in marks if positions.era_of(each.position) == self._era]
         if current and (furthest := max(current)).position > self._checked:

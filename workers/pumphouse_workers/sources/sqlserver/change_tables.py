@@ -47,17 +47,17 @@ class ChangeTables(PolledLog):
         # For its check of renamed columns, which must come before any copy of them.
         self._instances()
         mark = self._watermark = Watermark(self._server.scans())
-        return lambda: mark.lsn is not None and self.out.point.place >= mark.lsn
+        return lambda: mark.lsn is not None and self.out.point.offset >= mark.lsn
 
     def catch_up(self) -> Iterator[None]:
         while True:
             scans = self._server.scans()
             if self._watermark:
                 self._watermark.note(scans)
-            if scans.last.lsn == self.out.point.place:
+            if scans.last.lsn == self.out.point.offset:
                 break
             yield from self._window(
-                self._server.commits(self.out.point.place, _WINDOW_COMMITS), scans
+                self._server.commits(self.out.point.offset, _WINDOW_COMMITS), scans
             )
         if scans.is_stopped:
             raise job_stopped()
@@ -76,7 +76,7 @@ class ChangeTables(PolledLog):
         ]
         page_bytes = max(_PAGE_BYTES, _PAGES_BYTES // (len(spans) or 1))
         pages = [
-            self._images(each, out.point.place, min(last.lsn, until or last.lsn), page_bytes)
+            self._images(each, out.point.offset, min(last.lsn, until or last.lsn), page_bytes)
             for each, until in spans
         ]
         for lsn, images in groupby(
@@ -142,29 +142,29 @@ class ChangeTables(PolledLog):
         page = []
         with closing(self._connection.stream(query, singly=bool(instance.large))) as found:
             for lsn, command, sequence, operation, mask, *values in found:
-                place = (int.from_bytes(lsn), command, sequence, operation)
-                page.append(Image(*place, mask, values, instance))
+                offset = (int.from_bytes(lsn), command, sequence, operation)
+                page.append(Image(*offset, mask, values, instance))
                 room_bytes -= 200 + sum(map(sys.getsizeof, values))
                 if room_bytes <= 0:
                     return page, True
         return page, False
 
     def _check_continuity(self, spans: Sequence[tuple[Instance, int | None]]) -> None:
-        place = self.out.point.place
-        commit = self._server.commit(place)
-        if place and (not commit or commit.at != self._resume.committed_at):
+        offset = self.out.point.offset
+        commit = self._server.commit(offset)
+        if offset and (not commit or commit.at != self._resume.committed_at):
             raise HistoryLost(
                 "SQL Server no longer has the checkpoint's commit: its cleanup has passed "
                 "it, or it was restored."
             )
         for instance, until in spans:
-            if until is None or until > place:
+            if until is None or until > offset:
                 self._check_start(instance, instance.start)
 
     def _check_start(self, instance: Instance, start: int) -> None:
-        place = self.out.point.place
-        has_risen = start > max(instance.start, place + 1)
-        if has_risen or self._resume.is_cleaned_up(place, Started(start, instance.created)):
+        offset = self.out.point.offset
+        has_risen = start > max(instance.start, offset + 1)
+        if has_risen or self._resume.is_cleaned_up(offset, Started(start, instance.created)):
             raise HistoryLost(
                 f"The cleanup of capture instance {instance.name} has passed the checkpoint."
             )

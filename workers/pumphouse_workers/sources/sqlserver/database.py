@@ -20,7 +20,7 @@ from pumphouse_workers.sources.sqlserver.server import Server
 
 
 class SqlServerDatabase(KeyedQueries):
-    meets_every_place = False
+    meets_every_offset = False
     chunks_at_once = 24
 
     def __init__(
@@ -35,7 +35,7 @@ class SqlServerDatabase(KeyedQueries):
         ((schema,),) = connection.rows("select coalesce(schema_name(), 'dbo')")
         selection = Selection(spec, column_rules, "sqlserver", schema)
         self._catalog = Catalog(connection, self._server, selection, options)
-        self.place = f"sqlserver {url.host} {url.port} {url.database}"
+        self.database_id = f"sqlserver {url.host} {url.port} {url.database}"
 
     def problems(self) -> list[Blocked]:
         return [*self._server.problems(), *self._catalog.unseen_policies()]
@@ -61,8 +61,8 @@ class SqlServerDatabase(KeyedQueries):
     def check_checkpoint(self, point: Point) -> None:
         if not self._server.is_enabled():
             raise HistoryLost("Change data capture was disabled, as a restore does by default.")
-        commit, first = self._server.commit(point.place), self._server.commits(0, 1)
-        is_cleaned_up = not point.place or bool(first and first[0].lsn > point.place)
+        commit, first = self._server.commit(point.offset), self._server.commits(0, 1)
+        is_cleaned_up = not point.offset or bool(first and first[0].lsn > point.offset)
         stored = RESUME.validate_json(point.resume).committed_at
         if not is_cleaned_up and (commit is None or commit.at != stored):
             raise HistoryLost(RESTORED)

@@ -9,7 +9,7 @@ from psycopg import OperationalError
 from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from pumphouse.errors import Moved
-from pumphouse.fencing import Outbid, Token
+from pumphouse.fencing import FencedOut, Token
 from pumphouse.functions import calls as limits
 from pumphouse.functions.calls import FAILED, QUEUED, Call, Counts, Queue
 from pumphouse.secrets import Secrets
@@ -87,7 +87,7 @@ class PostgresCallStore:
             token.nonce,
         )
         if (stored := Token(token.placement, epoch, nonce)) != token:
-            raise Outbid(stored)
+            raise FencedOut(stored)
 
     def record(self, shard: int, token: Token, calls: Sequence[Call]) -> None:
         rows = [

@@ -6,15 +6,22 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pumphouse.errors import Blocked, UnknownFormat
-from pumphouse.fencing import Outbid, Token
+from pumphouse.fencing import FencedOut, Token
 from pumphouse.formats import JsonCodec
 from pumphouse.formats.stored import SCHEMA_CHANGE
 from pumphouse.positions import Position
-from pumphouse.progress import ORDER, TABLE_STATE, Bookkeeping, Checkpoint, Order, TableState
+from pumphouse.progress import (
+    COMMAND,
+    TABLE_STATE,
+    Checkpoint,
+    CheckpointDelta,
+    SinkCommand,
+    TableState,
+)
 from pumphouse.schema import LoggedChange, SchemaChange
 from pumphouse.tables import Table, UserType
 from pumphouse_workers.drivers.postgres.connection import Connection, one, query, schema_statements
-from pumphouse_workers.protocols import Ownership
+from pumphouse_workers.protocols import ConnectorContext
 from pumphouse_workers.stores.fencing import fenced
 
 CHECKPOINT_FORMAT = 1
@@ -76,15 +83,15 @@ def install(
         connection.execute(query(__package__, script))
 
 
-def place_orders(
-    connection: Connection, pipeline_id: str, sink: str, orders: Sequence[Order]
+def store_commands(
+    connection: Connection, pipeline_id: str, sink: str, commands: Sequence[SinkCommand]
 ) -> None:
     install(connection)
     with connection.transaction():
-        for order in orders:
+        for command in commands:
             connection.execute(
                 "insert into pumphouse.orders values ($1, $2, $3, $4) on conflict do nothing",
-                [pipeline_id, sink, order.id, ORDER.dump_text(order)],
+                [pipeline_id, sink, command.id, COMMAND.dump_text(command)],
             )
 
 
@@ -114,13 +121,13 @@ def forget(connection: Connection, pipeline_id: str, sink: str) -> None:
 
 class CheckpointRow:
     def __init__(
-        self, connection: Connection, ownership: Ownership, target_of: Callable[[Table], str]
+        self, connection: Connection, context: ConnectorContext, target_of: Callable[[Table], str]
     ) -> None:
         self._target_of = target_of
         self._connection = connection
-        self._ownership = ownership
-        self._key = [ownership.pipeline_id, ownership.sink]
-        token = ownership.token
+        self._context = context
+        self._key = [context.pipeline_id, context.sink]
+        token = context.token
         self._token = [token.placement, token.epoch, token.nonce]
         self._position: Position | None = None
 
@@ -133,7 +140,7 @@ class CheckpointRow:
                 "insert into pumphouse.checkpoints"
                 " (pipeline_id, sink, placement, epoch, nonce, pipeline, format)"
                 " values ($1, $2, $3, $4, $5, $6, $7) on conflict do nothing",
-                [*self._key, *self._token, self._ownership.pipeline, CHECKPOINT_FORMAT],
+                [*self._key, *self._token, self._context.pipeline, CHECKPOINT_FORMAT],
             )
             version, self._position, resume, *stored = execute(
                 "select format, position, resume, placement, epoch, nonce"
@@ -142,20 +149,20 @@ class CheckpointRow:
             ).fetchall()[0]
             if version != CHECKPOINT_FORMAT:
                 raise UnknownFormat("The sink's checkpoint", version, CHECKPOINT_FORMAT)
-            if not self._ownership.token.may_replace(Token(*stored)):
-                raise Outbid(Token(*stored))
+            if not self._context.token.may_replace(Token(*stored)):
+                raise FencedOut(Token(*stored))
             # A removed sink's last owner must not put its row back.
-            self._ownership.confirm()
+            self._context.confirm()
             execute(
                 "update pumphouse.checkpoints set placement = $3, epoch = $4, nonce = $5"
                 f" where {_MINE}",
                 [*self._key, *self._token],
             )
-            orders = execute(f"select body from pumphouse.orders where {_MINE}", self._key)
+            commands = execute(f"select body from pumphouse.orders where {_MINE}", self._key)
             return Checkpoint(
                 self._position,
                 self._tables(),
-                [ORDER.validate_json(body) for (body,) in orders],
+                [COMMAND.validate_json(body) for (body,) in commands],
                 resume,
             )
 
@@ -178,28 +185,28 @@ class CheckpointRow:
         select = f"select from pumphouse.tables where not ({_MINE}) and state::jsonb @> $3 limit 1"
         return bool(self._connection.execute(select, [*self._key, json.dumps(mention)]).rowcount)
 
-    def advance(self, position: Position, bookkeeping: Bookkeeping) -> None:
+    def advance(self, position: Position, delta: CheckpointDelta) -> None:
         """Compare-and-set, inside the transaction that holds the data."""
         moved = self._connection.execute(
             f"update pumphouse.checkpoints set position = $7, resume = $8 where {_MINE}"
             " and (placement, epoch, nonce) = ($3, $4, $5) and position is not distinct from $6",
-            [*self._key, *self._token, self._position, position, bookkeeping.resume],
+            [*self._key, *self._token, self._position, position, delta.resume],
         )
         if moved.rowcount != 1:
             raise fenced()
         self._position = position
-        self._record(bookkeeping)
+        self._record(delta)
 
-    def _record(self, bookkeeping: Bookkeeping) -> None:
+    def _record(self, delta: CheckpointDelta) -> None:
         execute = self._connection.execute
         # Retired ones first, since another table may be taking their target.
-        for state in sorted(bookkeeping.tables.values(), key=lambda each: each.status != "retired"):
+        for state in sorted(delta.tables.values(), key=lambda each: each.status != "retired"):
             self._store(state)
-        for order_id in bookkeeping.finished_orders:
+        for command_id in delta.finished_commands:
             execute(
-                f"delete from pumphouse.orders where {_MINE} and id = $3", [*self._key, order_id]
+                f"delete from pumphouse.orders where {_MINE} and id = $3", [*self._key, command_id]
             )
-        for applied in bookkeeping.schema_changes:
+        for applied in delta.schema_changes:
             execute(
                 "insert into pumphouse.schema_changes (pipeline_id, sink, approved_by, change)"
                 " values ($1, $2, $3, $4)",

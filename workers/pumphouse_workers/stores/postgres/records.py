@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
-from pumphouse.progress import Order
+from pumphouse.progress import SinkCommand
 from pumphouse.schema import LoggedChange
-from pumphouse_workers.dead_letters.store import Letter
+from pumphouse_workers.dead_letters.store import DeadLetter
 from pumphouse_workers.drivers.postgres.connection import Connection, one
 from pumphouse_workers.drivers.postgres.errors import explained
 from pumphouse_workers.drivers.postgres.eviction import application_name, evict
@@ -16,7 +16,7 @@ from pumphouse_workers.stores.postgres.server import open_connection
 _MINE = "pumphouse.dead_letters where pipeline_id = $1 and sink = $2"
 
 
-class PostgresLetterBox:
+class PostgresDeadLetterStore:
     """On a sink's own connection, a letter commits with the checkpoint that passes it."""
 
     def __init__(self, connection: Connection, pipeline_id: str, sink: str | None) -> None:
@@ -24,11 +24,11 @@ class PostgresLetterBox:
         self._key = [pipeline_id, sink]
 
     @explained("sink")
-    def letters(self) -> list[Letter]:
+    def letters(self) -> list[DeadLetter]:
         if not checkpoints.installed(self._connection, "dead_letters"):
             return []
         rows = self._connection.execute(f"select letter from {_MINE} order by position", self._key)
-        return [Letter.decode(text) for (text,) in rows]
+        return [DeadLetter.decode(text) for (text,) in rows]
 
     @explained("sink")
     def event(self, letter_id: str) -> Event | None:
@@ -38,7 +38,7 @@ class PostgresLetterBox:
         return Event.unpack(found) if found else None
 
     @explained("sink")
-    def put(self, letter: Letter, event: Event, change: str) -> None:
+    def put(self, letter: DeadLetter, event: Event, change: str) -> None:
         self._connection.execute(
             "insert into pumphouse.dead_letters values ($1, $2, $3, $4, $5, $6, $7)"
             " on conflict (pipeline_id, sink, id) do update"
@@ -47,7 +47,7 @@ class PostgresLetterBox:
         )
 
     @explained("sink")
-    def update(self, letter: Letter) -> None:
+    def update(self, letter: DeadLetter) -> None:
         self._connection.execute(
             "update pumphouse.dead_letters set letter = $4"
             " where pipeline_id = $1 and sink = $2 and id = $3",
@@ -65,11 +65,11 @@ class PostgresRecords:
     def __init__(self, connection: Connection, pipeline_id: str, sink: str) -> None:
         self._connection = connection
         self._key = pipeline_id, sink
-        self.letter_box = PostgresLetterBox(connection, pipeline_id, sink)
+        self.dead_letter_store = PostgresDeadLetterStore(connection, pipeline_id, sink)
 
     @explained("sink")
-    def place_orders(self, orders: Sequence[Order]) -> None:
-        checkpoints.place_orders(self._connection, *self._key, orders)
+    def store_commands(self, commands: Sequence[SinkCommand]) -> None:
+        checkpoints.store_commands(self._connection, *self._key, commands)
 
     @explained("sink")
     def schema_log(self) -> list[LoggedChange]:

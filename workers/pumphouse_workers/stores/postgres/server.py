@@ -9,9 +9,9 @@ from pumphouse.errors import Blocked
 from pumphouse_workers.drivers.postgres.connection import (
     Connection,
     connect,
+    database_id_of,
     login_of,
     one,
-    place_of,
     quoted,
 )
 from pumphouse_workers.drivers.postgres.errors import explained
@@ -47,8 +47,10 @@ def check(connection: Connection, pipeline: str, sink: str, schemas: set[str]) -
         ).fetchone()
     pipeline_id, placement, position, resume = held or (None, 1, None, "")
     problems = list(_server_problems(connection, {"pumphouse", *schemas}))
-    place, fingerprints = place_of(connection), _fingerprints(connection)
-    return SinkCheck(problems, place, fingerprints, pipeline_id, placement, position, resume=resume)
+    database_id, fingerprints = database_id_of(connection), _fingerprints(connection)
+    return SinkCheck(
+        problems, database_id, fingerprints, pipeline_id, placement, position, resume=resume
+    )
 
 
 def _server_problems(connection: Connection, schemas: set[str]) -> Iterator[Blocked]:

@@ -6,15 +6,15 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from pumphouse.decisions import Decisions
 from pumphouse.errors import Blocked
 from pumphouse.positions import Position
-from pumphouse.progress import Bookkeeping, Checkpoint
-from pumphouse_workers.dead_letters.store import LetterBox
+from pumphouse.progress import Checkpoint, CheckpointDelta
+from pumphouse_workers.dead_letters.store import DeadLetterStore
 from pumphouse_workers.drivers.postgres.connection import Connection, connect, parse_url
 from pumphouse_workers.drivers.postgres.errors import explained
 from pumphouse_workers.drivers.postgres.eviction import application_name, evict
-from pumphouse_workers.protocols import Books, Ownership, Records, SinkCheck
+from pumphouse_workers.protocols import CheckpointStore, ConnectorContext, SinkCheck, SinkRecords
 from pumphouse_workers.stores.postgres import decision_table, server
 from pumphouse_workers.stores.postgres.checkpoints import CheckpointRow
-from pumphouse_workers.stores.postgres.records import PostgresLetterBox, open_records
+from pumphouse_workers.stores.postgres.records import PostgresDeadLetterStore, open_records
 
 
 class Store:
@@ -39,30 +39,32 @@ class Store:
     def write_decisions(self, decided: Decisions, sink: str) -> bool:
         return decision_table.write(self._url, decided, sink)
 
-    def records(self, pipeline_id: str, sink: str) -> AbstractContextManager[Records]:
+    def records(self, pipeline_id: str, sink: str) -> AbstractContextManager[SinkRecords]:
         return open_records(self._url, pipeline_id, sink)
 
     @contextmanager
-    def books(self, ownership: Ownership) -> Iterator[tuple[Books, LetterBox]]:
-        key = ownership.pipeline_id, ownership.sink
+    def checkpoint_store(
+        self, context: ConnectorContext
+    ) -> Iterator[tuple[CheckpointStore, DeadLetterStore]]:
+        key = context.pipeline_id, context.sink
         with closing(server.open_connection(self._url, application_name(*key))) as connection:
-            yield _Books(connection, ownership), PostgresLetterBox(connection, *key)
+            yield _CheckpointStore(connection, context), PostgresDeadLetterStore(connection, *key)
 
 
-class _Books:
-    def __init__(self, connection: Connection, ownership: Ownership) -> None:
+class _CheckpointStore:
+    def __init__(self, connection: Connection, context: ConnectorContext) -> None:
         self._connection = connection
-        self._ownership = ownership
-        self._name = name = application_name(ownership.pipeline_id, ownership.sink)
+        self._context = context
+        self._name = name = application_name(context.pipeline_id, context.sink)
         # It has no targets there, so each table gets a name that is this sink's alone.
-        self._row = CheckpointRow(connection, ownership, lambda table: f"{name} {table.qualified}")
+        self._row = CheckpointRow(connection, context, lambda table: f"{name} {table.qualified}")
 
     @explained("sink")
     def fence(self) -> Checkpoint:
-        evict(self._connection, self._name, self._ownership.confirm)
+        evict(self._connection, self._name, self._context.confirm)
         return self._row.fence()
 
     @explained("sink")
-    def advance(self, position: Position, bookkeeping: Bookkeeping) -> None:
+    def advance(self, position: Position, delta: CheckpointDelta) -> None:
         with self._connection.transaction():
-            self._row.advance(position, bookkeeping)
+            self._row.advance(position, delta)
