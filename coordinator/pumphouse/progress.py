@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Annotated, Literal, TypeAlias
 
 from pydantic import Discriminator, Field
@@ -14,62 +15,94 @@ from pumphouse.tables import Lineage, Table
 #: A row's key values, as text.
 KeyText = tuple[str, ...]
 
-#: For a target that has rows when a copy begins: remove those that the source lacks at the end,
-#: remove all at the start, keep them, or block because nobody has agreed to their loss.
+#: What a backfill does with the rows that it finds in the target: at its end delete those that the
+#: source lacks, delete all at its start, keep them, or block since nobody agreed to lose them.
 ExistingRows: TypeAlias = Literal["sweep", "empty", "keep", "refuse"]
+
+#: Past this, backfilling the whole table costs less than keeping a list of its keys.
+MAX_KEYS_TO_REREAD = 10_000
+#: The id of a `Copy` that only rereads rows whose keys have changed.
+MOVED_ROWS = "moved"
 
 
 @dataclass(frozen=True)
 class Copy:
-    """One sink's unfinished copy of one table."""
+    """One sink's unfinished backfill of one table."""
 
     id: str
     #: Where the next chunk must start. "" is the table's start and None is its end.
     cursor: str | None = ""
-    #: Keys to read one by one: rows that moved here without their large values, or need repair.
+    #: Rows to read by key: their key changed while the log omitted their TOAST values, or an
+    #: operator asked for their repair.
     keys_to_reread: Annotated[tuple[KeyText, ...], Field(alias="strays")] = ()
     started: bool = False
     rows: int = 0
 
 
+class Phase(Enum):
+    """Where a table is in its life at one sink. `delivery.table_state` has the transitions."""
+
+    #: It needs a backfill, which the next catalog starts. A table sink drops its changes till then.
+    PENDING = "pending"
+    #: Its changes are applied, and chunks of its backfill in between.
+    COPYING = "copying"
+    #: Its changes are applied, and the sink has every row.
+    STREAMING = "streaming"
+    #: Its changes are applied. It needs a backfill, which its source cannot make.
+    INCOMPLETE = "incomplete"
+    #: It is no longer captured. Its target stays, and it is remembered in case it comes back.
+    RETIRED = "retired"
+
+
 @dataclass(frozen=True)
 class TableState:
-    #: The shape that the target was last made to fit, if `made`.
+    """What a sink's checkpoint holds about one table."""
+
+    #: The schema that the target was last given, if `has_target`.
     table: Table
-    #: A distrusted table's changes are dropped until the next catalog starts its copy again.
-    #: A retired one is no longer in the catalog, and is remembered in case it comes back.
+    #: Part of how `phase` is stored. Read that instead.
     status: Literal["followed", "distrusted", "retired"]
     #: None until a catalog has named the table.
     lineage: Lineage | None = None
     copy: Copy | None = None
-    made: bool = False
+    has_target: Annotated[bool, Field(alias="made")] = False
+    #: Counts its schema changes.
     version: int = 0
-    #: What the next copy does with the rows that it finds.
+    #: What the next backfill does with the rows that it finds.
     existing_rows: ExistingRows = "sweep"
-    #: It needs a copy, and its source cannot make one.
+    #: Part of how `phase` is stored.
     incomplete: bool = False
-    #: For a sink for events: the shape that its consumers still have, while the `schema` or `drop`
+    #: For an event sink: the schema that its consumers still have, while the `schema` or `drop`
     #: event of this commit has yet to be sent.
     announced: Table | None = None
+
+    @property
+    def phase(self) -> Phase:
+        if self.status != "followed":
+            return Phase.RETIRED if self.status == "retired" else Phase.PENDING
+        if self.incomplete:
+            return Phase.INCOMPLETE
+        return Phase.COPYING if self.copy else Phase.STREAMING
 
 
 @dataclass(frozen=True)
 class BackfillCommand:
-    """An order to copy tables again, or only some rows of one."""
+    """Tells a delivery to backfill tables again, or to reread some rows of one."""
 
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     #: None is every table.
     tables: tuple[str, ...] | None = None
     reset: bool = False
     keys: tuple[KeyText, ...] = ()
-    #: Where a new era begins. A copy must not start in the one that is over.
+    #: Where a new era begins. A backfill must not start in the one that is over.
     since: Position = ""
     kind: Literal["backfill"] = "backfill"
 
 
 @dataclass(frozen=True)
 class Approval:
-    #: That of the schema change.
+    """Lets a delivery apply the schema change with this id."""
+
     id: str
     by: str
     kind: Literal["approval"] = "approval"
@@ -77,7 +110,7 @@ class Approval:
 
 @dataclass(frozen=True)
 class Resend:
-    """An order to an event sink, to send dead letters again."""
+    """Tells an event sink to send these dead letters again."""
 
     letters: tuple[str, ...]
     id: str = field(default_factory=lambda: secrets.token_hex(8))
@@ -86,7 +119,7 @@ class Resend:
 
 @dataclass(frozen=True)
 class LostCheckpoint:
-    """Blocks a delivery until it has an order to copy every table."""
+    """Blocks a delivery until it is told to backfill every table."""
 
     id: str = "lost"
     kind: Literal["lost"] = "lost"
@@ -94,7 +127,7 @@ class LostCheckpoint:
 
 @dataclass(frozen=True)
 class Recopy:
-    """An order to copy again those of these tables that the sink has, since a filter was widened.
+    """Tells a delivery to backfill those of these tables that it has, as a filter was widened.
 
     The narrower filter may have dropped changes in a backlog before any catalog showed it.
     """
@@ -106,7 +139,7 @@ class Recopy:
 
 @dataclass(frozen=True)
 class ClearColumns:
-    """An order to erase the values that a sink got before their columns were excluded."""
+    """Tells a delivery to erase the values that it wrote before their columns were excluded."""
 
     #: By table.
     columns: dict[str, tuple[str, ...]]
@@ -114,7 +147,8 @@ class ClearColumns:
     kind: Literal["clear_columns"] = "clear_columns"
 
 
-#: An operator's word to a delivery. The sink keeps it, so that it survives a loss of Redis.
+#: An operator's instruction to a delivery. It is stored with the checkpoint, so that it survives a
+#: loss of Redis, and is removed by the commit that carries it out.
 SinkCommand: TypeAlias = (
     BackfillCommand | Approval | Resend | LostCheckpoint | Recopy | ClearColumns
 )

@@ -280,3 +280,15 @@ class LoggedChange:
     applied_at: datetime
     approved_by: str | None
     change: SchemaChange
+
+
+def widened(table: Table, known: Table) -> Table:
+    """Return a schema with every column of either, each in the wider of its two types."""
+    now = {each.name: each for each in table.columns}
+    columns = [
+        was if was.name not in now or holds(was.type, now[was.name].type) else now[was.name]
+        for was in known.columns
+    ]
+    columns += [each for each in table.columns if each.name not in known.column_types]
+    names = [each.name for each in columns]
+    return replace(table, columns=tuple(columns), key=tuple(map(names.index, table.key_names)))

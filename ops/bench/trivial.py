@@ -1,16 +1,28 @@
 """A source with no changes and a sink that keeps nothing, to measure the cluster alone."""
 
 import time
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Self
 
 from pumphouse import positions
-from pumphouse.changes import Batch
-from pumphouse.errors import Blocked
+from pumphouse.changes import Batch, Chunk
+from pumphouse.errors import PumphouseError
 from pumphouse.positions import Position
-from pumphouse.progress import Checkpoint
-from pumphouse.tables import Catalog
-from pumphouse_workers.protocols import SinkCapabilities, StartPoints
+from pumphouse.progress import Checkpoint, CheckpointDelta
+from pumphouse.tables import Catalog, Table
+from pumphouse_workers.protocols import (
+    ConnectorContext,
+    Installer,
+    Sink,
+    SinkCheck,
+    SinkConnector,
+    Source,
+    SourceCapabilities,
+    SourceCheck,
+    SourceConnector,
+    StartPoints,
+)
 
 _IDLE_PROGRESS_SECONDS = 5
 
@@ -21,36 +33,20 @@ def install(folder: Path) -> None:
     metadata.mkdir()
     (metadata / "METADATA").write_text("Name: trivial\nVersion: 0\n")
     (metadata / "entry_points.txt").write_text(
-        f"[pumphouse.sources]\ntrivial = {__name__}:Source\n"
-        f"[pumphouse.sinks]\ntrivial = {__name__}:Sink\n"
+        f"[pumphouse.sources]\ntrivial = {__name__}:TrivialSourceConnector\n"
+        f"[pumphouse.sinks]\ntrivial = {__name__}:TrivialSinkConnector\n"
     )
 
 
-class _Trivial:
-    """Is its own connector, and does nothing for any call that it does not define."""
-
-    def __init__(self, *_: object) -> None:
-        pass
-
-    def open(self, _: object) -> Self:
-        return self
-
-    def __getattr__(self, _: str) -> Any:
-        return lambda *_: None
-
-
-class Source(_Trivial):
-    age_seconds = lag_seconds = silent_seconds = 0.0
-
+class TrivialSource(Source):
     def start(self, start_points: StartPoints) -> Position:
-        self._position = (
-            start_points.boundary.position if start_points.boundary else positions.boundary(1, 0)
-        )
+        boundary = start_points.boundary
+        self._position = boundary.position if boundary else positions.boundary(1, 0)
         self._catalog: Catalog | None = None
         self._due = 0.0
         return self._position
 
-    def examine(self, _: bool) -> tuple[Catalog, list[Blocked]]:
+    def examine(self, thorough: bool) -> tuple[Catalog, list[PumphouseError]]:
         return Catalog(()), []
 
     @property
@@ -70,11 +66,42 @@ class Source(_Trivial):
         return [batch]
 
 
-class Sink(_Trivial):
-    capabilities, dead_letters = SinkCapabilities(), 0
+class TrivialSourceConnector(SourceConnector):
+    capabilities = SourceCapabilities(has_slot=True)
 
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def check(self, pipeline: str) -> SourceCheck:
+        return SourceCheck([])
+
+    def installer(self) -> AbstractContextManager[Installer]:
+        raise NotImplementedError("the benchmark stores its pipelines itself")
+
+    def open(self, context: ConnectorContext) -> Source:
+        return TrivialSource()
+
+
+class TrivialSink(Sink):
     def start(self) -> Checkpoint:
         return Checkpoint()
 
-    def missing(self, _: object) -> list[object]:
-        return []
+    def write(self, batches: Sequence[Batch], copying: Collection[str]) -> set[str]:
+        return set()
+
+    def write_chunk(self, chunk: Chunk, position: Position) -> None:
+        pass
+
+    def commit(self, position: Position, delta: CheckpointDelta) -> None:
+        pass
+
+
+class TrivialSinkConnector(SinkConnector):
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def check(self, pipeline: str, sink: str, tables: Sequence[Table]) -> SinkCheck:
+        return SinkCheck([])
+
+    def open(self, context: ConnectorContext) -> Sink:
+        return TrivialSink()

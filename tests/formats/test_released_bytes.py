@@ -14,8 +14,8 @@ from pumphouse.formats import JsonCodec, stored
 from pumphouse.functions.calls import Call
 from pumphouse.progress import COMMAND, TABLE_STATE
 from pumphouse.tables import decode_table
+from pumphouse.upstream_offsets import UPSTREAM_OFFSETS
 from pumphouse_workers.dead_letters.store import DeadLetter
-from pumphouse_workers.delivery.upstream_offsets import LANES
 from pumphouse_workers.events.event import Event
 from pumphouse_workers.sinks.clickhouse import checkpoint_store, targets
 from pumphouse_workers.sources.oracle import server as oracle
@@ -55,7 +55,7 @@ CODECS = {
     "clickhouse-head": json_codec(checkpoint_store.HEAD),
     "clickhouse-state": json_codec(checkpoint_store.STATE),
     "clickhouse-owner": (targets.OWNER.dump_json, lambda text: targets.owner_in(text.decode())),
-    "debezium-resume": json_codec(LANES),
+    "debezium-resume": json_codec(UPSTREAM_OFFSETS),
     "sqlserver-resume": json_codec(sqlserver.RESUME),
     "oracle-resume": json_codec(oracle.RESUME),
 }

@@ -32,8 +32,8 @@ from pumphouse.tables import (
     Table,
     UserType,
 )
+from pumphouse.upstream_offsets import PartitionOffset, UpstreamOffsets
 from pumphouse_workers.dead_letters.store import DeadLetter
-from pumphouse_workers.delivery.upstream_offsets import Lane, Lanes
 from pumphouse_workers.events.event import Event
 from pumphouse_workers.sinks.clickhouse import checkpoint_store, targets
 from pumphouse_workers.sources.oracle import server as oracle
@@ -185,7 +185,7 @@ VALUES = {
         status="followed",
         lineage=None,
         copy=None,
-        made=False,
+        has_target=False,
         version=0,
         existing_rows="sweep",
         incomplete=False,
@@ -205,7 +205,7 @@ VALUES = {
         status="distrusted",
         lineage=LINEAGE,
         copy=COPY,
-        made=True,
+        has_target=True,
         version=3,
         existing_rows="keep",
         incomplete=True,
@@ -492,13 +492,15 @@ VALUES = {
         era_base=2,
         floor_id="f1",
     ),
-    "debezium-resume.plain.json": Lanes(lanes={}, given_up={}, topics={}),
-    "debezium-resume.full.json": Lanes(
+    "debezium-resume.plain.json": UpstreamOffsets(lanes={}, given_up={}, topics={}),
+    "debezium-resume.full.json": UpstreamOffsets(
         lanes={
-            "items/0": Lane(
+            "items/0": PartitionOffset(
                 offset=1, cursor="c", time=2, place=(3, 4), key=("id",), ruled=("ssn",), moves=(5,)
             ),
-            "items/1": Lane(offset=6, cursor="", time=0, place=(), key=(), ruled=(), moves=()),
+            "items/1": PartitionOffset(
+                offset=6, cursor="", time=0, place=(), key=(), ruled=(), moves=()
+            ),
         },
         given_up={"items/0": 7},
         topics={"public.items": "items"},

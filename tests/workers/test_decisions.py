@@ -1,34 +1,61 @@
 """Chaining, chunk planning and type widening."""
 
+from dataclasses import replace
+
 import pytest
 
+from pumphouse import positions
 from pumphouse.changes import Batch, Chunk
 from pumphouse.column_types import holds
 from pumphouse.coordination.outbox import Entry, OutboxState
-from pumphouse.progress import Checkpoint, Copy, SinkReport
+from pumphouse.positions import ResumePoint
+from pumphouse.progress import BackfillCommand, Checkpoint, Copy, SinkReport
 from pumphouse_workers.capture.copy_plan import CopyPlan
-from pumphouse_workers.delivery.continuity import Verdict, judge
+from pumphouse_workers.delivery import table_state
+from pumphouse_workers.delivery.continuity import Verdict
+from pumphouse_workers.delivery.strategy import DeliveryStrategy
 from pumphouse_workers.delivery.table_tracker import TableTracker
+from pumphouse_workers.protocols import SinkCapabilities, SourceCapabilities
 from tests.support.samples import ITEMS, at, batch, catalog
 
 CATALOG = catalog("file", "columns")
 NAME = ITEMS.qualified
 
 
+SLOT, NO_SLOT = SourceCapabilities(has_slot=True), SourceCapabilities()
+TABLES, EVENTS = SinkCapabilities(), SinkCapabilities(takes_events=True)
+STREAMING = Checkpoint(at(1), {NAME: table_state.new_streaming(ITEMS)})
+BACKFILLING = replace(STREAMING, commands=[BackfillCommand()])
+EARLIER_ERA = positions.boundary(0, 9)
+
+
 @pytest.mark.parametrize(
-    ("applied", "first", "verdict"),
+    ("applied", "first", "source", "sink", "checkpoint", "may_be_old", "verdict"),
     [
-        (None, False, Verdict.TAKE),
-        (at(5), False, Verdict.TAKE),
-        (at(6, 3), False, Verdict.TAKE),
-        (at(8), False, Verdict.SKIP),
-        (at(9), True, Verdict.SKIP),
-        (at(4), False, Verdict.RESET),
-        (at(4), True, Verdict.GAP),
+        (at(5), False, SLOT, TABLES, STREAMING, False, Verdict.TAKE),
+        (at(6, 3), False, SLOT, TABLES, STREAMING, False, Verdict.TAKE),
+        (at(8), False, SLOT, TABLES, STREAMING, False, Verdict.SKIP),
+        (at(9), True, SLOT, TABLES, STREAMING, False, Verdict.SKIP),
+        (at(4), False, SLOT, TABLES, STREAMING, False, Verdict.RESET),
+        (at(4), True, SLOT, TABLES, STREAMING, False, Verdict.GAP),
+        (at(4), True, SLOT, EVENTS, STREAMING, False, Verdict.GAP),
+        # With no slot, the source can start earlier, but not in an era that is over.
+        (at(4), True, NO_SLOT, TABLES, STREAMING, False, Verdict.RESET),
+        (EARLIER_ERA, True, NO_SLOT, TABLES, STREAMING, False, Verdict.GAP),
+        # Even under a backfill, an event sink gets every change that the source still has.
+        (at(4), False, SLOT, TABLES, BACKFILLING, False, Verdict.TAKE),
+        (at(4), False, SLOT, EVENTS, BACKFILLING, False, Verdict.RESET),
+        (at(4), True, SLOT, EVENTS, BACKFILLING, False, Verdict.TAKE),
+        (at(4), True, SLOT, EVENTS, STREAMING, True, Verdict.TAKE),
+        (EARLIER_ERA, True, SLOT, EVENTS, STREAMING, True, Verdict.GAP),
     ],
 )
-def test_a_batch_is_judged_by_where_it_starts_and_ends(applied, first, verdict):
-    assert judge(Entry(1, first, batch(5, 8)), applied, can_miss_changes=True) is verdict
+def test_a_batch_is_judged_by_where_it_starts_and_ends(
+    applied, first, source, sink, checkpoint, may_be_old, verdict
+):
+    strategy, tracker = DeliveryStrategy(source, sink), TableTracker(checkpoint)
+    entry = Entry(1, first, batch(5, 8))
+    assert strategy.judge(entry, ResumePoint(applied), tracker, may_be_old) is verdict
 
 
 def take(tracker, announced, offset):

@@ -7,8 +7,13 @@ from typing import Any
 from pumphouse.config.pipeline_file import check_options
 from pumphouse.errors import Blocked, suggest
 from pumphouse.secrets import Secrets
-from pumphouse.specs import EndpointSpec, SinkSpec, SourceSpec, Spec
-from pumphouse_workers.protocols import SinkConnector, SourceConnector
+from pumphouse.specs import EndpointSpec, SinkSpec, SourceSpec
+from pumphouse_workers.protocols import (
+    SinkCapabilities,
+    SinkConnector,
+    SourceCapabilities,
+    SourceConnector,
+)
 
 
 def for_source(spec: SourceSpec, secrets: Secrets) -> SourceConnector:
@@ -16,9 +21,10 @@ def for_source(spec: SourceSpec, secrets: Secrets) -> SourceConnector:
     return connector
 
 
-def source_remembers(spec: SourceSpec) -> bool:
-    """Needs none of its secrets."""
-    return bool(_load("source", spec).remembers)
+def source_capabilities(spec: SourceSpec) -> SourceCapabilities:
+    """Return what the source can do, without resolving any of its secrets."""
+    capabilities: SourceCapabilities = _load("source", spec).capabilities
+    return capabilities
 
 
 def for_sink(spec: SinkSpec, secrets: Secrets) -> SinkConnector:
@@ -47,5 +53,17 @@ def _load(kind: str, spec: EndpointSpec) -> Any:
             f"A {kind} of type {name} needs the module {error.name}, which is not installed.",
             f"Install it here and wherever a worker runs: pip install 'pumphouse[{name}]'",
         ) from None
-    check_options(spec, getattr(factory, "Options", Spec))
+    base = SourceConnector if kind == "source" else SinkConnector
+    if not (isinstance(factory, type) and issubclass(factory, base)):
+        raise Blocked(
+            "bad_connector",
+            f"The {kind} of type {name} does not extend {base.__name__}.",
+            "Upgrade its package. Its author finds the steps in Pumphouse's changelog.",
+        )
+    check_options(spec, factory.Options)
     return factory
+
+
+def share_dialect(source: SourceCapabilities, sink: SinkCapabilities) -> bool:
+    """Return whether the sink has the source's own types, and so takes every value as it is."""
+    return bool(source.dialect) and source.dialect == sink.dialect

@@ -1,13 +1,20 @@
-"""What the pumps and `apply` ask of a connector.
+"""The base classes that a connector extends, and the values that they exchange with the pumps.
 
-A connector raises `Transient` for what will mend itself and `Blocked` for what needs a person.
-After either, its `Source` or `Sink` is closed and a new one is opened.
+A connector has two parts. The `SourceConnector` or `SinkConnector` is built from the pipeline
+file, declares its capabilities, and serves commands such as `check`. It opens a `Source` or `Sink`
+for each worker that takes the partition over. Only the abstract methods have to be written.
+
+Most connectors start from a more specific base class, which docs/connectors.md describes.
+
+Raise `Transient` for an error that may pass, and `Blocked` for one that needs an operator. After
+either, the worker closes the `Source` or `Sink` and opens a new one.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Protocol, runtime_checkable
+from typing import ClassVar, Protocol
 
 from pumphouse.changes import Batch, Chunk
 from pumphouse.decisions import Decisions
@@ -17,71 +24,155 @@ from pumphouse.functions.queues import Queues
 from pumphouse.positions import Position, ResumePoint
 from pumphouse.progress import Checkpoint, CheckpointDelta, Copy, ExistingRows, SinkCommand
 from pumphouse.schema import LoggedChange
+from pumphouse.specs import Spec
 from pumphouse.tables import Catalog, Table
 from pumphouse_workers.dead_letters.store import DeadLetterStore
 from pumphouse_workers.transforms.column_rules import Bindings
 from pumphouse_workers.verify.protocols import RowReader
 
+# What a connector declares
+
+
+@dataclass(frozen=True)
+class SourceCapabilities:
+    """What a kind of source can do. The pumps and the commands ask this, and never its type."""
+
+    #: It keeps its log until it is acknowledged, as a replication slot does, and stores a record of
+    #: the pipeline. Without a slot, it is read from the oldest sink's resume token.
+    has_slot: bool = False
+    #: It relays what another tool has captured, as from Debezium's topics. Its tables cannot be
+    #: read, and its changes may repeat or come in another order on each read.
+    relayed: bool = False
+    #: The SQL dialect of its types. A sink of the same dialect takes every value as it is.
+    dialect: str = ""
+    #: What `check` tells the user even when nothing is wrong.
+    caveat: str = ""
+
+
+@dataclass(frozen=True)
+class SinkCapabilities:
+    """What a sink can do, and how it wants to be written to."""
+
+    #: It takes events, and keeps no tables. So it gets every change, whatever the state of the
+    #: table's backfill, and a commit after each chunk.
+    takes_events: bool = False
+    #: It also takes the `copied`, `schema` and `drop` events.
+    table_events: bool = False
+    #: Events under different keys may be consumed out of order, as from Kafka's partitions.
+    partitioned: bool = False
+    #: `verify` can read its tables, through `SinkConnector.reader`.
+    can_verify: bool = False
+    #: The SQL dialect of its types. See `SourceCapabilities.dialect`.
+    dialect: str = ""
+    #: About the most that one write is given.
+    read_bytes: int = 4 * 2**20
+    #: While there is no backlog, it is written to at most once in this time.
+    linger_seconds: float = 0
+
+
+# What a connector is given
+
 
 class CheckpointStore(Protocol):
-    """Where a checkpoint is kept."""
+    """Where a sink's checkpoint is kept."""
 
     def fence(self) -> Checkpoint:
-        """Shuts earlier owners out and reads the checkpoint, or raises `FencedOut`."""
+        """Store our fencing token and return the checkpoint.
 
-    def advance(self, position: Position, delta: CheckpointDelta) -> None: ...
+        Raises `FencedOut` if the store has a later owner's token.
+        """
+
+    def advance(self, position: Position, delta: CheckpointDelta) -> None:
+        """Store the new position and the delta, unless a later owner has fenced us out."""
 
 
 class Heartbeat(Protocol):
-    """For a call that takes long. Each method raises once the claim is over."""
+    """Keeps the worker from treating a slow connector as stuck.
+
+    Each method raises once the lease is lost.
+    """
 
     def beat(self) -> None:
-        """Shows that it is making progress."""
+        """Call during slow work, to show that it is making progress."""
 
     def wait(self, seconds: float) -> None:
-        """Waits for something that is going well, and that a successor can wait for too."""
+        """Sleep while waiting for something that is going well. Raises on a handover."""
 
     def back_off(self, trouble: Transient, seconds: float) -> None:
-        """Shows the partition as retrying, and waits."""
+        """Show the partition as retrying, and sleep. Raises `trouble` on a handover."""
 
 
 @dataclass(frozen=True)
 class ConnectorContext:
-    """On whose behalf a source or sink is opened."""
+    """The pipeline and the lease for which a `Source` or `Sink` is opened."""
 
     pipeline: str
     pipeline_id: str
+    #: The sink's name. None for a source.
     sink: str | None
     token: Token
-    #: Raises unless the claim still holds. To evict a former owner, list its connections,
-    #: then confirm, then end exactly those: a successor's cannot be among them.
+    #: Raises unless the lease is still held. To evict a former owner, list its connections, then
+    #: confirm, then end exactly those: a successor's cannot be among them.
     confirm: Callable[[], None]
     heartbeat: Heartbeat
-    #: In Redis, for a sink that has nowhere else.
+    #: A checkpoint store in Redis, for a sink that has nowhere else.
     checkpoint_store: CheckpointStore
     queues: Queues
     #: For a source: every pattern that excludes or masks a column.
     column_rules: Sequence[str] = ()
 
 
+class Connector(ABC):
+    """What source and sink connectors have in common.
+
+    It is built as `Connector(spec, secrets)`, which must not connect to anything.
+    """
+
+    #: The keys that it takes in the pipeline file, beside the common ones.
+    Options: ClassVar[type[Spec]] = Spec
+
+    def probe(self) -> None:
+        """Raise unless a new connection works.
+
+        A worker that cannot connect gives the partition to one that can.
+        """
+
+    def read_decisions(self, pipeline: str, sink: str) -> list[Decisions]:
+        """Return the latest stored decisions of each pipeline that has this name.
+
+        `sink` is the sink's name, and is empty for a source.
+        """
+        return []
+
+    def write_decisions(self, decided: Decisions, sink: str) -> bool:
+        """Store operators' decisions, so that they survive a loss of Redis.
+
+        Keeps a later revision of the same pipeline id. Returns False if it has nowhere for them.
+        """
+        return False
+
+
+# Sources
+
+
 @dataclass(frozen=True)
 class Retention:
-    """What a source knows of its log. None is unknown, or no limit."""
+    """How much log a source keeps. None is unknown, or no limit."""
 
     #: Kept for this pipeline, and not yet acknowledged.
     retained_bytes: int | None = None
     unacknowledged_bytes: int | None = None
     #: How much more it may write before it drops log that is needed.
     spare_bytes: int | None = None
-    #: For one that drops its log by age: at what age.
+    #: For a source that drops its log by age: at what age.
     window_seconds: float | None = None
-    #: The earliest that it can be read from. Only `tend` need say.
+    #: The earliest position that it can be read from. Only `SourceConnector.tend` need say.
     earliest: Position | None = None
 
 
 @dataclass(frozen=True)
 class StartPoints:
-    """What a source has to go by when it starts."""
+    """What Redis knows of the outbox and the sinks, from which a source chooses where to start."""
 
     #: The outbox's last boundary. None after a reset.
     boundary: ResumePoint | None
@@ -89,156 +180,105 @@ class StartPoints:
     furthest: Position | None
     #: Of the sinks that have one.
     checkpoints: Sequence[ResumePoint] = ()
-    #: What `Installer.install` or `renew` last gave, if Redis still has it.
+    #: What `Installer.install` or `renew` last returned, if Redis still has it.
     origin: ResumePoint | None = None
     #: The checkpoint that each delivery started from. It may have moved on before capture saw it.
     started_from: Sequence[ResumePoint] = ()
 
 
-class Source(Protocol):
-    """Reads one database's log for one claim."""
+class Source(ABC):
+    """Reads one database's log, for as long as one worker owns the capture."""
+
+    @abstractmethod
+    def start(self, start_points: StartPoints) -> Position | None:
+        """Open the log, and return the position that the first batch will start after.
+
+        That is at or before the outbox's boundary, or else as early as any sink needs. Returns
+        None to be asked again once every sink has reported its checkpoint.
+        """
+
+    @abstractmethod
+    def read(self, timeout_seconds: float) -> list[Batch]:
+        """Return the next batches, each starting where the last one ended.
+
+        A change has the same position on every read. A quiet source returns an empty batch every
+        few seconds if its log has moved.
+        """
+
+    @abstractmethod
+    def examine(self, thorough: bool) -> tuple[Catalog, list[PumphouseError]] | None:
+        """Start to capture the tables that now match, and return the catalog of all captured.
+
+        Also returns a problem for each table that should be captured and cannot be. Returns None to
+        be asked again shortly. Unless `thorough`, it may repeat its last answer if a quick look
+        shows no change.
+        """
+
+    @abstractmethod
+    def announce(self, catalog: Catalog) -> None:
+        """Have `read` return the catalog after all that is committed now, if it is still true."""
+
+    @property
+    @abstractmethod
+    def is_injecting(self) -> bool:
+        """True while `read` has yet to return an announced catalog or a chunk."""
+
+    def copy(self, table: str, copy: Copy) -> str | None:
+        """Read the chunk at the backfill's cursor, for `read` to return at its position.
+
+        If it cannot be read yet, returns what it waits for, such as "a lock on it".
+        """
+        return "a source that can copy it"
 
     @property
     def age_seconds(self) -> float:
         """How old the last change was when it was read."""
+        return 0
 
     @property
     def lag_seconds(self) -> float:
-        """The same, but 0 once nothing is left to read."""
+        """The same as `age_seconds`, but 0 once nothing is left to read."""
+        return 0
 
     @property
     def silent_seconds(self) -> float:
         """How long `read` has heard nothing, while a healthy source would have said something."""
-
-    def start(self, start_points: StartPoints) -> Position | None:
-        """Starts at or before the boundary, or else as early as any sink needs, and returns where.
-
-        None means: ask again, once every sink has reported.
-        """
-
-    def read(self, timeout_seconds: float) -> list[Batch]:
-        """The next batches, each starting where the last one ended.
-
-        A change has the same position on every read. A quiet source gives an empty batch every
-        few seconds if its log has moved.
-        """
+        return 0
 
     def interrupt(self) -> None:
-        """From another thread: makes the `read` that is waiting, or the next one, return now."""
+        """From another thread: make the `read` that is waiting, or the next one, return now."""
 
     def keep_alive(self) -> None:
-        """Called in place of `read` while the outbox is full."""
+        """Keep the connection open. Called instead of `read` while the outbox is full."""
 
     def acknowledge(self, boundary: Position) -> None:
-        """Every sink holds all up to here, so the source may drop it."""
+        """Let the source drop its log up to here, since every sink has committed that far."""
 
     def check_reached(self, position: Position) -> None:
-        """Raises `Blocked` if the source's log has never come this far."""
-
-    def retention(self) -> Retention: ...
-
-    def recall(self) -> Bindings:
-        """What `remember` and the installation have stored."""
-
-    def remember(self, bindings: Bindings) -> None:
-        """Stores them where they survive a loss of Redis."""
-
-    def examine(self, thorough: bool) -> tuple[Catalog, list[PumphouseError]] | None:
-        """Starts to capture tables that now match, and lists all that are captured.
-
-        Also names those that should be and cannot. None means: ask again shortly.
-        Unless `thorough`, it may repeat its last answer if a quick look shows no change.
-        """
-
-    def announce(self, catalog: Catalog) -> None:
-        """Has `read` deliver the catalog after all that is committed now, if it is still true."""
-
-    def copy(self, table: str, copy: Copy) -> str | None:
-        """Reads the chunk at the copy's cursor, for `read` to deliver, or says what it awaits."""
-
-    @property
-    def is_injecting(self) -> bool:
-        """True while a catalog or a chunk is on its way through the log."""
-
-    def close(self) -> None: ...
-
-
-#: Starts a resume token that only names the last transaction, so that a restore can be noticed.
-#: Its source starts where it was last acknowledged, and not at the oldest sink's checkpoint.
-LAST_COMMIT = "last-commit:"
-
-
-@runtime_checkable
-class ChecksHistory(Protocol):
-    """A `Source` that compares the sinks' resume tokens with its log."""
+        """Raise `Blocked` if the source's log has never come this far."""
 
     def check_history(self, start_points: StartPoints) -> None:
-        """Raises `Blocked` if a token is of another history. Called before each `acknowledge`."""
+        """Raise `Blocked` if a resume token is from another history of the log, as after a restore.
 
-
-@dataclass(frozen=True)
-class SinkCapabilities:
-    """How a sink wants to be fed."""
-
-    #: It gets every change, whatever the state of the table's copy, and a commit after each chunk.
-    takes_events: bool = False
-    read_bytes: int = 4 * 2**20
-    #: While little is waiting, it is written to at most once in this time.
-    linger_seconds: float = 0
-    #: Changes under different keys may be read out of order, as from Kafka's partitions.
-    partitioned: bool = False
-
-
-class Sink(Protocol):
-    """Writes to one target for one claim. All since the last `commit` may be given to it again."""
-
-    @property
-    def capabilities(self) -> SinkCapabilities: ...
-
-    @property
-    def dead_letters(self) -> int: ...
-
-    def target_of(self, table: Table) -> str: ...
-
-    def start(self) -> Checkpoint:
-        """Shuts earlier owners out and reads the checkpoint, or raises `FencedOut`."""
-
-    def missing(self, tables: Collection[Table]) -> list[Table]:
-        """Those whose targets do not exist."""
-
-    def prepare(self, table: Table, former: Table | None) -> bool:
-        """Creates the target, or takes it from the former shape to this one.
-
-        Called before a table's first write in each shape. Whatever needed approval has it.
-        Returns True if the rows at the sink must now be copied again.
+        Called before each `acknowledge`.
         """
 
-    def dry_run(self, table: Table, former: Table) -> tuple[list[str], str | None]:
-        """The statements that `prepare` would run, and why they would fail, if they would."""
+    def retention(self) -> Retention:
+        """Measure how much log the source keeps."""
+        return Retention()
 
-    def has_rows(self, table: Table) -> bool: ...
+    def load_bindings(self) -> Bindings:
+        """Return which column each column rule was bound to, so that a rule follows a rename.
 
-    def write(self, batches: Sequence[Batch], copying: Collection[str]) -> set[str]:
-        """Applies changes. A table in `copying` may lack the rows that they name.
-
-        Returns the other tables that did, which are then copied again.
+        A source that stores none knows columns by name, and must block on such a rename.
         """
+        return {}
 
-    def begin_copy(self, table: Table, existing_rows: ExistingRows, position: Position) -> None:
-        """All that is written to the table from now on is at `position` or later."""
+    def store_bindings(self, bindings: Bindings) -> None:
+        """Store the bindings where they survive a loss of Redis."""
 
-    def write_chunk(self, chunk: Chunk, position: Position) -> None: ...
-
-    def end_copy(self, table: Table) -> None:
-        """Removes the rows that neither a chunk nor a change has touched since `begin_copy`."""
-
-    def commit(self, position: Position, delta: CheckpointDelta) -> None:
-        """Durably stores all that was written, the position and the bookkeeping.
-
-        Stores nothing if the token or the position in the sink is not the one it last saw.
-        """
-
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Close every connection."""
 
 
 @dataclass(frozen=True)
@@ -250,21 +290,176 @@ class Offer:
 
 
 @dataclass(frozen=True)
+class Installation:
+    """What a source with a slot records of a pipeline."""
+
+    pipeline_id: str
+    #: Each sink's fingerprints, by its name.
+    sinks: dict[str, tuple[str, ...]]
+    bindings: Bindings = field(default_factory=dict)
+
+    def recognises(self, sinks: Mapping[str, "SinkCheck"]) -> bool:
+        """Return whether any of these sinks is one that was recorded."""
+        known = {each for fingerprints in self.sinks.values() for each in fingerprints}
+        return any(known.intersection(result.fingerprints) for result in sinks.values())
+
+
+@dataclass(frozen=True)
 class SourceCheck:
+    """What `check` found at a source."""
+
     problems: list[Blocked]
     tables: list[Table] = field(default_factory=list)
-    #: Equal to a sink's only if the two are the same database.
+    #: Equal to a sink's only if the two are the same database. Empty if it could not be examined.
     database_id: str = ""
-    #: Pipelines of this name that it remembers.
-    installed: list["Installation"] = field(default_factory=list)
+    #: The pipelines of this name that it has a record of.
+    installed: list[Installation] = field(default_factory=list)
     offers: list[Offer] = field(default_factory=list)
-    #: Column types whose text has the right value only in a PostgreSQL sink.
+    #: Column types whose text has the right value only in a sink of the same dialect.
     unportable_types: tuple[str, ...] = ()
+
+
+class Installer(ABC):
+    """Sets a pipeline up at a source, while no other `apply` or `remove` can."""
+
+    @abstractmethod
+    def install(self, pipeline: str, installation: Installation) -> ResumePoint | None:
+        """Create what the pipeline needs at the source. Safe to repeat.
+
+        A source with no slot returns where a new pipeline would start. If a first installation
+        fails, it leaves nothing behind.
+        """
+
+    @abstractmethod
+    def renew(
+        self, pipeline: str, installation: Installation, held: Sequence[Position], force: bool
+    ) -> ResumePoint | None:
+        """Start a new era if the log does not go on from the sinks' positions, or if forced.
+
+        Returns where it starts, or None if none was needed.
+        """
+
+    def find(self, pipeline: str) -> list[Installation]:
+        """Return the source's records of pipelines with this name."""
+        return []
+
+    def uninstall(self, pipeline_id: str) -> None:
+        """Drop whatever `install` created."""
+
+
+class SourceConnector(Connector):
+    """A kind of source: an entry point in `pumphouse.sources`."""
+
+    capabilities: ClassVar[SourceCapabilities] = SourceCapabilities()
+
+    @abstractmethod
+    def check(self, pipeline: str) -> SourceCheck:
+        """List the tables that match, and whatever would stop their capture. Changes nothing."""
+
+    @abstractmethod
+    def installer(self) -> AbstractContextManager[Installer]:
+        """Lock out other `apply` and `remove` commands, and return the installer."""
+
+    @abstractmethod
+    def open(self, context: ConnectorContext) -> Source:
+        """Connect, for a worker that has just taken the capture over."""
+
+    def tend(self, pipeline_id: str) -> Retention | None:
+        """Measure the log of a paused or blocked pipeline, and keep it from harming the source."""
+        return None
+
+    def has_gap(self, pipeline_id: str, checkpoints: Sequence[ResumePoint]) -> bool:
+        """Return whether the log is of another history than these checkpoints. Changes nothing."""
+        return False
+
+    def reader(self, table: Table) -> AbstractContextManager[RowReader]:
+        """Open a table for `verify`."""
+        raise Blocked(
+            "not_comparable",
+            "This source has no tables to compare with.",
+            "Compare the sink with the database that its changes come from.",
+        )
+
+
+# Sinks
+
+
+class Sink(ABC):
+    """Writes to one target, for as long as one worker owns the delivery.
+
+    After a crash or a takeover, everything since the last `commit` is written again.
+    """
+
+    @abstractmethod
+    def start(self) -> Checkpoint:
+        """Fence earlier owners out and return the checkpoint. See `CheckpointStore.fence`."""
+
+    @abstractmethod
+    def write(self, batches: Sequence[Batch], copying: Collection[str]) -> set[str]:
+        """Apply the changes in order. A table in `copying` may lack the rows that they name.
+
+        Returns the other tables that lacked such a row, which are then backfilled again.
+        """
+
+    @abstractmethod
+    def write_chunk(self, chunk: Chunk, position: Position) -> None:
+        """Write rows of a backfill, which are true at `position`."""
+
+    @abstractmethod
+    def commit(self, position: Position, delta: CheckpointDelta) -> None:
+        """Durably store all that was written, the position and the delta.
+
+        Stores nothing if the fencing token or the position in the sink is not the one it last saw.
+        """
+
+    @property
+    def dead_letters(self) -> int:
+        """How many rows it has set aside."""
+        return 0
+
+    def target_of(self, table: Table) -> str:
+        """Return the name of the table's target, for messages."""
+        return table.qualified
+
+    def missing(self, tables: Collection[Table]) -> list[Table]:
+        """Return the tables whose targets no longer exist, which are then created again."""
+        return []
+
+    def prepare(self, table: Table, former: Table | None) -> bool:
+        """Create the table's target, or alter it from the former schema to this one.
+
+        Called before a table's first write in each schema, once any approval has been given.
+        Returns True if the table must now be backfilled again.
+        """
+        return False
+
+    def dry_run(self, table: Table, former: Table) -> tuple[list[str], str | None]:
+        """Return the statements that `prepare` would run, and why they would fail, if so."""
+        return [], None
+
+    def clear_columns(self, table: Table, names: Collection[str]) -> None:
+        """Erase the values of columns that are now excluded. `table` no longer has them."""
+
+    def has_rows(self, table: Table) -> bool:
+        """Return whether the target has any row, so that a first backfill deletes nobody's data."""
+        return False
+
+    def begin_copy(self, table: Table, existing_rows: ExistingRows, position: Position) -> None:
+        """Start a backfill. Every later write to the table is at `position` or after it."""
+
+    def end_copy(self, table: Table) -> None:
+        """Finish a backfill: delete the rows that nothing has written since `begin_copy`."""
+
+    def close(self) -> None:
+        """Roll back what was not committed, and close every connection."""
 
 
 @dataclass(frozen=True)
 class SinkCheck:
+    """What `check` found at a sink."""
+
     problems: list[Blocked]
+    #: Equal to a source's or another sink's only if the two are the same database.
     database_id: str = ""
     #: Any one of them recognises the sink after a loss of Redis, and a clone has none of them.
     fingerprints: tuple[str, ...] = ()
@@ -274,139 +469,46 @@ class SinkCheck:
     position: Position | None = None
     #: Tables whose targets have rows that this pipeline did not put there.
     occupied: list[str] = field(default_factory=list)
-    #: Each table's target, if no two tables at one `database_id` may have the same.
+    #: Each table's target, if no two tables in one database may have the same.
     targets: dict[str, str] = field(default_factory=dict)
     #: The resume token that goes with `position`.
     resume: str = ""
 
 
-@dataclass(frozen=True)
-class Installation:
-    """What a source remembers of a pipeline."""
-
-    pipeline_id: str
-    #: Each sink's fingerprints, by its name.
-    sinks: dict[str, tuple[str, ...]]
-    bindings: Bindings = field(default_factory=dict)
-
-    def recognises(self, sinks: Mapping[str, "SinkCheck"]) -> bool:
-        known = {each for fingerprints in self.sinks.values() for each in fingerprints}
-        return any(known.intersection(result.fingerprints) for result in sinks.values())
-
-
-class Installer(Protocol):
-    """Changes a source, while no other `apply` or `remove` can."""
-
-    def find(self, pipeline: str) -> list[Installation]: ...
-
-    def install(self, pipeline: str, installation: Installation) -> ResumePoint | None:
-        """Safe to repeat. If a first installation fails, it leaves nothing behind.
-
-        A source that remembers nothing returns where a new pipeline would start.
-        """
-
-    def renew(
-        self, pipeline: str, installation: Installation, held: Sequence[Position], force: bool
-    ) -> ResumePoint | None:
-        """Starts a new era if the source cannot go on from the sinks' positions, and says where."""
-
-    def uninstall(self, pipeline_id: str) -> None: ...
-
-
-class SourceConnector(Protocol):
-    """An entry point in `pumphouse.sources`, called with a `SourceSpec` and `Secrets`."""
-
-    #: False if it keeps no installation and takes no acknowledgement, as one that is only read.
-    remembers: bool
-    #: What `check` tells its user even when nothing is wrong. Usually empty.
-    caveat: str
-
-    def check(self, pipeline: str) -> SourceCheck:
-        """Changes nothing."""
-
-    def probe(self) -> None:
-        """Raises unless a new connection works."""
-
-    def installer(self) -> AbstractContextManager[Installer]: ...
-
-    def tend(self, pipeline_id: str) -> Retention | None:
-        """For a pipeline that is not reading: keeps it harmless, and looks at its log."""
-
-    def reader(self, table: Table) -> AbstractContextManager[RowReader]: ...
-
-    def open(self, context: ConnectorContext) -> Source: ...
-
-
-@runtime_checkable
-class FindsGaps(Protocol):
-    """A `SourceConnector` that can tell from resume tokens alone that a source was restored."""
-
-    def has_gap(self, pipeline_id: str, checkpoints: Sequence[ResumePoint]) -> bool:
-        """Whether the source's log is of another history than these. Changes nothing."""
-
-
 class SinkRecords(Protocol):
-    """An operator's way to what a sink keeps for one delivery."""
+    """A command's access to what a sink stores beside its data, with no lease."""
 
     @property
     def dead_letter_store(self) -> DeadLetterStore | None: ...
 
     def store_commands(self, commands: Sequence[SinkCommand]) -> None:
-        """Stores them durably, for the next `Sink.start` to return."""
+        """Store operators' commands durably, for the next `Sink.start` to return."""
 
-    def schema_log(self) -> list[LoggedChange]: ...
+    def schema_log(self) -> list[LoggedChange]:
+        """Return the schema changes that were applied, oldest first."""
 
     def forget(self) -> None:
-        """Deletes the checkpoint, and keeps the data."""
+        """Delete the checkpoint, and keep the data."""
 
 
-class SinkConnector(Protocol):
-    """An entry point in `pumphouse.sinks`, called with a `SinkSpec` and `Secrets`.
+class SinkConnector(Connector):
+    """A kind of sink: an entry point in `pumphouse.sinks`."""
 
-    If its class has `Options`, a `Spec`, the sink takes those keys too.
-    """
+    #: A connector may set it in `__init__`, if it depends on the sink's options.
+    capabilities: SinkCapabilities = SinkCapabilities()
 
-    takes_events: bool
-
+    @abstractmethod
     def check(self, pipeline: str, sink: str, tables: Sequence[Table]) -> SinkCheck:
-        """Changes nothing."""
+        """Find whatever would stop these tables from being written. Changes nothing."""
 
-    def probe(self) -> None:
-        """Raises unless a new connection works."""
+    @abstractmethod
+    def open(self, context: ConnectorContext) -> Sink:
+        """Connect, for a worker that has just taken the delivery over."""
 
     def records(self, pipeline_id: str, sink: str) -> AbstractContextManager[SinkRecords | None]:
-        """None if the sink uses `ConnectorContext.checkpoint_store`."""
+        """Open the sink's records. None if it uses `ConnectorContext.checkpoint_store`."""
+        return nullcontext()
 
-    def open(self, context: ConnectorContext) -> Sink: ...
-
-
-@runtime_checkable
-class Comparable(Protocol):
-    """A `SinkConnector` that `verify` can read."""
-
-    def reader(self, pipeline: str, table: Table) -> AbstractContextManager[RowReader]: ...
-
-
-@runtime_checkable
-class DecisionStore(Protocol):
-    """A source's or a sink's connector that can keep operators' decisions through a loss of Redis.
-
-    `sink` is the sink's name, and is empty for a source.
-    """
-
-    def read_decisions(self, pipeline: str, sink: str) -> list[Decisions]:
-        """Return the latest revision of each pipeline that has this name. Changes nothing."""
-
-    def write_decisions(self, decided: Decisions, sink: str) -> bool:
-        """Store them durably, unless a later revision of the same pipeline id is there.
-
-        Returns False if these settings give it no place for them.
-        """
-
-
-@runtime_checkable
-class ClearsColumns(Protocol):
-    """A `Sink` that can erase the values which it got before a column was excluded."""
-
-    def clear_columns(self, table: Table, names: Collection[str]) -> None:
-        """Erase those of these columns that it once wrote. `table` no longer has any of them."""
+    def reader(self, pipeline: str, table: Table) -> AbstractContextManager[RowReader]:
+        """Open a table's target for `verify`. Needed if the capabilities say `can_verify`."""
+        raise Blocked("not_comparable", "This sink has no tables to compare.", "Name another sink.")

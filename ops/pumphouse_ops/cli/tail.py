@@ -16,7 +16,7 @@ from pumphouse_ops.process.logs import printable
 from pumphouse_workers.events import event as events
 from pumphouse_workers.events import plain
 from pumphouse_workers.events.event import Event
-from pumphouse_workers.transforms.masks import Masks
+from pumphouse_workers.transforms.chain import TransformChain
 
 
 @command("Watching")
@@ -39,12 +39,12 @@ def tail(
     if others:
         raise BadInput("bad_name", f"{name} matches several pipelines.", "Name one.")
     spec = records.spec_of(pipeline).sinks[sink] if sink else SinkSpec(type="tail", url="-")
-    masks = Masks(spec, shared.secrets)
+    transforms = TransformChain.for_sink(spec, shared.secrets)
     batches = staged_batches(
         shared.cluster.topology, pipeline.name, lambda: err.print(f"Listening to {pipeline.name}")
     )
     passing = chain.from_iterable(
-        _events(pipeline.id, masks.shapes(batch), masks) for batch in _in_order(batches)
+        _events(pipeline.id, transforms.batch(batch)) for batch in _in_order(batches)
     )
     for event in islice((each for each in passing if spec.takes(each.table)), count):
         print_json_text(plain.encode(pipeline.name, event)[1])
@@ -62,7 +62,7 @@ def _in_order(batches: Iterator[Batch]) -> Iterator[Batch]:
             seen = batch.through
 
 
-def _events(pipeline_id: str, batch: Batch, masks: Masks) -> Iterator[Event]:
+def _events(pipeline_id: str, batch: Batch) -> Iterator[Event]:
     if batch.chunk:
-        return events.of_chunk(pipeline_id, masks.chunk_rows(batch.chunk), batch.through)
-    return events.of_changes(pipeline_id, masks.rows(batch))
+        return events.of_chunk(pipeline_id, batch.chunk, batch.through)
+    return events.of_changes(pipeline_id, batch)

@@ -15,10 +15,10 @@ from pumphouse.specs import SinkSpec
 from pumphouse.tables import Catalog, CatalogEntry, Column, Lineage, Table
 from pumphouse_workers import connectors
 from pumphouse_workers.delivery.pump import Delivery
-from pumphouse_workers.protocols import Sink
+from pumphouse_workers.protocols import Sink, SourceCapabilities
 from pumphouse_workers.runtime.connector_context import connector_context
 from pumphouse_workers.runtime.runner_control import RunnerControl
-from pumphouse_workers.transforms.masks import Masks
+from pumphouse_workers.transforms.chain import TransformChain
 
 PIPELINE, SINK = "conformance", "sink"
 ITEMS = Table(
@@ -74,7 +74,15 @@ class Owner:
             closing(stage.connector.open(connector_context(session, control, stage.cluster.queues)))
         )
         sink: Any = Intercepted(self.sink, self.hooks)
-        self._delivery = Delivery(session, stage.spec, sink, Masks(stage.spec, Secrets()), control)
+        self._delivery = Delivery(
+            session,
+            control,
+            stage.spec,
+            sink,
+            stage.connector.capabilities,
+            SourceCapabilities(has_slot=True),
+            TransformChain.for_sink(stage.spec, Secrets()),
+        )
         self._session = session
 
     def deliver(self) -> None:

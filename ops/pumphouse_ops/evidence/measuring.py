@@ -198,7 +198,9 @@ class Meter:
     def _check_offsets(self) -> None:
         """By what the sinks themselves hold, which is read after the source's own position."""
         found = self.found
-        unacknowledged = self._pipeline().held or not connectors.source_remembers(self._spec.source)
+        unacknowledged = (
+            self._pipeline().held or not connectors.source_capabilities(self._spec.source).has_slot
+        )
         for _ in attempts(_ACKNOWLEDGE_SECONDS, 0.2):
             earliest = self._look_at_log()
             released = unacknowledged or (earliest or "") >= (found.start or "")

@@ -20,7 +20,6 @@ from pumphouse.changes import (
     row_of,
     values_of,
 )
-from pumphouse.coordination.outbox import Entry
 from pumphouse.tables import Column, Table
 from pumphouse_ops.evidence.inputs import Input, Offset, Word, offset_number
 from pumphouse_workers.delivery.continuity import Verdict, judge
@@ -87,7 +86,7 @@ def _taken(events: Iterable[Event], outcome: Outcome) -> Iterator[Event]:
     for event in sorted(events, key=lambda each: (offset_number(each.position), each.sequence)):
         number = numbers.setdefault(event.id, len(numbers))
         batch = Batch(positions.boundary(1, number), positions.boundary(1, number + 1))
-        if judge(Entry(1, False, batch), applied, can_miss_changes=True) is Verdict.TAKE:
+        if judge(batch, applied, if_missing=Verdict.RESET) is Verdict.TAKE:
             applied = batch.through
             outcome.applied[event.operation] += 1
             yield event

@@ -62,7 +62,7 @@ def apply_pipeline(
             return None
         installed = installer.find(name)
         installed_ids = {each.pipeline_id for each in installed}
-        if stored and source.remembers and stored.id not in installed_ids:
+        if stored and source.capabilities.has_slot and stored.id not in installed_ids:
             raise Blocked(
                 "other_source",
                 f"The source of {name} does not have the pipeline's publication, so it is another "
@@ -74,11 +74,13 @@ def apply_pipeline(
             installed = _only_ours(name, installed, checked, adopt)
         known_id = stored.id if stored else _recover_id(name, installed, checked.sinks, adopt)
         pipeline_id = known_id or new_pipeline_id()
-        source_knows_it = known_id is None or known_id in installed_ids or not source.remembers
+        source_knows_it = (
+            known_id is None or known_id in installed_ids or not source.capabilities.has_slot
+        )
         origin, lost = None, []
         if source_knows_it:
             origin = installer.install(name, installation_of(pipeline_id, checked))
-        if not (stored or source.remembers) and (known_id or was_lost):
+        if not (stored or source.capabilities.has_slot) and (known_id or was_lost):
             lost = _kept_in_redis(spec, pipeline_id, secrets)
         reordered = [
             sink for sink in checked.sinks if _claim_sink(checked, sink, pipeline_id, secrets)
@@ -93,11 +95,11 @@ def apply_pipeline(
                 max(each.placement for each in checked.sinks.values()),
                 None if known_id else origin,
                 lost,
-                not source.remembers,
+                not source.capabilities.has_slot,
                 checked.reviewed,
                 _carried_over(checked.decided),
                 only_if_older=only_if_missing,
-                stopped=_stopped_sinks(checked, pipeline_id, source.remembers),
+                stopped=_stopped_sinks(checked, pipeline_id, source.capabilities.has_slot),
             )
         except PumphouseError as error:
             if known_id is None:
@@ -146,9 +148,7 @@ def _carried_over(decided: Decisions | None) -> Decisions | None:
     return decided
 
 
-def _stopped_sinks(
-    checked: Checked, pipeline_id: str, source_remembers: bool
-) -> dict[str, ResumePoint]:
+def _stopped_sinks(checked: Checked, pipeline_id: str, has_slot: bool) -> dict[str, ResumePoint]:
     """Return the checkpoint of each paused or frozen sink, with no position if it has none."""
     decided, found = checked.in_force, {}
     roles = {*decided.paused, *decided.frozen} if decided else set()
@@ -157,7 +157,7 @@ def _stopped_sinks(
             continue
         if result.pipeline_id != pipeline_id or result.position is None:
             found[sink] = ResumePoint("")
-        elif result.resume or source_remembers:
+        elif result.resume or has_slot:
             found[sink] = ResumePoint(result.position, result.resume)
     return found
 

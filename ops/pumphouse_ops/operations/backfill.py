@@ -15,7 +15,6 @@ from pumphouse.tables import Table
 from pumphouse_ops.operations import apply, pause_resume, records
 from pumphouse_ops.operations.check import check_one
 from pumphouse_workers import connectors
-from pumphouse_workers.protocols import FindsGaps
 from pumphouse_workers.runtime import decision_stores
 
 #: Faults that lie in the log itself, so that only a new slot gets past them.
@@ -62,7 +61,7 @@ def backfill(
     sinks = [sink for sink in spec.sinks if only_sink in (None, sink)]
     checked.require(sinks)
     checked.locate_sinks(admin.fingerprint)
-    if reset and any(table.relayed for table in checked.source.tables):
+    if reset and connectors.source_capabilities(spec.source).relayed:
         raise BadInput(
             "cannot_copy", "This source cannot fill a target again.", "Leave out --reset."
         )
@@ -79,7 +78,7 @@ def backfill(
                 installation = replace(each, sinks=each.sinks | installation.sinks)
         stuck = pipeline.partitions[0].error_code in _STUCK_IN_THE_LOG
         source = connectors.for_source(spec.source, secrets)
-        if not stuck and isinstance(source, FindsGaps):
+        if not stuck:
             # No worker may have looked at the source since it was restored.
             marks = [
                 ResumePoint(e.position, e.resume) for e in checked.sinks.values() if e.position

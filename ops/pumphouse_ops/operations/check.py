@@ -18,12 +18,12 @@ from pumphouse.specs import PipelineSpec
 from pumphouse.tables import Table
 from pumphouse_workers import connectors
 from pumphouse_workers.kafka_connect.client import ConnectClient
-from pumphouse_workers.protocols import Comparable, SinkCheck, SourceCheck
+from pumphouse_workers.protocols import SinkCheck, SourceCapabilities, SourceCheck
 from pumphouse_workers.runtime import decision_stores
 from pumphouse_workers.runtime.decision_stores import SOURCE, DecisionStores
+from pumphouse_workers.transforms.chain import TransformChain
 from pumphouse_workers.transforms.column_rules import Bindings, ColumnRules, merged
 from pumphouse_workers.transforms.held_tables import HeldTables
-from pumphouse_workers.transforms.masks import Masks
 
 
 @dataclass(frozen=True)
@@ -128,10 +128,11 @@ def check_one(
 
 
 def _examine(name: str, spec: PipelineSpec, secrets: Secrets, admin: Admin | None) -> Checked:
-    checked, tables = Checked(name, spec), []
+    checked, tables, source = Checked(name, spec), [], SourceCapabilities()
     try:
         connector = connectors.for_source(spec.source, secrets)
-        checked.caveat = connector.caveat
+        source = connector.capabilities
+        checked.caveat = source.caveat
         checked.source = connector.check(name)
         checked.add("source", *checked.source.problems)
         tables = _under_column_rules(checked)
@@ -140,17 +141,21 @@ def _examine(name: str, spec: PipelineSpec, secrets: Secrets, admin: Admin | Non
     for sink, sink_spec in spec.sinks.items():
         where = f"sink {sink}"
         try:
-            shape = Masks(sink_spec, secrets).shape
-            checked.tables[sink] = [shape(table) for table in tables if sink_spec.takes(table)]
-            result = connectors.for_sink(sink_spec, secrets).check(name, sink, checked.tables[sink])
+            chain = TransformChain.for_sink(sink_spec, secrets)
+            checked.tables[sink] = [
+                chain.table(table) for table in tables if sink_spec.takes(table)
+            ]
+            sink_connector = connectors.for_sink(sink_spec, secrets)
+            result = sink_connector.check(name, sink, checked.tables[sink])
         except (Blocked, Transient) as error:
             checked.add(where, error)
             continue
-        if any(table.relayed for table in tables):
+        if source.relayed:
+            # With no backfill, no row that the target has is ever deleted.
             result = replace(result, occupied=[])
         checked.sinks[sink] = result
         checked.add(where, *result.problems)
-        if sink_spec.type != "postgres":
+        if not connectors.share_dialect(source, sink_connector.capabilities):
             checked.add(where, *_unportable_columns(checked.source, checked.tables[sink]))
         names = [table.qualified for table in checked.source.tables]
         for pattern in sink_spec.patterns if checked.source.database_id else ():
@@ -163,7 +168,7 @@ def _examine(name: str, spec: PipelineSpec, secrets: Secrets, admin: Admin | Non
             checked.add(where, Blocked("sink_is_source", cause, "Name another database."))
     _recall_decisions(checked, secrets, admin)
     _hold_tables_back(checked)
-    if spec.require_promotion and not connectors.source_remembers(spec.source):
+    if spec.require_promotion and not connectors.source_capabilities(spec.source).has_slot:
         cause = "require_promotion cannot hold the log of this source, which drops it by age."
         checked.add("source", Blocked("bad_option", cause, "Take the key out."))
     elif spec.require_promotion and not comparable_sinks(spec, secrets):
@@ -188,7 +193,7 @@ def comparable_sinks(spec: PipelineSpec, secrets: Secrets) -> list[str]:
     return [
         name
         for name, each in spec.sinks.items()
-        if isinstance(connectors.for_sink(each, secrets), Comparable)
+        if connectors.for_sink(each, secrets).capabilities.can_verify
     ]
 
 

@@ -14,8 +14,8 @@ from pumphouse_workers import connectors
 from pumphouse_workers.dead_letters.store import DeadLetter, DeadLetterStore
 from pumphouse_workers.events import plain
 from pumphouse_workers.events.event import Event
+from pumphouse_workers.transforms.chain import TransformChain
 from pumphouse_workers.transforms.column_rules import ColumnRules
-from pumphouse_workers.transforms.masks import Masks
 
 
 def old_values(cluster: Cluster, checked: Checked, stored: PipelineStatus | None) -> Iterator[str]:
@@ -27,7 +27,11 @@ def old_values(cluster: Cluster, checked: Checked, stored: PipelineStatus | None
     for sink in sorted(checked.spec.sinks.keys() & stored.spec.sinks.keys()):
         label, spec = f"Sink {sink} of {checked.name}", checked.spec.sinks[sink]
         connector = connectors.for_sink(spec, cluster.secrets)
-        hidden = {} if connector.takes_events else filter_changes.newly_hidden(checked, sink)
+        hidden = (
+            {}
+            if connector.capabilities.takes_events
+            else filter_changes.newly_hidden(checked, sink)
+        )
         for table, columns in hidden.items():
             yield f"{label} still has the old values of {table}: {', '.join(map(spelt, columns))}."
         with connector.records(stored.id, sink) as kept:
@@ -54,7 +58,7 @@ def _ruled_letters(
     cluster: Cluster, checked: Checked, sink: str, dead_letter_store: DeadLetterStore
 ) -> Iterator[tuple[DeadLetter, Event]]:
     """Yield each dead letter that has a value which a rule hides, as it is without that value."""
-    masks = Masks(checked.spec.sinks[sink], cluster.secrets)
+    chain = TransformChain.for_sink(checked.spec.sinks[sink], cluster.secrets)
     for letter in dead_letter_store.letters():
         if (event := dead_letter_store.event(letter.id)) is None:
             continue
@@ -63,7 +67,7 @@ def _ruled_letters(
         chunk = rules.fit_chunk(Chunk(event.table, "", None, None, rows))
         if chunk is None:
             continue
-        chunk = masks.remaining(chunk)
+        chunk = chain.chunk(chunk)
         if list(chunk.rows) != rows:
             old, new = event.old and chunk.rows[0], event.new and chunk.rows[-1]
             event = event._replace(table=chunk.table, old=old, new=new)

@@ -10,12 +10,11 @@ from pumphouse.errors import BadInput
 from pumphouse.monitoring.status import PipelineStatus
 from pumphouse.monitoring.wait import wait_until_synced
 from pumphouse.names import ColumnPattern
-from pumphouse.progress import BackfillCommand, Resend, SinkCommand
+from pumphouse.progress import MAX_KEYS_TO_REREAD, BackfillCommand, Resend, SinkCommand
 from pumphouse_ops.operations import backfill, records
 from pumphouse_ops.operations.failed_calls import FailedCalls
 from pumphouse_workers import connectors
 from pumphouse_workers.dead_letters.store import DeadLetter
-from pumphouse_workers.delivery.table_tracker import MAX_KEYS_TO_REREAD
 from pumphouse_workers.events import plain
 from pumphouse_workers.events.event import Event
 
@@ -40,7 +39,7 @@ class Held:
     @cached_property
     def takes_events(self) -> bool:
         spec = records.spec_of(self.pipeline).sinks[self.sink]
-        return connectors.for_sink(spec, self.cluster.secrets).takes_events
+        return connectors.for_sink(spec, self.cluster.secrets).capabilities.takes_events
 
     def every(self) -> list[DeadLetter]:
         with records.of(self.cluster, self.pipeline, self.sink) as kept:

@@ -12,7 +12,7 @@ from pumphouse.secrets import Secrets
 from pumphouse.specs import Spec
 from pumphouse_workers import connectors
 from pumphouse_workers.kafka_connect.client import ConnectClient
-from pumphouse_workers.transforms.masks import Masks
+from pumphouse_workers.transforms.chain import TransformChain
 
 MIN_TOKEN_LENGTH = 16
 # The cause of a bad option begins with its key.
@@ -33,7 +33,7 @@ def load(paths: Sequence[Path], secrets: Secrets) -> File:
             key = f"{path}: pipelines.{name}"
             _construct(f"{key}.source", connectors.for_source, spec.source, secrets)
             for sink, sink_spec in spec.sinks.items():
-                for make in (connectors.for_sink, Masks):
+                for make in (connectors.for_sink, TransformChain.for_sink):
                     _construct(f"{key}.sinks.{sink}", make, sink_spec, secrets)
         for name, runtime in file.runtimes.items():
             _construct(f"{path}: runtimes.{name}", runtime_token, runtime, secrets)

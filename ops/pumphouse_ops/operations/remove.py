@@ -59,7 +59,7 @@ def remove_sink(cluster: Cluster, pipeline: PipelineStatus, sink: str, force: bo
     with _unless_forced(force, left, f"the checkpoint in sink {sink}"):
         records.forget(spec.sinks[sink], pipeline.id, sink, secrets)
     others = {name: each for name, each in spec.sinks.items() if name != sink}
-    read_only = not connectors.source_remembers(spec.source)
+    read_only = not connectors.source_capabilities(spec.source).has_slot
     admin.store(
         pipeline.name, pipeline.id, spec.model_copy(update={"sinks": others}), read_only=read_only
     )

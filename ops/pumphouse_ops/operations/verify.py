@@ -14,7 +14,6 @@ from pumphouse_ops.operations import backfill, records
 from pumphouse_ops.operations.backfill import send_commands
 from pumphouse_ops.operations.check import check_one
 from pumphouse_workers import connectors
-from pumphouse_workers.protocols import Comparable
 from pumphouse_workers.verify import comparison
 from pumphouse_workers.verify.comparison import FINDINGS, TASK, Findings, Task
 from pumphouse_workers.verify.protocols import KeyRange
@@ -58,7 +57,7 @@ class Verifier:
         results = []
         for sink in sinks:
             connector = connectors.for_sink(self._spec.sinks[sink], self._secrets)
-            if not isinstance(connector, Comparable):
+            if not connector.capabilities.can_verify:
                 self.skipped.append(f"{name}, sink {sink}: not compared, since it holds no tables")
                 continue
             for table in (each for each in checked.tables[sink] if each.qualified in chosen):
@@ -94,7 +93,8 @@ class Verifier:
     def _tasks(self, results: Sequence[Result]) -> Iterator[Task]:
         spans: dict[tuple[str, bool], list[KeyRange]] = {}
         for each in results:
-            alike = self._spec.source.type == self._spec.sinks[each.sink].type
+            sink = connectors.for_sink(self._spec.sinks[each.sink], self._secrets)
+            alike = connectors.share_dialect(self._source.capabilities, sink.capabilities)
             if (key := (each.table.qualified, alike)) not in spans:
                 with self._source.reader(each.table) as reader:
                     digests = comparison.digests_of(reader, each.table, alike)

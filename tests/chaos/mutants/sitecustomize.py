@@ -45,7 +45,7 @@ def early_acknowledgement():
 def no_replay_skipping():
     from pumphouse.changes import Batch
     from pumphouse.session import Session
-    from pumphouse_workers.delivery import pump
+    from pumphouse_workers.delivery import strategy
     from pumphouse_workers.delivery.continuity import Verdict
 
     def checkpoint_from_the_start(self, committed, applied=None, *rest):
@@ -54,7 +54,7 @@ def no_replay_skipping():
 
     checkpoint = Session.checkpoint
     Session.checkpoint = checkpoint_from_the_start
-    pump.judge = lambda *_: Verdict.TAKE
+    strategy.judge = lambda *_: Verdict.TAKE
     Batch.beyond = lambda self, _: self
 
 

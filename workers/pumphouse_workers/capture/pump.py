@@ -14,7 +14,7 @@ from pumphouse.tables import Catalog
 from pumphouse_workers.capture.copy_plan import CopyPlan
 from pumphouse_workers.capture.lag import CaptureLag
 from pumphouse_workers.capture.retention import RetentionMeter
-from pumphouse_workers.protocols import ChecksHistory, Source, StartPoints
+from pumphouse_workers.protocols import Source, StartPoints
 from pumphouse_workers.runtime import garbage
 from pumphouse_workers.runtime.runner_control import RunnerControl
 from pumphouse_workers.runtime.throttle import turn
@@ -95,7 +95,7 @@ class Capture:
         known = self._rules.bindings
         batch = self._rules.apply(batch)
         if self._rules.bindings != known:
-            self._source.remember(self._rules.bindings)
+            self._source.store_bindings(self._rules.bindings)
         return batch
 
     def _read(self) -> list[Batch]:
@@ -131,7 +131,7 @@ class Capture:
             self._reset()
         self._tail = self._outbox.tail or start
         self._reached = start
-        bindings = self._source.recall() if self._spec.column_rules else {}
+        bindings = self._source.load_bindings() if self._spec.column_rules else {}
         self._rules = ColumnRules(self._spec, bindings, HeldTables(self._spec, self._reviewed))
 
     def _start_points(self) -> StartPoints:
@@ -183,8 +183,7 @@ class Capture:
         if furthest > self._reached:
             self._source.check_reached(furthest)
             self._reached = furthest
-        if isinstance(self._source, ChecksHistory):
-            self._source.check_history(self._start_points())
+        self._source.check_history(self._start_points())
 
     def _examine(self) -> None:
         began = time.monotonic()

@@ -1,29 +1,30 @@
-"""Whether a batch continues what a sink has."""
+"""Decides whether a batch continues what a sink has. No I/O."""
 
 from enum import Enum, auto
 
-from pumphouse.coordination.outbox import Entry
+from pumphouse.changes import Batch
 from pumphouse.positions import Position
 
 
 class Verdict(Enum):
+    """What a delivery does with a batch."""
+
     TAKE = auto()
     #: The sink has all of it.
     SKIP = auto()
-    #: Something before it is missing, which the source may still have.
+    #: Changes before it are missing. The source may still have them, so capture must read again.
     RESET = auto()
-    #: Something before it is missing, and the source starts no earlier.
+    #: Changes before it are missing, and the source no longer has them.
     GAP = auto()
 
 
-def judge(
-    entry: Entry, applied: Position | None, can_miss_changes: bool, may_cross_gap: bool = False
-) -> Verdict:
-    """`applied` includes the open transaction."""
-    if applied is not None and entry.batch.through <= applied:
-        return Verdict.SKIP
-    if applied is None or not can_miss_changes or entry.batch.after <= applied:
+def judge(batch: Batch, applied: Position | None, if_missing: Verdict) -> Verdict:
+    """Compare a batch with the sink's position, which includes its open transaction.
+
+    Returns `if_missing` if the batch starts after that position.
+    """
+    if applied is None:
         return Verdict.TAKE
-    if not entry.first:
-        return Verdict.RESET
-    return Verdict.TAKE if may_cross_gap else Verdict.GAP
+    if batch.through <= applied:
+        return Verdict.SKIP
+    return Verdict.TAKE if batch.after <= applied else if_missing

@@ -1,4 +1,4 @@
-"""Keeps a sink's targets in the shapes that a batch needs, as far as its policy allows."""
+"""Alters a sink's targets to the schemas that batches bring, as far as its policy allows."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,61 +11,75 @@ from pumphouse.schema import AppliedChange, AwaitingApproval, SchemaChange, Sche
 from pumphouse.specs import SinkSpec
 from pumphouse.tables import Catalog, Table
 from pumphouse_workers.delivery.table_tracker import TableTracker
-from pumphouse_workers.protocols import ClearsColumns, Sink
+from pumphouse_workers.protocols import Sink, SinkCapabilities
 
 
 @dataclass(frozen=True)
 class Migration:
-    """What it takes for one target to fit a shape that a batch has brought."""
+    """What it takes to give one target a schema that a batch has brought."""
 
+    #: The schema as the batch has it. One from the log may lack column ids, defaults and the like.
     seen: Table
-    #: None if the table must be copied again before it can be followed.
+    #: The schema to give the target. None if only a catalog can say, and a backfill must follow.
     table: Table | None
-    #: None if the target has to be made, or looked at, for the first time.
+    #: The target's present schema. None if it has to be created, or looked at, for the first time.
     former: Table | None = None
     changes: Sequence[SchemaChange] = ()
     left_to_catalog: bool = False
 
     @property
-    def backfill(self) -> bool:
+    def needs_backfill(self) -> bool:
         return self.left_to_catalog or any(schema.classify(each).backfill for each in self.changes)
 
 
 class SchemaEvolver:
+    """Plans and applies the schema changes of one sink.
+
+    A schema comes either with a change, from the log, or in a catalog. The log's is applied at once
+    if that is safe. Otherwise the table waits for the next catalog, and is backfilled again.
+    """
+
     def __init__(
         self,
         pipeline: str,
         spec: SinkSpec,
         sink: Sink,
+        capabilities: SinkCapabilities,
         tracker: TableTracker,
         commands: Sequence[SinkCommand],
     ) -> None:
         self._pipeline = pipeline
         self._spec = spec
         self._sink = sink
+        self._capabilities = capabilities
         self._tracker = tracker
         self._approvals = {each.id: each.by for each in commands if isinstance(each, Approval)}
-        self._clearances = [each for each in commands if isinstance(each, ClearColumns)]
+        self._clear_commands = [each for each in commands if isinstance(each, ClearColumns)]
+        #: Changes from the log that were left to the next catalog.
         self._deferred: list[SchemaChange] = []
-        #: The shapes that have been dealt with since the last catalog.
+        #: The schemas that have been dealt with since the last catalog.
         self._seen: dict[str, Table] = {}
 
-    def needed_by(self, batch: Batch) -> list[Migration]:
-        """Changes nothing, so that all before the batch can still be committed by itself."""
+    def plan(self, batch: Batch) -> list[Migration]:
+        """Return the migrations that must come before the batch.
+
+        Changes nothing, so that all before the batch can still be committed by itself.
+        """
         if batch.catalog:
-            return list(self._needed_by_catalog(batch.catalog, batch.through))
-        if batch.chunk and self._tracker.wants(batch.chunk):
+            return list(self._plan_catalog(batch.catalog, batch.through))
+        if batch.chunk:
             table = batch.chunk.table
-            return [self._assess(table, batch.through)] if self._is_news(table) else []
+            return [self._plan_table(table, batch.through)] if self._is_new(table) else []
         return [
-            self._assess(table, batch.position_of_first(number))
+            self._plan_table(table, batch.position_of_first(number))
             for number, table in batch.tables.items()
-            if self._is_news(table)
+            if self._is_new(table)
         ]
 
-    def require_approval(self, needed: Sequence[Migration]) -> None:
+    def require_approval(self, migrations: Sequence[Migration]) -> None:
+        """Raise `AwaitingApproval` if the policy holds a change that nobody has approved."""
         plans = []
-        for each in needed:
+        for each in migrations:
             waiting = [
                 change.id
                 for change in each.changes
@@ -76,48 +90,44 @@ class SchemaEvolver:
                 ddl, error = self._sink.dry_run(each.table, each.former)
                 target = self._sink.target_of(each.table)
                 name, changes = each.table.qualified, list(each.changes)
-                plans.append(SchemaPlan(name, target, changes, waiting, ddl, error, each.backfill))
+                plans.append(
+                    SchemaPlan(name, target, changes, waiting, ddl, error, each.needs_backfill)
+                )
         if plans:
             raise AwaitingApproval(self._pipeline, plans)
 
-    def follow_log(self, each: Migration) -> None:
-        """For a shape that came with rows. What needs a new copy is left to the next catalog."""
-        name = each.seen.qualified
-        self._seen[name] = each.seen
-        if each.former is None:
+    def apply_from_log(self, migration: Migration) -> None:
+        """Apply a schema that came with rows."""
+        seen = migration.seen
+        name = seen.qualified
+        self._seen[name] = seen
+        if migration.former is None:
             for other, state in list(self._tracker.tables.items()):
-                if other != name and each.seen.id and state.table.id == each.seen.id:
+                if other != name and seen.id and state.table.id == seen.id:
                     # It has been renamed, and might be renamed back before the next catalog.
                     self._tracker.require_backfill(other)
-        if self._spec.takes(each.seen):
-            self._tracker.adopt(each.seen)
-            if self._sink.capabilities.takes_events:
-                self._tracker.expect(each.seen)
-        if name not in self._tracker.followed:
-            return
-        if each.seen.relayed:
-            if self._prepare(each, each.table or each.seen) or each.table is None or each.backfill:
-                self._tracker.require_backfill(name)
-        elif each.table is None or each.backfill:
-            self._deferred += each.changes
-            self._tracker.require_backfill(name)
-        elif self._prepare(each, each.table):
+        if self._spec.takes(seen):
+            self._tracker.first_seen(seen, is_sent=self._capabilities.takes_events)
+        if name in self._tracker.active and not self._migrate_in_place(migration):
             self._tracker.require_backfill(name)
 
-    def follow_catalog(
-        self, catalog: Catalog, needed: Sequence[Migration], position: Position
+    def apply_catalog(
+        self, catalog: Catalog, migrations: Sequence[Migration], position: Position
     ) -> None:
-        self.forget_missing()
+        """Give every target the catalog's schema, and start the backfills that are due."""
+        self.recreate_missing()
         taken = [entry for entry in catalog.entries if self._spec.takes(entry.table)]
         self._tracker.take_catalog(catalog, taken, position)
-        for each in needed:
-            if self._prepare(each, each.seen) or each.backfill:
-                self._tracker.copy_again(each.seen.qualified, position)
-        for entry in taken:
-            if not self._tracker.tables[entry.table.qualified].made:
-                self._tracker.update(entry.table.qualified, table=entry.table)
-            if entry.table.qualified not in self._tracker.copying:
-                self._make(entry.table)
+        for each in migrations:
+            if self._prepare(each, each.seen) or each.needs_backfill:
+                self._tracker.start_backfill(each.seen.qualified, position)
+        for table in (entry.table for entry in taken):
+            if self._tracker.tables[table.qualified].has_target:
+                continue
+            self._tracker.expect_schema(table)
+            if table.qualified not in self._tracker.copying:
+                # It gets no backfill, and may get no change either.
+                self._prepare(Migration(table, table), table)
         self._clear_columns([entry.table for entry in taken])
         # The catalog may have overtaken an approved change. Its approval is spent all the same.
         self._record([change for change in self._deferred if change.id in self._approvals])
@@ -126,48 +136,49 @@ class SchemaEvolver:
         self._deferred.clear()
         self._seen.clear()
 
-    def forget_missing(self) -> None:
-        """A target that was dropped at the sink is made and copied again."""
-        made = [state.table for state in self._tracker.tables.values() if state.made]
-        for table in self._sink.missing(made):
-            self._tracker.require_backfill(table.qualified)
-            self._tracker.update(table.qualified, made=False)
+    def recreate_missing(self) -> None:
+        """Have each target that was dropped at the sink created and backfilled again."""
+        created = [state.table for state in self._tracker.tables.values() if state.has_target]
+        for table in self._sink.missing(created):
+            self._tracker.target_dropped(table.qualified)
+
+    def _migrate_in_place(self, migration: Migration) -> bool:
+        """Alter the target, and return whether its rows are still right."""
+        if migration.table is None or migration.needs_backfill:
+            self._deferred += migration.changes
+            return False
+        return not self._prepare(migration, migration.table)
 
     def _clear_columns(self, tables: Sequence[Table]) -> None:
-        """Obey each `ClearColumns`, now that no target has those columns in its schema."""
-        for command in self._clearances:
+        """Carry out each `ClearColumns`, now that no target has those columns in its schema."""
+        for command in self._clear_commands:
             for table in tables:
                 names = set(command.columns.get(table.qualified, ())) - table.column_types.keys()
-                if names and isinstance(self._sink, ClearsColumns):
+                if names:
                     self._sink.clear_columns(table, names)
             self._tracker.unsaved.finished_commands.append(command.id)
-        self._clearances = []
+        self._clear_commands = []
 
-    def _make(self, table: Table) -> None:
-        """For a table that gets no copy, and may get no change either."""
-        if not self._tracker.tables[table.qualified].made:
-            self._prepare(Migration(table, table), table)
-
-    def _is_news(self, table: Table) -> bool:
+    def _is_new(self, table: Table) -> bool:
         return self._seen.get(table.qualified) is not table
 
-    def _needed_by_catalog(self, catalog: Catalog, position: Position) -> Iterator[Migration]:
+    def _plan_catalog(self, catalog: Catalog, position: Position) -> Iterator[Migration]:
         for entry in catalog.entries:
             table, state = entry.table, self._tracker.tables.get(entry.table.qualified)
-            if state and state.made and state.table != table and self._spec.takes(table):
+            if state and state.has_target and state.table != table and self._spec.takes(table):
                 former = schema.align(state.table, table)
                 if not self._sink.missing([table]):
                     changes = schema.changes_between(former, table, state.version, position)
                     yield Migration(table, table, former, changes)
 
-    def _assess(self, seen: Table, position: Position) -> Migration:
+    def _plan_table(self, seen: Table, position: Position) -> Migration:
         state = self._tracker.tables.get(seen.qualified)
         if state is None:
             return Migration(seen, seen)
-        if state.status != "followed" or state.table.id != seen.id:
+        if seen.qualified not in self._tracker.active or state.table.id != seen.id:
             return Migration(seen, None)
         table = schema.settle(state.table, seen)
-        if table is None or not state.made:
+        if table is None or not state.has_target:
             return Migration(seen, table)
         if self._sink.missing([table]):
             return Migration(seen, None)
@@ -183,13 +194,12 @@ class SchemaEvolver:
         )
         return Migration(seen, table, former, changes, in_the_way)
 
-    def _prepare(self, each: Migration, table: Table) -> bool:
-        name = table.qualified
-        outdated = self._sink.prepare(table, each.former)
-        version = self._tracker.tables[name].version + bool(each.changes)
-        self._tracker.update(name, table=table, made=True, version=version)
-        self._record(each.changes)
-        return outdated
+    def _prepare(self, migration: Migration, table: Table) -> bool:
+        """Give the target this schema. Returns True if the sink then needs a backfill."""
+        needs_backfill = self._sink.prepare(table, migration.former)
+        self._tracker.target_prepared(table, was_altered=bool(migration.changes))
+        self._record(migration.changes)
+        return needs_backfill
 
     def _record(self, changes: Sequence[SchemaChange]) -> None:
         unsaved = self._tracker.unsaved

@@ -1,7 +1,7 @@
-"""A delivery's account of its tables: which it follows, and how far each copy is. No I/O."""
+"""Tracks the state of every table at one sink. No I/O."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 from operator import indexOf
@@ -9,209 +9,228 @@ from operator import indexOf
 from pumphouse.changes import DELETE, PATCH, TRUNCATE, Batch, Chunk, Row, key_text
 from pumphouse.positions import Position
 from pumphouse.progress import (
+    MAX_KEYS_TO_REREAD,
+    MOVED_ROWS,
     BackfillCommand,
     Checkpoint,
     CheckpointDelta,
     Copy,
     ExistingRows,
     KeyText,
+    Phase,
     Recopy,
     SinkReport,
     TableState,
 )
 from pumphouse.tables import Catalog, CatalogEntry, Table
+from pumphouse_workers.delivery import table_state
 
-#: Past this, reading a table again costs less than keeping the list.
-MAX_KEYS_TO_REREAD = 10_000
-#: The id of a copy that only reads rows again whose keys have changed.
-MOVED_ROWS = "moved"
 _REPORTED_KEYS = 500
 _REPORTED_COPIES = 8
 _REPORTED_RETIRED = 100
 
 
 class TableTracker:
+    """Decides which tables a delivery writes to, and how far each backfill is.
+
+    It starts from the sink's checkpoint, moves each table through `table_state` as catalogs, chunks
+    and operators' commands arrive, and collects what the next commit must store.
+    """
+
     def __init__(self, checkpoint: Checkpoint, backfill: bool = True) -> None:
         self.tables: dict[str, TableState] = {}
-        #: Tables whose changes are applied.
-        self.followed: set[str] = set()
+        #: The tables whose changes are applied: all but the pending and the retired.
+        self.active: set[str] = set()
         self.copying: dict[str, Copy] = {}
         #: What the next commit must store.
         self.unsaved = CheckpointDelta()
         self._backfill = backfill
-        self._catalog = ""
-        self._sync = 0
+        #: The digest and the `wait` request of the last catalog. Without them, capture sends one.
+        self._catalog, self._sync = "", 0
         self._estimates: dict[str, int] = {}
-        #: How many copies a report asks for.
+        #: How many backfills a report asks chunks for.
         self._reported_copies = _REPORTED_COPIES
-        for name, state in sorted(checkpoint.tables.items()):
-            self._set(name, state)
+        for _, state in sorted(checkpoint.tables.items()):
+            self._set(state)
         self.unsaved.tables.clear()
         self._commands = [each for each in checkpoint.commands if isinstance(each, BackfillCommand)]
         for command in self._commands:
-            self._obey(command)
+            for name in self.tables.keys() & (
+                self.tables if command.tables is None else command.tables
+            ):
+                self._obey(command, name)
         self._recopies = [each for each in checkpoint.commands if isinstance(each, Recopy)]
         for name in {name for command in self._recopies for name in command.tables}:
             self.require_backfill(name)
 
     @property
-    def can_miss_changes(self) -> bool:
-        """False while every table is going to be copied anyway."""
-        return bool(self.followed) or not (self._backfill or self.copies_everything)
+    def needs_every_change(self) -> bool:
+        """False while every table is going to be backfilled anyway."""
+        return bool(self.active) or not (self._backfill or self.copies_everything)
 
     @property
     def copies_everything(self) -> bool:
-        return bool(self._ordered(None))
-
-    def schema_of(self, name: str) -> Table | None:
-        return self.tables[name].table if name in self.tables else None
-
-    def wants_catalog(self, position: Position) -> bool:
-        return all(position >= command.since for command in self._commands)
+        """True from an operator's backfill of all tables until the catalog that starts it."""
+        return bool(self._whole_table_commands(None))
 
     def take_unsaved(self) -> CheckpointDelta:
+        """Return what has changed since the last commit, for this one to store."""
         unsaved, self.unsaved = self.unsaved, CheckpointDelta()
         for name, state in unsaved.tables.items():
             masked = any(state.table.columns[at].masked for at in state.table.key)
             if masked and state.copy and (state.copy.cursor or state.copy.keys_to_reread):
                 # A cursor is a plain key, which this sink must not see. A successor starts again.
-                unsaved.tables[name] = replace(state, status="distrusted", copy=None)
+                unsaved.tables[name] = table_state.require_backfill(state)
         return unsaved
+
+    # Tables and their schemas
+
+    def wants_catalog(self, position: Position) -> bool:
+        """Return False for a catalog of an era that an operator's backfill has ended."""
+        return all(position >= command.since for command in self._commands)
 
     def take_catalog(
         self, catalog: Catalog, taken: Sequence[CatalogEntry], position: Position
     ) -> None:
-        """Starts a copy of each table that is new, or that changed in a way the log omits."""
+        """Backfill each table that is new or that changed in a way the log omits.
+
+        `taken` are the catalog's entries that this sink takes. Every other table is retired.
+        """
         entries = {entry.table.qualified: entry for entry in taken}
         listed = {entry.table.qualified for entry in catalog.entries}
         for name in self.tables.keys() - entries.keys():
-            if self.tables[name].table.relayed:
-                continue
             if catalog.incomplete and name not in listed:
                 # It may only have lost its key for a while, so nobody is told that it is gone.
                 self.require_backfill(name)
             else:
-                self.update(name, status="retired", copy=None)
+                self._set(table_state.retire(self.tables[name]))
         for name, entry in entries.items():
             state = self.tables.get(name) or self._first_state(entry.table)
             continues = state.lineage is None or entry.lineage.continues(state.lineage)
-            self._set(name, replace(state, lineage=entry.lineage))
-            if state.status != "followed" or not continues:
-                self.copy_again(name, position)
-        self.unsaved.finished_commands += [command.id for command in self._commands]
-        self.unsaved.finished_commands += [command.id for command in self._recopies]
-        self._commands, self._recopies = [], []
-        self._catalog, self._sync = catalog.digest, catalog.sync
+            self._set(replace(state, lineage=entry.lineage))
+            if name not in self.active or not continues:
+                self.start_backfill(name, position)
         self._estimates = {name: entry.estimated_rows for name, entry in entries.items()}
+        self._finish_catalog(catalog)
 
-    def adopt(self, table: Table) -> None:
-        """A sink that takes changes only follows a table from the first change that it sees."""
-        if table.qualified in self.tables:
-            return
-        if table.relayed:
-            self._set(table.qualified, TableState(table, "followed", existing_rows="keep"))
-        elif not self._backfill:
-            self._set(table.qualified, self._first_state(table))
+    def first_seen(self, table: Table, is_sent: bool) -> None:
+        """Track a table that the log has brought, unless a catalog already has.
 
-    def expect(self, table: Table) -> None:
-        """Notes a table whose changes reach the sink before any catalog has named it.
-
-        The next catalog then copies it or retires it, so that its rows are never left behind.
+        `is_sent` says that the sink gets its changes even while it is pending. The next catalog
+        must then backfill it or retire it, so that its rows are never left behind.
         """
         name = table.qualified
-        if name not in self.tables:
-            self._set(name, self._first_state(table))
-        elif self.tables[name].status == "retired":
-            self.update(name, status="distrusted")
-        if name not in self._estimates and not table.relayed:
-            # If it is gone already, the catalog is no news, and comes only when asked for.
-            self._catalog, self._sync = "", 0
+        if name not in self.tables and (is_sent or not self._backfill):
+            self._set(self._first_state(table))
+        if not is_sent:
+            return
+        if self.tables[name].phase is Phase.RETIRED:
+            self._set(table_state.require_backfill(self.tables[name]))
+        if name not in self._estimates:
+            # If it is gone already, the catalog is unchanged, and comes only when asked for.
+            self._ask_for_catalog()
 
-    def copy_again(self, name: str, position: Position) -> None:
-        # Named by position, so that sinks that start together share their chunks.
-        self.update(name, status="followed", copy=Copy(position))
+    def expect_schema(self, table: Table) -> None:
+        """Record the schema with which a target is going to be created."""
+        self._set(replace(self.tables[table.qualified], table=table))
+
+    def target_prepared(self, table: Table, was_altered: bool) -> None:
+        """Record that the target now exists and has this schema."""
+        state = self.tables[table.qualified]
+        self._set(replace(state, table=table, has_target=True, version=state.version + was_altered))
+
+    def target_dropped(self, name: str) -> None:
+        """Have a target that is gone from the sink created and backfilled again."""
+        self.require_backfill(name)
+        self._set(replace(self.tables[name], has_target=False))
+
+    # Backfills
 
     def require_backfill(self, name: str) -> None:
-        """Stops following a table until the next catalog, which starts its copy again."""
-        if name in self.followed and self.tables[name].table.relayed:
-            # What would mend it comes through the same stream, so that must go on.
-            self.update(name, incomplete=True)
-        elif name in self.followed:
-            self.update(name, status="distrusted", copy=None)
-            self._catalog, self._sync = "", 0
+        """Stop applying a table's changes, and ask for the catalog that starts its backfill."""
+        if name in self.active:
+            self._set(table_state.require_backfill(self.tables[name]))
+            self._ask_for_catalog()
 
-    def update(self, name: str, **changed: object) -> None:
-        self._set(name, replace(self.tables[name], **changed))  # type: ignore[arg-type]
+    def start_backfill(self, name: str, position: Position) -> None:
+        self._set(table_state.start_backfill(self.tables[name], position))
 
-    def start_copy(self, name: str) -> ExistingRows | None:
-        """Answers the first time that it is called for a copy."""
+    def begin_writing(self, name: str) -> ExistingRows | None:
+        """Mark the table's backfill as started, and return what to do with the target's rows.
+
+        Returns None if it had already started, or if there is none.
+        """
         state = self.tables[name]
         if state.copy is None or state.copy.started:
             return None
-        from_now_on = "keep" if state.existing_rows == "keep" else "sweep"
-        self.update(name, copy=replace(state.copy, started=True), existing_rows=from_now_on)
-        # With no key, a copy cannot tell the rows that it has brought from the others.
+        from_now_on: ExistingRows = "keep" if state.existing_rows == "keep" else "sweep"
+        started = table_state.advance_backfill(state, replace(state.copy, started=True))
+        self._set(replace(started, existing_rows=from_now_on))
+        # With no key, a backfill cannot tell the rows that it has brought from the others.
         return "refuse" if from_now_on == "keep" and not state.table.key else state.existing_rows
 
     def wants(self, chunk: Chunk) -> bool:
+        """Return whether the chunk starts at the cursor of this sink's backfill."""
         copy = self.copying.get(chunk.table.qualified)
         return copy is not None and (copy.id, copy.cursor) == (chunk.copy_id, chunk.start)
 
+    def take_chunk(self, chunk: Chunk) -> bool:
+        """Move the cursor past an untransformed chunk. Returns True if that ends the backfill."""
+        name = chunk.table.qualified
+        copy = self.copying[name]
+        # Capture serves backfills in order, so those before this one are waiting.
+        self._reported_copies = indexOf(self.copying, name) + _REPORTED_COPIES
+        keys = set(copy.keys_to_reread)
+        if keys:
+            keys -= {key_text(chunk.table, row) for row in (*chunk.rows, *chunk.removed)}
+        rows = len(chunk.rows) + (0 if chunk.restart else copy.rows)
+        copy = replace(copy, cursor=chunk.end, keys_to_reread=tuple(sorted(keys)), rows=rows)
+        self._set(table_state.advance_backfill(self.tables[name], copy))
+        return self.finish_copy(name)
+
+    def is_complete(self, name: str) -> bool:
+        """Return whether the table has a backfill with nothing left to read."""
+        copy = self.copying.get(name)
+        return copy is not None and copy.cursor is None and not copy.keys_to_reread
+
+    def finish_copy(self, name: str) -> bool:
+        """End a backfill that has nothing left to read, and return whether it did."""
+        complete = self.is_complete(name)
+        if complete:
+            self._set(table_state.finish_backfill(self.tables[name]))
+        return complete
+
     def ask_for_more_copies(self) -> bool:
-        """Report more copies, since those reported may all be waiting. False if none is left."""
+        """Report more backfills, since those reported may all be waiting. False if none is left."""
         if len(self.copying) <= self._reported_copies:
             return False
         self._reported_copies *= 4
         return True
 
-    def take_chunk(self, chunk: Chunk) -> bool:
-        """Moves the cursor. True if that completes the copy."""
-        name = chunk.table.qualified
-        copy = self.copying[name]
-        # Capture takes copies in order, so those before this one are waiting.
-        self._reported_copies = indexOf(self.copying, name) + _REPORTED_COPIES
-        keys_to_reread = set(copy.keys_to_reread)
-        if keys_to_reread:
-            keys_to_reread -= {key_text(chunk.table, row) for row in (*chunk.rows, *chunk.removed)}
-        rows = len(chunk.rows) + (0 if chunk.restart else copy.rows)
-        self.update(
-            name,
-            copy=replace(copy, cursor=chunk.end, keys_to_reread=_sorted(keys_to_reread), rows=rows),
-        )
-        return self.finish_copy(name)
-
-    def is_complete(self, name: str) -> bool:
-        copy = self.copying.get(name)
-        return copy is not None and copy.cursor is None and not copy.keys_to_reread
-
-    def finish_copy(self, name: str) -> bool:
-        """Ends a copy that has nothing left to read, and says whether it did."""
-        complete = self.is_complete(name)
-        if complete:
-            self.update(name, copy=None)
-        return complete
-
     def track_keys_to_reread(self, batch: Batch) -> None:
-        """Notes rows that may have moved out of the uncopied range without their large values."""
+        """List the rows that an untransformed batch may have moved into the copied range.
+
+        Such an update omits unchanged TOAST values, and no chunk is going to bring them.
+        """
         for number, table in batch.tables.items():
-            copy = self.copying.get(table.qualified)
+            name = table.qualified
+            copy = self.copying.get(name)
             if copy is None or not table.key:
                 continue
-            keys_to_reread = set(copy.keys_to_reread)
+            keys = set(copy.keys_to_reread)
             for op, changed_table, _, old, new in batch.changes():
-                if changed_table == number and (keys_to_reread or op == PATCH):
-                    _follow(keys_to_reread, table, op, old, new, scanning=copy.cursor is not None)
-            if len(keys_to_reread) > MAX_KEYS_TO_REREAD:
-                self.require_backfill(table.qualified)
+                if changed_table == number and (keys or op == PATCH):
+                    _track(keys, table, op, old, new, scanning=copy.cursor is not None)
+            if len(keys) > MAX_KEYS_TO_REREAD:
+                self.require_backfill(name)
             else:
-                self.update(
-                    table.qualified, copy=replace(copy, keys_to_reread=_sorted(keys_to_reread))
-                )
+                copy = replace(copy, keys_to_reread=tuple(sorted(keys)))
+                self._set(table_state.advance_backfill(self.tables[name], copy))
 
     def reread_moved_rows(self, batch: Batch) -> None:
-        """Has each row read again whose key changes while the log omits its large values.
+        """Have each row read again whose key changes while the log omits its TOAST values.
 
-        For a sink where the old key's values may be in another partition. Call it after
+        This is for a sink where the old key's values may be in another partition. Call it after
         `track_keys_to_reread`, which forgets such a row once a change has brought all of it.
         """
         moved: defaultdict[str, set[KeyText]] = defaultdict(set)
@@ -220,24 +239,22 @@ class TableTracker:
                 table = batch.tables[number]
                 if (key := key_text(table, new)) != key_text(table, old):
                     moved[table.qualified].add(key)
-        for name, keys in moved.items():
-            if name in self.followed and not self.tables[name].table.relayed:
-                copy = self.copying.get(name) or Copy(MOVED_ROWS, cursor=None, started=True)
-                if (
-                    len(keys_to_reread := _sorted({*copy.keys_to_reread, *keys}))
-                    > MAX_KEYS_TO_REREAD
-                ):
-                    self.require_backfill(name)
-                else:
-                    self.update(name, copy=replace(copy, keys_to_reread=keys_to_reread))
+        for name in moved.keys() & self.active:
+            if self._can_reread(name, moved[name]):
+                self._set(table_state.reread_keys(self.tables[name], MOVED_ROWS, moved[name]))
+            else:
+                self.require_backfill(name)
 
     def report(self) -> SinkReport:
-        current = sum(state.status != "retired" for state in self.tables.values())
+        """Return what capture needs in order to send this sink its catalogs and chunks."""
+        by_phase: defaultdict[Phase, list[str]] = defaultdict(list)
+        for name, state in self.tables.items():
+            by_phase[state.phase].append(name)
         estimated = sum(self._estimates.values())
         left = sum(
             max(0, self._estimates.get(name, 0) - copy.rows) for name, copy in self.copying.items()
         )
-        retired = (n for n, each in self.tables.items() if each.status == "retired" and each.made)
+        retired = (name for name in by_phase[Phase.RETIRED] if self.tables[name].has_target)
         return SinkReport(
             catalog=self._catalog,
             sync=self._sync,
@@ -245,33 +262,30 @@ class TableTracker:
                 name: replace(copy, keys_to_reread=copy.keys_to_reread[:_REPORTED_KEYS])
                 for name, copy in islice(self.copying.items(), self._reported_copies)
             },
-            tables=current,
-            tables_pending=current - len(self.followed) + len(self.copying),
+            tables=len(self.tables) - len(by_phase[Phase.RETIRED]),
+            tables_pending=len(by_phase[Phase.PENDING]) + len(self.copying),
             rows_copied=estimated - left,
             rows_estimated=estimated,
             retired=tuple(islice(retired, _REPORTED_RETIRED)),
-            incomplete=tuple(
-                islice((n for n, each in self.tables.items() if each.incomplete), _REPORTED_COPIES)
-            ),
+            incomplete=tuple(by_phase[Phase.INCOMPLETE][:_REPORTED_COPIES]),
         )
 
-    def _obey(self, command: BackfillCommand) -> None:
-        """An order stands until the next catalog, so this may happen more than once."""
-        for name in self.tables.keys() & (
-            self.tables if command.tables is None else command.tables
-        ):
-            copy = self.copying.get(name) or Copy(command.id, cursor=None, started=True)
-            keys_to_reread = _sorted({*copy.keys_to_reread, *command.keys})
-            if self.tables[name].table.relayed:
-                self.update(name, incomplete=bool(command.since))
-            elif not command.keys or len(keys_to_reread) > MAX_KEYS_TO_REREAD:
-                self.require_backfill(name)
-                reset = command.reset or self.tables[name].existing_rows == "empty"
-                self.update(name, existing_rows="empty" if reset else "sweep")
-            elif name in self.followed:
-                self.update(name, copy=replace(copy, keys_to_reread=keys_to_reread))
+    def _obey(self, command: BackfillCommand, name: str) -> None:
+        # A command stands until the next catalog, so each new owner may obey it again.
+        keys = set(command.keys)
+        if not keys or not self._can_reread(name, keys):
+            self.require_backfill(name)
+            state = self.tables[name]
+            empties = command.reset or state.existing_rows == "empty"
+            self._set(replace(state, existing_rows="empty" if empties else "sweep"))
+        elif name in self.active:
+            self._set(table_state.reread_keys(self.tables[name], command.id, keys))
 
-    def _ordered(self, name: str | None) -> list[BackfillCommand]:
+    def _can_reread(self, name: str, keys: set[KeyText]) -> bool:
+        listed = self.copying[name].keys_to_reread if name in self.copying else ()
+        return len(keys.union(listed)) <= MAX_KEYS_TO_REREAD
+
+    def _whole_table_commands(self, name: str | None) -> list[BackfillCommand]:
         return [
             command
             for command in self._commands
@@ -279,45 +293,50 @@ class TableTracker:
         ]
 
     def _first_state(self, table: Table) -> TableState:
-        if commands := self._ordered(table.qualified):
-            reset = any(command.reset for command in commands)
-            return TableState(table, "distrusted", existing_rows="empty" if reset else "sweep")
+        if commands := self._whole_table_commands(table.qualified):
+            empties = any(command.reset for command in commands)
+            return table_state.new_pending(table, "empty" if empties else "sweep")
         if self._backfill:
-            return TableState(table, "distrusted", existing_rows="refuse")
-        return TableState(table, "followed", existing_rows="keep")
+            return table_state.new_pending(table, "refuse")
+        return table_state.new_streaming(table)
 
-    def _set(self, name: str, state: TableState) -> None:
+    def _ask_for_catalog(self) -> None:
+        self._catalog, self._sync = "", 0
+
+    def _finish_catalog(self, catalog: Catalog) -> None:
+        self.unsaved.finished_commands += [command.id for command in self._commands]
+        self.unsaved.finished_commands += [command.id for command in self._recopies]
+        self._commands, self._recopies = [], []
+        self._catalog, self._sync = catalog.digest, catalog.sync
+
+    def _set(self, state: TableState) -> None:
+        name = state.table.qualified
         if state == self.tables.get(name):
             return
         self.tables[name] = self.unsaved.tables[name] = state
-        if state.status == "followed":
-            self.followed.add(name)
+        if state.phase in (Phase.PENDING, Phase.RETIRED):
+            self.active.discard(name)
         else:
-            self.followed.discard(name)
+            self.active.add(name)
         if state.copy:
             self.copying[name] = state.copy
         else:
             self.copying.pop(name, None)
 
 
-def _follow(
-    keys_to_reread: set[KeyText], table: Table, op: int, old: Row, new: Row, scanning: bool
-) -> None:
+def _track(keys: set[KeyText], table: Table, op: int, old: Row, new: Row, scanning: bool) -> None:
+    """Bring the keys to reread up to date with one change."""
     if op == TRUNCATE:
-        keys_to_reread.clear()
+        keys.clear()
         return
     before = key_text(table, old or new)
-    was_pending = before in keys_to_reread
-    keys_to_reread.discard(before)
+    was_listed = before in keys
+    keys.discard(before)
     if op == DELETE:
         return
     after = key_text(table, new)
-    # Once the scan is over, the sink has every row but the strays.
-    if op == PATCH and (was_pending or (scanning and after != before)):
-        keys_to_reread.add(after)
+    # Once the scan is over, the sink has every row that is not listed.
+    if op == PATCH and (was_listed or (scanning and after != before)):
+        keys.add(after)
     elif after != before:
-        keys_to_reread.discard(after)
-
-
-def _sorted(keys_to_reread: Iterable[KeyText]) -> tuple[KeyText, ...]:
-    return tuple(sorted(keys_to_reread))
+        keys.discard(after)

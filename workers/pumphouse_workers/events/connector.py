@@ -13,8 +13,19 @@ from pumphouse.specs import ANY_CASE, DEFAULT_TARGET, SinkSpec, Spec
 from pumphouse.tables import Table
 from pumphouse_workers.events.messages import Format
 from pumphouse_workers.events.sink import EventSink, Transport
-from pumphouse_workers.protocols import ConnectorContext, Sink, SinkCheck, SinkRecords
+from pumphouse_workers.protocols import (
+    ConnectorContext,
+    Sink,
+    SinkCapabilities,
+    SinkCheck,
+    SinkConnector,
+    SinkRecords,
+)
 from pumphouse_workers.stores.postgres.store import Store
+
+#: What an event sink declares, unless it can do more. It reads one batch at a time, so that a
+#: takeover repeats little.
+EVENTS = SinkCapabilities(takes_events=True, read_bytes=256 * 1024)
 
 
 class FormatOptions(Spec):
@@ -33,10 +44,10 @@ class FormatOptions(Spec):
         return fill_fields(target, pipeline, table.schema, table.name)
 
 
-class EventConnector:
+class EventConnector(SinkConnector):
     """For a sink that can hold no state: its books are in its `store`, or else in Redis."""
 
-    takes_events = True
+    capabilities = EVENTS
 
     def __init__(self, spec: SinkSpec, secrets: Secrets, store: str | None) -> None:
         self.spec = spec
@@ -88,5 +99,11 @@ class EventConnector:
                     self._store.checkpoint_store(context)
                 )
             return EventSink(
-                self.spec, context, transport, checkpoint_store, dead_letter_store, stack.pop_all()
+                self.spec,
+                self.capabilities,
+                context,
+                transport,
+                checkpoint_store,
+                dead_letter_store,
+                stack.pop_all(),
             )

@@ -58,9 +58,9 @@ def of_changes(pipeline_id: str, batch: Batch) -> Iterator[Event]:
     for start, transaction, committed_at, changes in batch.transactions:
         for op, number, ordinal, old, new in changes:
             position = positions.with_ordinal(start, ordinal)
+            table = batch.tables[number]
             # A relayed change has another position on each read.
-            name = f"{transaction:016x}" if batch.follows else position
-            event_id, table = f"{pipeline_id}-{name}", batch.tables[number]
+            event_id = f"{pipeline_id}-{f'{transaction:016x}' if table.relayed else position}"
             yield Event(event_id, position, _OPS[op], table, old, new, committed_at, transaction)
 
 

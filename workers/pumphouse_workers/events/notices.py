@@ -5,9 +5,8 @@ from dataclasses import replace
 
 from pumphouse.changes import Batch, Chunk
 from pumphouse.positions import Position
-from pumphouse.progress import ExistingRows, TableState
+from pumphouse.progress import MOVED_ROWS, ExistingRows, Phase, TableState
 from pumphouse.tables import Table
-from pumphouse_workers.delivery.table_tracker import MOVED_ROWS
 from pumphouse_workers.events import event as events
 from pumphouse_workers.events.columns import ColumnChanges
 from pumphouse_workers.events.event import TABLE_EVENTS, Event, Op
@@ -29,11 +28,10 @@ class Notices:
         #: For each table whose columns have changed: the shape that consumers have, and the new
         #: one. A change's own shape cannot stand in for that, since it may lack column ids.
         self._reshaped: dict[str, tuple[Table, Table]] = {}
-        self._dropped = {name for name, each in tables.items() if each.status == "retired"}
+        self._dropped = {name for name, each in tables.items() if each.phase is Phase.RETIRED}
 
     def reshape(self, table: Table, former: Table) -> None:
-        # Relayed changes come again in their old shapes, which would read as dropped columns.
-        if not table.relayed and ColumnChanges.between(former, table):
+        if ColumnChanges.between(former, table):
             self._reshaped[table.qualified] = (former, table)
 
     def begin_copy(self, table: Table, existing_rows: ExistingRows) -> None:
@@ -66,7 +64,7 @@ class Notices:
         marked = {}
         for name, state in changed.items():
             former, _ = self._reshaped.pop(name, (None, None))
-            if state.status != "retired":
+            if state.phase is not Phase.RETIRED:
                 self._dropped.discard(name)
             elif name not in self._dropped:
                 self._dropped.add(name)
@@ -77,7 +75,7 @@ class Notices:
 
     def announcements(self, marked: Iterable[TableState], position: Position) -> Iterator[Event]:
         for state in marked:
-            if state.status == "retired":
+            if state.phase is Phase.RETIRED:
                 yield from self._notice("drop", state.table, position)
             else:
                 yield from self._notice("schema", state.table, position, state.announced)

@@ -18,17 +18,13 @@ from pumphouse_workers.events import event as events
 from pumphouse_workers.events.event import Event
 from pumphouse_workers.events.messages import Message
 from pumphouse_workers.events.notices import Notices
-from pumphouse_workers.protocols import CheckpointStore, ConnectorContext, SinkCapabilities
+from pumphouse_workers.protocols import CheckpointStore, ConnectorContext, Sink, SinkCapabilities
 
 _Encoded = tuple[Event, list[Message]]
 
 
 class Transport(Protocol):
-    """Carries events to one target. It may also set either of these attributes to True.
-
-    `table_events`: it takes `copied`, `schema` and `drop` events too.
-    `partitioned`: events under different keys may be read out of order.
-    """
+    """Carries events to one target."""
 
     #: The most that `send` is given at once, unless one event is larger.
     max_events: int
@@ -51,10 +47,11 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
-class EventSink:
+class EventSink(Sink):
     def __init__(
         self,
         spec: SinkSpec,
+        capabilities: SinkCapabilities,
         context: ConnectorContext,
         transport: Transport,
         checkpoint_store: CheckpointStore,
@@ -67,12 +64,7 @@ class EventSink:
         self._checkpoint_store = checkpoint_store
         self._dead_letter_store = dead_letter_store
         self._resources = resources
-        # One batch at a time, so that a takeover repeats little.
-        self.capabilities = SinkCapabilities(
-            takes_events=True,
-            read_bytes=256 * 1024,
-            partitioned=getattr(transport, "partitioned", False),
-        )
+        self._table_events = capabilities.table_events
 
     @property
     def dead_letters(self) -> int:
@@ -81,8 +73,7 @@ class EventSink:
     def start(self) -> Checkpoint:
         checkpoint, context = self._checkpoint_store.fence(), self._context
         self._letters = DeadLetterHandler(self._spec, context, self._dead_letter_store)
-        table_events = getattr(self._transport, "table_events", False)
-        self._notices = Notices(context.pipeline_id, checkpoint.tables, table_events)
+        self._notices = Notices(context.pipeline_id, checkpoint.tables, self._table_events)
         marked = {name: state for name, state in checkpoint.tables.items() if state.announced}
         if marked and checkpoint.position:
             checkpoint.tables |= self._announce(marked, checkpoint.position, checkpoint.resume)
@@ -100,9 +91,6 @@ class EventSink:
     def target_of(self, table: Table) -> str:
         return self._transport.target_of(table)
 
-    def missing(self, tables: Collection[Table]) -> list[Table]:
-        return []
-
     def prepare(self, table: Table, former: Table | None) -> bool:
         if former is None:
             return False
@@ -110,12 +98,6 @@ class EventSink:
         # Events omit a generated column, so consumers lack its values once it is a plain one.
         generated = {column.id for column in former.generated or ()}
         return any(column.id in generated for column in table.columns)
-
-    def dry_run(self, table: Table, former: Table) -> tuple[list[str], str | None]:
-        return [], None
-
-    def has_rows(self, table: Table) -> bool:
-        return False
 
     def write(self, batches: Sequence[Batch], copying: Collection[str]) -> set[str]:
         pipeline_id = self._context.pipeline_id

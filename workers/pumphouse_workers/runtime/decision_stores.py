@@ -12,7 +12,7 @@ from pumphouse.errors import Blocked, PumphouseError, Transient, UnknownFormat
 from pumphouse.secrets import Secrets
 from pumphouse.specs import PipelineSpec, SinkSpec
 from pumphouse_workers import connectors
-from pumphouse_workers.protocols import DecisionStore
+from pumphouse_workers.protocols import Connector
 
 #: Stands for the source where a sink's name is expected.
 SOURCE = ""
@@ -42,24 +42,22 @@ class DecisionStores:
         return self._on_each(names, lambda store, name: store.write_decisions(decided, name))
 
     def _on_each(
-        self, names: Collection[str], act: Callable[[DecisionStore, str], T]
+        self, names: Collection[str], act: Callable[[Connector, str], T]
     ) -> dict[str, T | PumphouseError]:
         """Side by side, so that several unreachable servers cost one timeout."""
 
-        def attempt(name: str) -> T | PumphouseError | None:
+        def attempt(name: str) -> T | PumphouseError:
             try:
-                connector = self._connector(name)
-                return act(connector, name) if isinstance(connector, DecisionStore) else None
+                return act(self._connector(name), name)
             except UnknownFormat:
                 raise
             except (Blocked, Transient) as error:
                 return error
 
         with ThreadPoolExecutor() as pool:
-            outcomes = zip(names, pool.map(attempt, names), strict=True)
-            return {name: outcome for name, outcome in outcomes if outcome is not None}
+            return dict(zip(names, pool.map(attempt, names), strict=True))
 
-    def _connector(self, name: str) -> object:
+    def _connector(self, name: str) -> Connector:
         if name == SOURCE:
             return connectors.for_source(self.spec.source, self.secrets)
         return connectors.for_sink(self.spec.sinks[name], self.secrets)
@@ -75,7 +73,7 @@ def catch_up(
     """
     spec, known = admin.decisions(pipeline)
     stores = DecisionStores(pipeline, spec, secrets)
-    if own is None or (own == SOURCE and not connectors.source_remembers(spec.source)):
+    if own is None or (own == SOURCE and not connectors.source_capabilities(spec.source).has_slot):
         found = stores.read(stores.names)
     else:
         found = stores.read({SOURCE, own} & set(stores.names))
@@ -122,7 +120,7 @@ def restore(admin: Admin, spec: PipelineSpec, decided: Decisions) -> None:
         decided.pipeline,
         decided.pipeline_id,
         spec,
-        read_only=not connectors.source_remembers(spec.source),
+        read_only=not connectors.source_capabilities(spec.source).has_slot,
         reviewed=decided.reviewed,
         decided=decided,
         only_if_older=True,

@@ -30,7 +30,7 @@ from pumphouse_workers.runtime.connector_context import connector_context
 from pumphouse_workers.runtime.runner_control import RunnerControl, log_of
 from pumphouse_workers.runtime.settings import WorkerContext
 from pumphouse_workers.runtime.unexpected import describe_unexpected, logging_unexpected
-from pumphouse_workers.transforms.masks import Masks
+from pumphouse_workers.transforms.chain import TransformChain
 
 log = logging.getLogger(__name__)
 
@@ -195,8 +195,17 @@ class PartitionRunner:
                     ).run()
             else:
                 spec = claim.spec.sinks[partition.sink]
-                with closing(connectors.for_sink(spec, secrets).open(context)) as sink:
-                    Delivery(session, spec, sink, Masks(spec, secrets), self.control).run()
+                connector = connectors.for_sink(spec, secrets)
+                with closing(connector.open(context)) as sink:
+                    Delivery(
+                        session,
+                        self.control,
+                        spec,
+                        sink,
+                        connector.capabilities,
+                        connectors.source_capabilities(claim.spec.source),
+                        TransformChain.for_sink(spec, secrets),
+                    ).run()
         except FencedOut as error:
             raise session.outbid(error.stored) from None
         except PumphouseError:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from pumphouse.changes import Row, key_text
 from pumphouse.coordination.keys import check_service_name, sink_service_name
@@ -10,7 +11,7 @@ from pumphouse.functions.calls import MAX_PENDING_CALLS, MAX_READ_BYTES, Call, C
 from pumphouse.secrets import Secrets
 from pumphouse.specs import DEFAULT_TARGET, SinkSpec, Spec
 from pumphouse.tables import Table
-from pumphouse_workers.events.connector import EventConnector
+from pumphouse_workers.events.connector import EVENTS, EventConnector
 from pumphouse_workers.events.event import Event
 from pumphouse_workers.events.messages import Format, Message
 from pumphouse_workers.events.sink import Transport
@@ -38,6 +39,7 @@ class FunctionConnector(EventConnector):
         if options.store and spec.on_error is None:
             spec = spec.model_copy(update={"on_error": "dead_letter"})
         super().__init__(spec, secrets, options.store)
+        self.capabilities = replace(EVENTS, table_events=options.table_events)
         if spec.url or spec.target != DEFAULT_TARGET:
             key = "url" if spec.url else "target"
             raise Blocked("bad_option", f"{key}: a function has none.", "Take the key out.")
@@ -62,15 +64,14 @@ class FunctionConnector(EventConnector):
             self._options.store,
             halts=self.spec.on_error != "dead_letter",
         )
-        return Calls(queue, context, self._options.table_events)
+        return Calls(queue, context)
 
 
 class Calls(Transport):
     max_events = MAX_PENDING_CALLS
     max_bytes = MAX_READ_BYTES
 
-    def __init__(self, queue: Queue, context: ConnectorContext, table_events: bool) -> None:
-        self.table_events = table_events
+    def __init__(self, queue: Queue, context: ConnectorContext) -> None:
         self._queue = queue
         self._queues = context.queues
         self._heartbeat = context.heartbeat

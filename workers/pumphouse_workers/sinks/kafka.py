@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Producer
@@ -13,7 +14,7 @@ from pumphouse.secrets import Secrets
 from pumphouse.specs import SinkSpec
 from pumphouse.tables import Table
 from pumphouse_workers.drivers.kafka import Client
-from pumphouse_workers.events.connector import EventConnector, FormatOptions
+from pumphouse_workers.events.connector import EVENTS, EventConnector, FormatOptions
 from pumphouse_workers.events.event import MESSAGE_OPS, TABLE_EVENTS, Event
 from pumphouse_workers.events.messages import Message
 from pumphouse_workers.events.sink import Transport
@@ -49,6 +50,7 @@ class Options(FormatOptions):
 
 class KafkaConnector(EventConnector):
     Options = Options
+    capabilities = replace(EVENTS, table_events=True, partitioned=True)
 
     def __init__(self, spec: SinkSpec, secrets: Secrets) -> None:
         self.options = Options.model_validate(spec.options)
@@ -82,7 +84,6 @@ class KafkaConnector(EventConnector):
 class Topics(Transport):
     max_events = 5000
     max_bytes = 4 * 2**20
-    table_events = partitioned = True
 
     def __init__(self, connector: KafkaConnector, context: ConnectorContext) -> None:
         options = connector.options

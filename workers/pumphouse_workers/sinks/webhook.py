@@ -11,6 +11,7 @@ import ssl
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from email.utils import parsedate_to_datetime
 from itertools import count, islice
 
@@ -23,7 +24,7 @@ from pumphouse.secrets import Secrets
 from pumphouse.specs import DEFAULT_TARGET, SinkSpec
 from pumphouse.tables import Table
 from pumphouse_workers.drivers.http_deadline import Deadline
-from pumphouse_workers.events.connector import EventConnector, FormatOptions
+from pumphouse_workers.events.connector import EVENTS, EventConnector, FormatOptions
 from pumphouse_workers.events.event import Event
 from pumphouse_workers.events.messages import Message
 from pumphouse_workers.events.sink import Transport
@@ -49,6 +50,7 @@ class Options(FormatOptions):
 
 class WebhookConnector(EventConnector):
     Options = Options
+    capabilities = replace(EVENTS, table_events=True)
 
     def __init__(self, spec: SinkSpec, secrets: Secrets) -> None:
         self.options = Options.model_validate(spec.options)
@@ -80,7 +82,6 @@ class WebhookConnector(EventConnector):
 class Webhook(Transport):
     # Below the 1 MiB that many servers take by default.
     max_bytes = 900_000
-    table_events = True
 
     def __init__(self, connector: WebhookConnector, context: ConnectorContext) -> None:
         options = connector.options

@@ -1,9 +1,8 @@
 """Leaves out generated columns whose values come in the rows, as MySQL's do. No I/O."""
 
 from collections.abc import Callable, Collection
-from dataclasses import replace
 
-from pumphouse.changes import Batch, Row, row_of, values_of
+from pumphouse.changes import Row, row_of, values_of
 from pumphouse.errors import Blocked
 from pumphouse.tables import Table
 
@@ -23,22 +22,6 @@ def computed_from(table: Table, names: Collection[str]) -> list[str]:
             'Mask both columns, the key with "hash", or take the table out of `tables`.',
         )
     return found
-
-
-def narrowed(batch: Batch, narrow: Callable[[Table], Table]) -> Batch:
-    """Return the batch with only the columns that `narrow` keeps, in its changes and its chunk."""
-    tables = {number: narrow(table) for number, table in batch.tables.items()}
-    rewriters = {
-        number: narrower(batch.tables[number], table)
-        for number, table in tables.items()
-        if table is not batch.tables[number]
-    }
-    if rewriters:
-        batch = replace(batch.with_rows(rewriters), tables=tables)
-    if (chunk := batch.chunk) and (table := narrow(chunk.table)) is not chunk.table:
-        chunk = replace(chunk.with_rows(narrower(chunk.table, table)), table=table)
-        batch = replace(batch, chunk=chunk)
-    return batch
 
 
 def narrower(table: Table, narrow: Table) -> Callable[[Row], Row]:

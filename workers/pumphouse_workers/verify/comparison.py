@@ -19,7 +19,6 @@ from pumphouse.progress import KeyText
 from pumphouse.secrets import Secrets
 from pumphouse.tables import Table
 from pumphouse_workers import connectors
-from pumphouse_workers.protocols import Comparable
 from pumphouse_workers.verify.portable_digests import PortableDigests, has_ranges
 from pumphouse_workers.verify.protocols import Digests, KeyRange, RowReader
 
@@ -85,10 +84,10 @@ def run_job(admin: Admin, secrets: Secrets, argument: Any) -> Any:
         )
     source = connectors.for_source(pipeline.spec.source, secrets)
     sink = connectors.for_sink(pipeline.spec.sinks[task.sink], secrets)
-    if not isinstance(sink, Comparable):
+    if not sink.capabilities.can_verify:
         raise PumphouseError("not_comparable", f"Sink {task.sink} has no rows to compare.")
     with source.reader(task.table) as ours, sink.reader(task.pipeline, task.table) as theirs:
-        alike = pipeline.spec.source.type == pipeline.spec.sinks[task.sink].type
+        alike = connectors.share_dialect(source.capabilities, sink.capabilities)
         findings = compare(
             digests_of(ours, task.table, alike),
             digests_of(theirs, task.table, alike),

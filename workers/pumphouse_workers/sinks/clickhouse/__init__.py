@@ -8,7 +8,14 @@ from pumphouse.errors import Blocked
 from pumphouse.secrets import Secrets
 from pumphouse.specs import SinkSpec
 from pumphouse.tables import Table
-from pumphouse_workers.protocols import ConnectorContext, Sink, SinkCheck, SinkRecords
+from pumphouse_workers.protocols import (
+    ConnectorContext,
+    Sink,
+    SinkCapabilities,
+    SinkCheck,
+    SinkConnector,
+    SinkRecords,
+)
 from pumphouse_workers.sinks.clickhouse import checkpoint_store, ddl, layout, targets
 from pumphouse_workers.sinks.clickhouse.layout import Layout, Options
 from pumphouse_workers.sinks.clickhouse.rows import TargetRows
@@ -20,14 +27,16 @@ from pumphouse_workers.verify.protocols import RowReader
 _PROBE_SECONDS = 10
 
 
-class ClickHouseConnector:
+class ClickHouseConnector(SinkConnector):
     Options = Options
-    takes_events = False
 
     def __init__(self, spec: SinkSpec, secrets: Secrets) -> None:
         self._spec = spec
         self._address = Address.parse(secrets.resolve(spec.url))
         self._layout = Layout(spec, self._address.database)
+        self.capabilities = SinkCapabilities(
+            can_verify=True, linger_seconds=self._layout.options.linger_seconds
+        )
 
     def check(self, pipeline: str, sink: str, tables: Sequence[Table]) -> SinkCheck:
         names = {each.qualified: self._layout.name_of(pipeline, each) for each in tables}

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from pumphouse.fencing import FencedOut, Token
 from pumphouse.formats import Format, JsonCodec, checkpoint_codec
 from pumphouse.positions import Position
-from pumphouse.progress import Checkpoint, CheckpointDelta, SinkCommand
+from pumphouse.progress import Checkpoint, CheckpointDelta, Phase, SinkCommand
 from pumphouse.schema import AppliedChange, LoggedChange
 from pumphouse_workers.dead_letters.store import DeadLetter
 from pumphouse_workers.events.event import Event
@@ -107,7 +107,7 @@ class StateTable:
     def follows(self, source: str) -> bool:
         state = STATE.validate_json(self.read("state").get("state", "{}"))
         table = checkpoint_codec.checkpoint(state.tables).tables.get(source)
-        return table is not None and table.status != "retired"
+        return table is not None and table.phase is not Phase.RETIRED
 
     @property
     def dead_letter_store(self) -> "StateTable":

@@ -11,7 +11,7 @@ from pumphouse.progress import Checkpoint, CheckpointDelta, ExistingRows
 from pumphouse.specs import SinkSpec
 from pumphouse.tables import Table
 from pumphouse_workers.dead_letters.handler import DeadLetterHandler
-from pumphouse_workers.protocols import ConnectorContext, SinkCapabilities
+from pumphouse_workers.protocols import ConnectorContext, Sink
 from pumphouse_workers.sinks.clickhouse.checkpoint_store import (
     ClickHouseCheckpointStore,
     StateTable,
@@ -24,11 +24,10 @@ from pumphouse_workers.sinks.clickhouse.versions import Newest, Versioned
 from pumphouse_workers.tables.nulls import NullPolicy
 
 
-class ClickHouseSink:
+class ClickHouseSink(Sink):
     def __init__(
         self, spec: SinkSpec, layout: Layout, server: Server, context: ConnectorContext
     ) -> None:
-        self.capabilities = SinkCapabilities(linger_seconds=layout.options.linger_seconds)
         self._spec = spec
         self._layout = layout
         self._server = server

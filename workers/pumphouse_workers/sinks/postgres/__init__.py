@@ -20,7 +20,14 @@ from pumphouse_workers.drivers.postgres.connection import (
 )
 from pumphouse_workers.drivers.postgres.errors import explained
 from pumphouse_workers.drivers.postgres.row_reader import PostgresRows
-from pumphouse_workers.protocols import ConnectorContext, Sink, SinkCheck, SinkRecords
+from pumphouse_workers.protocols import (
+    ConnectorContext,
+    Sink,
+    SinkCapabilities,
+    SinkCheck,
+    SinkConnector,
+    SinkRecords,
+)
 from pumphouse_workers.sinks.postgres import ddl, targets, triggers
 from pumphouse_workers.sinks.postgres.sink import PostgresSink
 from pumphouse_workers.stores.postgres import checkpoints, decision_table, server
@@ -28,8 +35,8 @@ from pumphouse_workers.stores.postgres.records import open_records
 from pumphouse_workers.verify.protocols import RowReader
 
 
-class PostgresSinkConnector:
-    takes_events = False
+class PostgresSinkConnector(SinkConnector):
+    capabilities = SinkCapabilities(can_verify=True, dialect="postgres")
 
     def __init__(self, spec: SinkSpec, secrets: Secrets) -> None:
         self._spec = spec

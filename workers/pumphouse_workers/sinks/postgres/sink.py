@@ -20,7 +20,7 @@ from pumphouse_workers.dead_letters.handler import DeadLetterHandler
 from pumphouse_workers.drivers.postgres.connection import quoted
 from pumphouse_workers.drivers.postgres.errors import explain, explained
 from pumphouse_workers.drivers.postgres.eviction import application_name, evict
-from pumphouse_workers.protocols import ConnectorContext, SinkCapabilities
+from pumphouse_workers.protocols import ConnectorContext, Sink
 from pumphouse_workers.sinks.postgres import targets, triggers
 from pumphouse_workers.sinks.postgres.migrator import TargetMigrator
 from pumphouse_workers.sinks.postgres.table_writer import TableWriter
@@ -32,9 +32,7 @@ from pumphouse_workers.tables.nulls import NullPolicy
 T = TypeVar("T")
 
 
-class PostgresSink:
-    capabilities = SinkCapabilities()
-
+class PostgresSink(Sink):
     def __init__(self, spec: SinkSpec, url: str, context: ConnectorContext) -> None:
         self._spec = spec
         self._context = context

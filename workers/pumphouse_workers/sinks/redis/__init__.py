@@ -18,9 +18,15 @@ from pumphouse.schema import LoggedChange
 from pumphouse.secrets import Secrets, redact
 from pumphouse.specs import SinkSpec
 from pumphouse.tables import Table
-from pumphouse_workers.events.connector import FormatOptions
+from pumphouse_workers.events.connector import EVENTS, FormatOptions
 from pumphouse_workers.events.sink import EventSink
-from pumphouse_workers.protocols import ConnectorContext, Sink, SinkCheck, SinkRecords
+from pumphouse_workers.protocols import (
+    ConnectorContext,
+    Sink,
+    SinkCheck,
+    SinkConnector,
+    SinkRecords,
+)
 from pumphouse_workers.sinks.redis import streams
 from pumphouse_workers.sinks.redis.streams import Streams, call, checkpoint_key, read_fields
 from pumphouse_workers.stores.fencing import fingerprint
@@ -32,9 +38,9 @@ class Options(FormatOptions):
     max_length: int | None = Field(default=None, ge=1, le=10**13)
 
 
-class RedisConnector:
+class RedisConnector(SinkConnector):
     Options = Options
-    takes_events = True
+    capabilities = replace(EVENTS, table_events=True)
 
     def __init__(self, spec: SinkSpec, secrets: Secrets) -> None:
         self._spec = spec
@@ -108,7 +114,9 @@ class RedisConnector:
                 partial(options.stream_of, self._spec, pipeline),
                 options.max_length,
             )
-            return EventSink(self._spec, context, transport, transport, None, stack.pop_all())
+            return EventSink(
+                self._spec, self.capabilities, context, transport, transport, None, stack.pop_all()
+            )
 
     def _index_field(self, pipeline: str, sink: str) -> str:
         return f"{pipeline} {sink} {self._spec.target}"

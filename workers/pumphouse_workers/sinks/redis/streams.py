@@ -61,7 +61,6 @@ class Streams(Transport):
 
     max_events = 2000
     max_bytes = 4 * 2**20
-    table_events = True
 
     def __init__(
         self,

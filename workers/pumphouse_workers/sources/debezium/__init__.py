@@ -1,7 +1,7 @@
 """The Debezium source: its events, from Kafka or from Debezium Server's Redis Streams."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -12,17 +12,19 @@ from pumphouse import positions
 from pumphouse.coordination import connection
 from pumphouse.errors import BadInput, Blocked, suggest
 from pumphouse.positions import Position, ResumePoint
+from pumphouse.schema import widened
 from pumphouse.secrets import Secrets, redact
 from pumphouse.specs import SourceSpec
 from pumphouse.tables import Table
-from pumphouse_workers.delivery import upstream_offsets
-from pumphouse_workers.delivery.upstream_offsets import Lane, Lanes
+from pumphouse.upstream_offsets import PartitionOffset, UpstreamOffsets
 from pumphouse_workers.protocols import (
     ConnectorContext,
     Installation,
-    Retention,
+    Installer,
     Source,
+    SourceCapabilities,
     SourceCheck,
+    SourceConnector,
 )
 from pumphouse_workers.sources.debezium.envelope import Decoder, Unreadable
 from pumphouse_workers.sources.debezium.lanes import Reader, furthest_lanes
@@ -30,8 +32,7 @@ from pumphouse_workers.sources.debezium.source import DebeziumSource, first_mark
 from pumphouse_workers.sources.debezium.streams import StreamReader
 from pumphouse_workers.sources.debezium.translator import unreadable
 from pumphouse_workers.sources.read_only.assembler import HistoryLost
-from pumphouse_workers.sources.read_only.connector import NothingInstalled, TimeOptions
-from pumphouse_workers.verify.protocols import RowReader
+from pumphouse_workers.sources.read_only.connector import TimeOptions
 
 
 class Options(TimeOptions):
@@ -39,11 +40,12 @@ class Options(TimeOptions):
     config: dict[str, Any] = Field(default_factory=dict)
 
 
-class DebeziumConnector(NothingInstalled):
+class DebeziumConnector(SourceConnector, Installer):
     Options = Options
-    caveat = (
-        "On its defaults, Debezium sends no TRUNCATE and sends some values wrongly. "
-        "The manual's page debezium.md has the settings that prevent that."
+    capabilities = SourceCapabilities(
+        relayed=True,
+        caveat="On its defaults, Debezium sends no TRUNCATE and sends some values wrongly. "
+        "The manual's page debezium.md has the settings that prevent that.",
     )
 
     def __init__(self, spec: SourceSpec, secrets: Secrets) -> None:
@@ -93,7 +95,7 @@ class DebeziumConnector(NothingInstalled):
                 table = change.table
                 if decoder.selection.takes_table(table):
                     known = tables.get(table.qualified, table)
-                    tables[table.qualified] = upstream_offsets.widened(table, known)
+                    tables[table.qualified] = widened(table, known)
         problems += {str(each): each for each in faults.values() if each}.values()
         return SourceCheck(problems, list(tables.values()), f"debezium {redact(self._url)}")
 
@@ -106,15 +108,8 @@ class DebeziumConnector(NothingInstalled):
             context.pipeline, self._connect(), self._decoder(context.column_rules), self._choose
         )
 
-    def tend(self, pipeline_id: str) -> Retention | None:
-        return None
-
-    def reader(self, table: Table) -> AbstractContextManager[RowReader]:
-        raise Blocked(
-            "not_comparable",
-            "Debezium's events are no table to compare with.",
-            "Compare with its database.",
-        )
+    def installer(self) -> AbstractContextManager[Installer]:
+        return nullcontext(self)
 
     def install(self, pipeline: str, installation: Installation) -> ResumePoint:
         return first_mark(1, self._as_they_stand(giving_up=False))
@@ -137,11 +132,11 @@ class DebeziumConnector(NothingInstalled):
         era = 1 + max(map(positions.era_of, held), default=1)
         return first_mark(era, self._as_they_stand(giving_up=True))
 
-    def _as_they_stand(self, giving_up: bool) -> Lanes:
+    def _as_they_stand(self, giving_up: bool) -> UpstreamOffsets:
         with closing(self._connect()) as reader:
             spans = reader.spans(self._choose(reader)[0]).items()
-        return Lanes(
-            lanes={name: Lane(first) for name, (first, _) in spans if first},
+        return UpstreamOffsets(
+            lanes={name: PartitionOffset(first) for name, (first, _) in spans if first},
             given_up={name: end for name, (_, end) in spans if giving_up},
         )
 

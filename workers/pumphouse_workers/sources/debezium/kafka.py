@@ -7,7 +7,7 @@ from typing import Any
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
 from pumphouse.secrets import Secrets
-from pumphouse_workers.delivery.upstream_offsets import Lane
+from pumphouse.upstream_offsets import PartitionOffset
 from pumphouse_workers.drivers.kafka import Client
 from pumphouse_workers.sources.debezium.lanes import READ_BYTES, SAMPLED, Record
 from pumphouse_workers.sources.read_only.assembler import HistoryLost
@@ -61,11 +61,11 @@ class KafkaReader:
                         self._consumer.incremental_unassign([_partition(each.lane, 0)])
         return found
 
-    def check(self, lanes: Mapping[str, Lane]) -> None:
+    def check(self, lanes: Mapping[str, PartitionOffset]) -> None:
         topics = {lane.rpartition("/")[0] for lane in lanes}.intersection(self.topics())
         starts = {}
         for lane, (first, end) in self.spans(sorted(topics)).items():
-            known = lanes.get(lane) or Lane(0)
+            known = lanes.get(lane) or PartitionOffset(0)
             if known.offset > end:
                 raise _made_again(lane)
             if known.cursor and (offset := int(known.cursor.split()[0])) >= first:
@@ -82,7 +82,7 @@ class KafkaReader:
                     raise _made_again(each.lane)
                 self._consumer.incremental_unassign([_partition(each.lane, 0)])
 
-    def follow(self, topics: Sequence[str], lanes: Mapping[str, Lane]) -> None:
+    def follow(self, topics: Sequence[str], lanes: Mapping[str, PartitionOffset]) -> None:
         new = [lane for lane in self._lanes(topics) if lane not in self._following]
         with self._explained():
             self._consumer.incremental_assign(

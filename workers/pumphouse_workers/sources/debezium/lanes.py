@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from pumphouse_workers.delivery.upstream_offsets import LANES, Lane
+from pumphouse.upstream_offsets import UPSTREAM_OFFSETS, PartitionOffset
 
 #: How many records `sample` takes from each end, and about how much `read` gives at once.
 SAMPLED, READ_BYTES = 5, 4 * 2**20
@@ -20,9 +20,11 @@ class Record(NamedTuple):
     stamp: str = ""
 
 
-def furthest_lanes(tokens: Iterable[str]) -> dict[str, Lane]:
+def furthest_lanes(tokens: Iterable[str]) -> dict[str, PartitionOffset]:
     """Return each lane as the resume token that is furthest in it has it."""
-    lanes = (pair for token in tokens for pair in LANES.validate_json(token).lanes.items())
+    lanes = (
+        pair for token in tokens for pair in UPSTREAM_OFFSETS.validate_json(token).lanes.items()
+    )
     return dict(sorted(lanes, key=lambda pair: pair[1].offset))
 
 
@@ -37,13 +39,13 @@ class Reader(Protocol):
     def sample(self, topics: Sequence[str]) -> list[Record]:
         """A few from both ends of each lane."""
 
-    def check(self, lanes: Mapping[str, Lane]) -> None:
+    def check(self, lanes: Mapping[str, PartitionOffset]) -> None:
         """Raise `HistoryLost` if a lane's last record is another by now. Only before `follow`.
 
         One that was dropped for its age counts for nothing, since `read` judges that.
         """
 
-    def follow(self, topics: Sequence[str], lanes: Mapping[str, Lane]) -> None:
+    def follow(self, topics: Sequence[str], lanes: Mapping[str, PartitionOffset]) -> None:
         """Has `read` take in the lanes that it does not have yet."""
 
     def read(self, timeout_seconds: float) -> list[Record]:

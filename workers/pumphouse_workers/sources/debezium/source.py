@@ -9,26 +9,23 @@ from pumphouse import positions
 from pumphouse.changes import Batch
 from pumphouse.errors import Blocked, PumphouseError
 from pumphouse.positions import Position, ResumePoint
-from pumphouse.progress import Copy
 from pumphouse.tables import Catalog
-from pumphouse_workers.delivery.upstream_offsets import LANES, Lanes
-from pumphouse_workers.protocols import Retention, StartPoints
+from pumphouse.upstream_offsets import UPSTREAM_OFFSETS, UpstreamOffsets
+from pumphouse_workers.protocols import Source, StartPoints
 from pumphouse_workers.sources.debezium.envelope import Decoder
 from pumphouse_workers.sources.debezium.lanes import Reader, furthest_lanes
 from pumphouse_workers.sources.debezium.translator import Translator
 from pumphouse_workers.sources.read_only import offsets
-from pumphouse_workers.sources.read_only.source import Unacknowledged, as_a_gap, starting_mark
+from pumphouse_workers.sources.read_only.source import as_a_gap, starting_mark
 
 _LONGEST_WAIT_SECONDS = 0.2
 
 
-def first_mark(era: int, lanes: Lanes) -> ResumePoint:
+def first_mark(era: int, lanes: UpstreamOffsets) -> ResumePoint:
     return ResumePoint(offsets.position(era, 0), lanes.token)
 
 
-class DebeziumSource(Unacknowledged):
-    silent_seconds = lag_seconds = 0.0
-
+class DebeziumSource(Source):
     def __init__(
         self,
         pipeline: str,
@@ -43,10 +40,15 @@ class DebeziumSource(Unacknowledged):
         self._announced: tuple[Catalog, dict[str, int]] | None = None
         self._topics: list[str] = []
         self._has_begun = False
+        self._lag_seconds = 0.0
 
     @property
     def age_seconds(self) -> float:
         return self._translator.age_seconds
+
+    @property
+    def lag_seconds(self) -> float:
+        return self._lag_seconds
 
     @property
     def is_injecting(self) -> bool:
@@ -55,7 +57,7 @@ class DebeziumSource(Unacknowledged):
     def start(self, start_points: StartPoints) -> Position | None:
         if start_points.boundary is None and start_points.furthest is None:
             return None
-        mark = starting_mark(start_points) or first_mark(1, Lanes())
+        mark = starting_mark(start_points) or first_mark(1, UpstreamOffsets())
         era = positions.era_of(mark.position)
         alike = [
             each for each in start_points.checkpoints if positions.era_of(each.position) == era
@@ -63,7 +65,10 @@ class DebeziumSource(Unacknowledged):
         with as_a_gap(self._pipeline):
             self._reader.check(furthest_lanes(each.resume for each in (mark, *alike)))
         if mark != start_points.boundary and alike:
-            shared = reduce(Lanes.shared_with, (LANES.validate_json(each.resume) for each in alike))
+            shared = reduce(
+                UpstreamOffsets.shared_with,
+                (UPSTREAM_OFFSETS.validate_json(each.resume) for each in alike),
+            )
             mark = ResumePoint(mark.position, shared.token)
         # Above all that an earlier read gave out. A sink that is further still asks for a reset.
         place = max(
@@ -89,7 +94,7 @@ class DebeziumSource(Unacknowledged):
         with as_a_gap(self._pipeline):
             records = self._reader.read(min(timeout_seconds, _LONGEST_WAIT_SECONDS))
         batches = translator.feed(records) if records or translator.held else []
-        self.lag_seconds = self.age_seconds if any(each.transactions for each in batches) else 0
+        self._lag_seconds = self.age_seconds if any(each.transactions for each in batches) else 0
         return batches
 
     def _has_reached(self, ends: dict[str, int]) -> bool:
@@ -105,18 +110,6 @@ class DebeziumSource(Unacknowledged):
     def announce(self, catalog: Catalog) -> None:
         spans = self._reader.spans(self._topics).items()
         self._announced = (catalog, {lane: end for lane, (first, end) in spans if end > first})
-
-    def copy(self, table: str, copy: Copy) -> str | None:
-        return "a source that can copy it"
-
-    def interrupt(self) -> None:
-        """No wait is long."""
-
-    def check_reached(self, position: Position) -> None:
-        """Its positions are its own."""
-
-    def retention(self) -> Retention:
-        return Retention()
 
     def close(self) -> None:
         self._reader.close()

@@ -8,7 +8,7 @@ from typing import Any
 from pumphouse.coordination import connection
 from pumphouse.errors import Transient
 from pumphouse.secrets import redact
-from pumphouse_workers.delivery.upstream_offsets import Lane
+from pumphouse.upstream_offsets import PartitionOffset
 from pumphouse_workers.sources.debezium.lanes import READ_BYTES, SAMPLED, Record
 from pumphouse_workers.sources.read_only.assembler import HistoryLost
 
@@ -43,14 +43,14 @@ class StreamReader:
             for each in self._call(partial(both_ends, topic))
         ]
 
-    def check(self, lanes: Mapping[str, Lane]) -> None:
+    def check(self, lanes: Mapping[str, PartitionOffset]) -> None:
         for topic in self.topics():
             if lane := lanes.get(f"{topic}/0"):
                 self._check_last_entry(topic, lane.cursor or _START, lane.offset)
 
-    def follow(self, topics: Sequence[str], lanes: Mapping[str, Lane]) -> None:
+    def follow(self, topics: Sequence[str], lanes: Mapping[str, PartitionOffset]) -> None:
         for topic in topics:
-            lane = lanes.get(f"{topic}/0") or Lane(0)
+            lane = lanes.get(f"{topic}/0") or PartitionOffset(0)
             self._places.setdefault(topic, (lane.cursor or _START, lane.offset))
             # The client reconnects in silence, and a stream that has shrunk gives it nothing.
             self._first_offset(topic)

@@ -13,7 +13,7 @@ from pumphouse.changes import DELETE, PATCH, TRUNCATE, Batch, Transaction, check
 from pumphouse.errors import Blocked
 from pumphouse.positions import ResumePoint
 from pumphouse.tables import Table
-from pumphouse_workers.delivery.upstream_offsets import LANES, Lane
+from pumphouse.upstream_offsets import UPSTREAM_OFFSETS, PartitionOffset
 from pumphouse_workers.sources.debezium.envelope import Decoded, Decoder, Unreadable
 from pumphouse_workers.sources.debezium.lanes import Record
 from pumphouse_workers.sources.read_only import offsets
@@ -40,7 +40,7 @@ class Translator:
         first_place: int,
         is_alone: Callable[[str], bool],
     ) -> None:
-        self.state = LANES.validate_json(start.resume)
+        self.state = UPSTREAM_OFFSETS.validate_json(start.resume)
         self.age_seconds = 0.0
         self.fault: Blocked | None = None
         #: Deletes that end their lanes so far. What comes next may show one to be a key change.
@@ -72,7 +72,7 @@ class Translator:
             ):
                 self.backlog = due[at:]
                 break
-            before = self.state.lanes.get(record.lane) or Lane(0)
+            before = self.state.lanes.get(record.lane) or PartitionOffset(0)
             if record.offset < before.offset:
                 continue
             try:
@@ -124,7 +124,9 @@ class Translator:
             return change is not None and change.op == DELETE
         return False
 
-    def _take(self, record: Record, before: Lane) -> tuple[Decoded | None, Lane]:
+    def _take(
+        self, record: Record, before: PartitionOffset
+    ) -> tuple[Decoded | None, PartitionOffset]:
         cursor = record.cursor or record.stamp or before.cursor
         lane = replace(before, offset=record.offset + 1, cursor=cursor)
         try:
@@ -153,7 +155,7 @@ class Translator:
             )
         self._check_topic(table, record.lane.rpartition("/")[0])
         moves = lane.moves if change.place == lane.place else ()
-        return change, Lane(
+        return change, PartitionOffset(
             lane.offset, lane.cursor, change.time, change.place, table.key_names, ruled, moves
         )
 
@@ -205,7 +207,7 @@ class Translator:
         )
 
 
-def _is_repeat(change: Decoded, lane: Lane) -> bool:
+def _is_repeat(change: Decoded, lane: PartitionOffset) -> bool:
     """Debezium starts again from its last stored offset. One that is in doubt is applied again."""
     return bool(change.place) and change.place < lane.place and change.time <= lane.time
 

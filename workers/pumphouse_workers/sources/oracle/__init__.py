@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from pumphouse.secrets import Secrets
 from pumphouse.specs import SourceSpec
+from pumphouse_workers.protocols import SourceCapabilities
 from pumphouse_workers.sources.oracle.connection import Address
 from pumphouse_workers.sources.oracle.database import OracleDatabase
 from pumphouse_workers.sources.read_only.connector import (
@@ -16,7 +17,7 @@ from pumphouse_workers.sources.read_only.database import Database
 
 class OracleConnector(ReadOnlyConnector):
     Options = PolicyOptions
-    caveat = not_yet_run("Oracle")
+    capabilities = SourceCapabilities(caveat=not_yet_run("Oracle"))
 
     def __init__(self, spec: SourceSpec, secrets: Secrets) -> None:
         self._spec = spec

@@ -14,7 +14,15 @@ from pumphouse.tables import Table
 from pumphouse_workers.drivers.postgres.connection import connect, database_id_of, parse_url, quoted
 from pumphouse_workers.drivers.postgres.errors import explained
 from pumphouse_workers.drivers.postgres.row_reader import PostgresRows
-from pumphouse_workers.protocols import ConnectorContext, Installer, Retention, Source, SourceCheck
+from pumphouse_workers.protocols import (
+    ConnectorContext,
+    Installer,
+    Retention,
+    Source,
+    SourceCapabilities,
+    SourceCheck,
+    SourceConnector,
+)
 from pumphouse_workers.sources.gap import history_lost
 from pumphouse_workers.sources.postgres import continuity, decision_record, preflight
 from pumphouse_workers.sources.postgres.catalog import CatalogReader
@@ -31,9 +39,8 @@ from pumphouse_workers.sources.postgres.source import SETTINGS, PostgresSource
 from pumphouse_workers.verify.protocols import RowReader
 
 
-class PostgresSourceConnector:
-    remembers = True
-    caveat = ""
+class PostgresSourceConnector(SourceConnector):
+    capabilities = SourceCapabilities(has_slot=True, dialect="postgres")
 
     def __init__(self, spec: SourceSpec, secrets: Secrets) -> None:
         self._spec = spec

@@ -17,7 +17,8 @@ from typing import NamedTuple
 
 from pumphouse import positions
 from pumphouse.positions import Position, ResumePoint
-from pumphouse_workers.protocols import LAST_COMMIT
+
+_PREFIX = "last-commit:"
 
 
 class Commit(NamedTuple):
@@ -26,14 +27,14 @@ class Commit(NamedTuple):
     time: int
 
     def token(self, server_run: str) -> str:
-        return f"{LAST_COMMIT}{self.lsn}:{self.time}:{server_run}"
+        return f"{_PREFIX}{self.lsn}:{self.time}:{server_run}"
 
     @classmethod
     def of(cls, mark: ResumePoint) -> "Commit | None":
         """The transaction that the mark's token names. None for a mark with no token."""
-        if not mark.resume.startswith(LAST_COMMIT):
+        if not mark.resume.startswith(_PREFIX):
             return None
-        return cls(*map(int, mark.resume.removeprefix(LAST_COMMIT).split(":")[:2]))
+        return cls(*map(int, mark.resume.removeprefix(_PREFIX).split(":")[:2]))
 
 
 class OtherHistory(Exception):

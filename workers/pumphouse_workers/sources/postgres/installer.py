@@ -13,7 +13,7 @@ from pumphouse.positions import Position, ResumePoint
 from pumphouse_workers.drivers.postgres.connection import Connection
 from pumphouse_workers.drivers.postgres.errors import explained
 from pumphouse_workers.drivers.postgres.eviction import application_name, evict
-from pumphouse_workers.protocols import Installation
+from pumphouse_workers.protocols import Installation, Installer
 from pumphouse_workers.sources.postgres import continuity
 from pumphouse_workers.sources.postgres.catalog import CatalogReader
 from pumphouse_workers.sources.postgres.publication import (
@@ -31,7 +31,7 @@ where backend_xid is not null order by age(backend_xid) desc limit 1
 """
 
 
-class PostgresInstaller:
+class PostgresInstaller(Installer):
     def __init__(self, connection: Connection, url: str, patterns: Sequence[TablePattern]) -> None:
         self._connection = connection
         self._url = url

@@ -17,7 +17,7 @@ from pumphouse.tables import Catalog
 from pumphouse_workers.drivers.postgres.connection import Connection, connect, one, query
 from pumphouse_workers.drivers.postgres.errors import explained
 from pumphouse_workers.drivers.postgres.eviction import application_name, evict
-from pumphouse_workers.protocols import ConnectorContext, Retention, StartPoints
+from pumphouse_workers.protocols import ConnectorContext, Retention, Source, StartPoints
 from pumphouse_workers.sources.gap import history_lost
 from pumphouse_workers.sources.postgres import continuity
 from pumphouse_workers.sources.postgres.acknowledging import AcknowledgementLimit
@@ -46,7 +46,7 @@ _PUBLICATION_SKIPPED = "55000"
 SETTINGS = {"synchronous_commit": "local", "lock_timeout": "1200ms"}
 
 
-class PostgresSource:
+class PostgresSource(Source):
     _replication: Replication
     _record: Record
     _decoder: Decoder
@@ -211,11 +211,11 @@ class PostgresSource:
     def retention(self) -> Retention:
         return self._usable_slot().retention
 
-    def recall(self) -> Bindings:
+    def load_bindings(self) -> Bindings:
         return self._record.bindings
 
     @explained("source")
-    def remember(self, bindings: Bindings) -> None:
+    def store_bindings(self, bindings: Bindings) -> None:
         with self._publication.amending() as record:
             if record:
                 record.bindings = merged(record.bindings, bindings)

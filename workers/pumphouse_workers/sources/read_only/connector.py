@@ -1,8 +1,8 @@
 """The `SourceConnector` for a database that is only read."""
 
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
-from typing import cast
 
 from pumphouse import positions
 from pumphouse.changes import Row, key_text, row_of, values_of
@@ -18,6 +18,7 @@ from pumphouse_workers.protocols import (
     Retention,
     Source,
     SourceCheck,
+    SourceConnector,
 )
 from pumphouse_workers.sources.read_only import offsets
 from pumphouse_workers.sources.read_only.assembler import HistoryLost
@@ -28,22 +29,6 @@ from pumphouse_workers.verify.protocols import KeyRange, RowReader
 
 _PAGE_ROWS = 10_000
 _KEYS_AT_ONCE = 500
-
-
-class NothingInstalled:
-    """A connector that is its own installer, and has nothing to install."""
-
-    remembers = False
-    caveat = ""
-
-    def installer(self) -> AbstractContextManager[Installer]:
-        return nullcontext(cast(Installer, self))
-
-    def find(self, pipeline: str) -> list[Installation]:
-        return []
-
-    def uninstall(self, pipeline_id: str) -> None:
-        pass
 
 
 class TimeOptions(Spec):
@@ -62,9 +47,15 @@ def not_yet_run(name: str) -> str:
     )
 
 
-class ReadOnlyConnector(NothingInstalled):
+class ReadOnlyConnector(SourceConnector, Installer):
+    """The base class of a source that has no slot, and is never written to."""
+
+    @abstractmethod
     def connect(self, column_rules: Sequence[str] = ()) -> Database:
-        raise NotImplementedError
+        """Open a new connection."""
+
+    def installer(self) -> AbstractContextManager[Installer]:
+        return nullcontext(self)
 
     def check(self, pipeline: str) -> SourceCheck:
         with closing(self.connect()) as database:

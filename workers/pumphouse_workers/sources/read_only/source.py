@@ -12,14 +12,13 @@ from pumphouse.errors import PumphouseError, Transient
 from pumphouse.positions import Position, ResumePoint
 from pumphouse.progress import Copy
 from pumphouse.tables import Catalog, CatalogEntry
-from pumphouse_workers.protocols import Retention, StartPoints
+from pumphouse_workers.protocols import Retention, Source, StartPoints
 from pumphouse_workers.sources.gap import history_lost
 from pumphouse_workers.sources.read_only import offsets
 from pumphouse_workers.sources.read_only.assembler import Assembler, HistoryLost
 from pumphouse_workers.sources.read_only.copier import Copier
 from pumphouse_workers.sources.read_only.database import Database, Log, NoticesRestores
 from pumphouse_workers.sources.read_only.offsets import Point
-from pumphouse_workers.transforms.column_rules import Bindings
 
 _IDLE_PROGRESS_SECONDS = 5.0
 _INJECTING_SECONDS = 0.02
@@ -48,23 +47,7 @@ def as_a_gap(pipeline: str) -> Iterator[None]:
         raise history_lost(pipeline, str(error), recheck=True) from None
 
 
-class Unacknowledged:
-    """The part of a `Source` that is empty where nothing is written to the source."""
-
-    def keep_alive(self) -> None:
-        pass
-
-    def acknowledge(self, boundary: Position) -> None:
-        pass
-
-    def recall(self) -> Bindings:
-        return {}
-
-    def remember(self, bindings: Bindings) -> None:
-        """Columns are known by name here, and a rename of one that has a rule blocks."""
-
-
-class ReadOnlySource(Unacknowledged):
+class ReadOnlySource(Source):
     _log: Log
     _out: Assembler
     _copier: Copier

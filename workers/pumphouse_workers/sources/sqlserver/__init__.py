@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from pumphouse.secrets import Secrets
 from pumphouse.specs import SourceSpec
+from pumphouse_workers.protocols import SourceCapabilities
 from pumphouse_workers.sources.read_only.connector import (
     PolicyOptions,
     ReadOnlyConnector,
@@ -16,7 +17,7 @@ from pumphouse_workers.sources.sqlserver.database import SqlServerDatabase
 
 class SqlServerConnector(ReadOnlyConnector):
     Options = PolicyOptions
-    caveat = not_yet_run("SQL Server")
+    capabilities = SourceCapabilities(caveat=not_yet_run("SQL Server"))
 
     def __init__(self, spec: SourceSpec, secrets: Secrets) -> None:
         self._spec = spec

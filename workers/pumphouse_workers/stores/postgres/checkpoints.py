@@ -15,6 +15,7 @@ from pumphouse.progress import (
     TABLE_STATE,
     Checkpoint,
     CheckpointDelta,
+    Phase,
     SinkCommand,
     TableState,
 )
@@ -200,7 +201,9 @@ class CheckpointRow:
     def _record(self, delta: CheckpointDelta) -> None:
         execute = self._connection.execute
         # Retired ones first, since another table may be taking their target.
-        for state in sorted(delta.tables.values(), key=lambda each: each.status != "retired"):
+        for state in sorted(
+            delta.tables.values(), key=lambda each: each.phase is not Phase.RETIRED
+        ):
             self._store(state)
         for command_id in delta.finished_commands:
             execute(
@@ -214,7 +217,7 @@ class CheckpointRow:
             )
 
     def _store(self, state: TableState) -> None:
-        target, retired = self._target_of(state.table), state.status == "retired"
+        target, retired = self._target_of(state.table), state.phase is Phase.RETIRED
         text = TABLE_STATE.dump_text(state)
         stored = self._connection.execute(
             "insert into pumphouse.tables as t (pipeline_id, sink, source, target, retired, state)"

@@ -1,0 +1,68 @@
+"""The resume token of a relayed source: an offset in each partition of the upstream topics.
+
+The partitions interleave anew on each read, so a position alone says too little.
+"""
+
+from dataclasses import dataclass
+
+from pydantic import BaseModel
+
+from pumphouse.formats import Format, JsonCodec
+
+
+@dataclass(frozen=True)
+class PartitionOffset:
+    #: That of its next record.
+    offset: int
+    #: What else its reader needs to go on from there.
+    cursor: str = ""
+    #: Of its last change: the time, and the place in the database's own log.
+    time: int = 0
+    place: tuple[int, ...] = ()
+    key: tuple[str, ...] = ()
+    ruled: tuple[str, ...] = ()
+    #: Checksums of the latest changes of key at that place, by which a repeat of one is known.
+    moves: tuple[int, ...] = ()
+
+
+class UpstreamOffsets(BaseModel):
+    """A resume token. A lane that it lacks is new, and must still have its first record."""
+
+    lanes: dict[str, PartitionOffset] = {}
+    #: Below these offsets, an operator has given up the records that cannot be read.
+    given_up: dict[str, int] = {}
+    #: The topic of each table.
+    topics: dict[str, str] = {}
+
+    @property
+    def token(self) -> str:
+        return UPSTREAM_OFFSETS.dump_text(self)
+
+    def is_within(self, other: "UpstreamOffsets") -> bool:
+        return all(
+            name in other.lanes and each.offset <= other.lanes[name].offset
+            for name, each in self.lanes.items()
+        )
+
+    def shared_with(self, other: "UpstreamOffsets") -> "UpstreamOffsets":
+        both = self.lanes.keys() & other.lanes.keys()
+        lanes = {
+            name: min(self.lanes[name], other.lanes[name], key=lambda each: each.offset)
+            for name in sorted(both)
+        }
+        return UpstreamOffsets(
+            lanes=lanes, given_up=self.given_up | other.given_up, topics=self.topics | other.topics
+        )
+
+
+UPSTREAM_OFFSETS = JsonCodec[UpstreamOffsets](
+    UpstreamOffsets,
+    Format(
+        "A Debezium source's resume token",
+        {
+            "UpstreamOffsets": ("lanes", "given_up", "topics"),
+            "PartitionOffset": ("offset", "cursor", "time", "place", "key", "ruled", "moves"),
+        },
+        omits_defaults=True,
+    ),
+)

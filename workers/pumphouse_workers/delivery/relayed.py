@@ -1,0 +1,115 @@
+"""The delivery rules for a source that relays another tool's changes, as Debezium's does.
+
+Such a source differs from a database's own log in three ways:
+
+- Its partitions interleave anew on each read, so offsets and not positions show what a sink has.
+- A partition that is behind brings an older schema back, so a target's schema only ever widens.
+- It has no catalog and cannot be backfilled, so a table is known only from its changes.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from pumphouse import positions, schema
+from pumphouse.changes import NULL, Batch, Row, row_of, values_of
+from pumphouse.coordination.outbox import Entry
+from pumphouse.positions import Position, ResumePoint
+from pumphouse.progress import BackfillCommand
+from pumphouse.tables import Catalog, CatalogEntry, Table
+from pumphouse.upstream_offsets import UPSTREAM_OFFSETS
+from pumphouse_workers.delivery import table_state
+from pumphouse_workers.delivery.continuity import Verdict, judge
+from pumphouse_workers.delivery.schema_evolver import Migration, SchemaEvolver
+from pumphouse_workers.delivery.strategy import DeliveryStrategy
+from pumphouse_workers.delivery.table_tracker import TableTracker
+
+
+class RelayedTableTracker(TableTracker):
+    """Keeps every table streaming. One that needs a backfill is reported as incomplete."""
+
+    def take_catalog(
+        self, catalog: Catalog, taken: Sequence[CatalogEntry], position: Position
+    ) -> None:
+        # The catalog is empty, and serves only `wait` and operators' commands.
+        self._finish_catalog(catalog)
+
+    def first_seen(self, table: Table, is_sent: bool) -> None:
+        if table.qualified not in self.tables:
+            self._set(table_state.new_streaming(table))
+
+    def require_backfill(self, name: str) -> None:
+        # Debezium's own snapshot would come through the same stream, so that must go on.
+        if name in self.tables:
+            self._set(table_state.mark_incomplete(self.tables[name]))
+
+    def reread_moved_rows(self, batch: Batch) -> None:
+        """Do nothing, since no row can be read."""
+
+    def _obey(self, command: BackfillCommand, name: str) -> None:
+        # A backfill that starts a new era gives up changes. Any other says that all is there.
+        mark = table_state.mark_incomplete if command.since else table_state.mark_complete
+        self._set(mark(self.tables[name]))
+
+
+class RelayedSchemaEvolver(SchemaEvolver):
+    """Applies every schema at once, since no catalog is going to follow."""
+
+    def _migrate_in_place(self, migration: Migration) -> bool:
+        if self._capabilities.takes_events:
+            # An older schema that comes back would be announced as dropped columns.
+            migration = replace(migration, former=None)
+        needs_backfill = self._prepare(migration, migration.table or migration.seen)
+        return not (needs_backfill or migration.table is None or migration.needs_backfill)
+
+
+class RelayedStrategy(DeliveryStrategy):
+    """The rules for changes that another tool has captured."""
+
+    tracker_class = RelayedTableTracker
+    evolver_class = RelayedSchemaEvolver
+
+    def judge(
+        self, entry: Entry, applied: ResumePoint, tracker: TableTracker, may_be_old: bool
+    ) -> Verdict:
+        batch = entry.batch
+        if batch.through <= applied.position:
+            return Verdict.SKIP
+        if positions.era_of(batch.after) == positions.era_of(applied.position):
+            return Verdict.TAKE if _continues(batch, applied) else Verdict.RESET
+        if not entry.first:
+            return judge(batch, applied.position, Verdict.RESET)
+        accepted = tracker.copies_everything
+        return judge(batch, applied.position, Verdict.TAKE if accepted else Verdict.GAP)
+
+    def conform(self, batch: Batch, tracker: TableTracker) -> Batch:
+        """Give each row every column that its target has, with NULL for those that it lacks."""
+        if self._sink.takes_events:
+            return batch
+        tables, rewriters = dict(batch.tables), {}
+        for number, table in batch.tables.items():
+            state = tracker.tables.get(table.qualified)
+            if state and state.table.columns != table.columns:
+                tables[number] = schema.widened(table, state.table)
+                rewriters[number] = _widener(table, tables[number])
+        return replace(batch.with_rows(rewriters), tables=tables) if rewriters else batch
+
+
+def _continues(batch: Batch, applied: ResumePoint) -> bool:
+    """Return whether a sink that takes the batch misses nothing. It may get some changes again."""
+    if batch.after < applied.position and batch.transactions:
+        return False
+    if batch.follows == applied.resume:
+        return True
+    needed, held = map(UPSTREAM_OFFSETS.validate_json, (batch.follows, applied.resume))
+    return needed.is_within(held)
+
+
+def _widener(table: Table, wide: Table) -> Callable[[Row], Row]:
+    indexes = {each.name: at for at, each in enumerate(table.columns)}
+    order = [indexes.get(each.name, -1) for each in wide.columns]
+
+    def rewrite(row: Row) -> Row:
+        values = [*values_of(row), NULL]
+        return row_of([values[at] for at in order])
+
+    return rewrite

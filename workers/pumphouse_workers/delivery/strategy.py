@@ -1,0 +1,47 @@
+"""The delivery rules that depend on the kind of source. `relayed` has the other strategy."""
+
+from pumphouse import positions
+from pumphouse.changes import Batch
+from pumphouse.coordination.outbox import Entry
+from pumphouse.positions import ResumePoint
+from pumphouse_workers.delivery.continuity import Verdict, judge
+from pumphouse_workers.delivery.schema_evolver import SchemaEvolver
+from pumphouse_workers.delivery.table_tracker import TableTracker
+from pumphouse_workers.protocols import SinkCapabilities, SourceCapabilities
+
+
+class DeliveryStrategy:
+    """The rules for a database's own log: one order on every read, and tables that can be read."""
+
+    tracker_class = TableTracker
+    evolver_class = SchemaEvolver
+
+    def __init__(self, source: SourceCapabilities, sink: SinkCapabilities) -> None:
+        self._source = source
+        self._sink = sink
+
+    def judge(
+        self, entry: Entry, applied: ResumePoint, tracker: TableTracker, may_be_old: bool
+    ) -> Verdict:
+        """Decide what a sink that has come as far as `applied` does with an outbox entry.
+
+        `may_be_old` says that its checkpoint is in Redis, which may have lost a later one.
+        """
+        same_era = positions.era_of(entry.batch.after) == positions.era_of(applied.position)
+        if not (self._sink.takes_events or tracker.needs_every_change):
+            # Each of its tables is going to be backfilled, so it has no use for the changes.
+            if_missing = Verdict.TAKE
+        elif not entry.first or (same_era and not self._source.has_slot):
+            # With no slot, a source starts wherever the oldest sink is, or else blocks by itself.
+            if_missing = Verdict.RESET
+        elif self._sink.takes_events and (tracker.copies_everything or (may_be_old and same_era)):
+            # Either an operator has accepted the gap, or the slot was moved by a checkpoint that
+            # Redis has since lost, in which case the sink has been sent everything.
+            if_missing = Verdict.TAKE
+        else:
+            if_missing = Verdict.GAP
+        return judge(entry.batch, applied.position, if_missing)
+
+    def conform(self, batch: Batch, tracker: TableTracker) -> Batch:
+        """Return the batch in the schemas in which it is written."""
+        return batch
