@@ -9,6 +9,7 @@ import pytest
 
 from pumphouse import positions, schema
 from pumphouse.coordination import keys
+from pumphouse.coordination.keys import Service
 from pumphouse.external import connect, runtimes
 from pumphouse.external.specs import ConnectorSpec
 from pumphouse.functions.calls import time_mark
@@ -40,13 +41,14 @@ def test_schema_change_ids_under_which_approvals_are_stored():
 
 
 def test_event_ids():
-    relayed = VALUES["batch.changes.msgpack"]
+    def first_id(relayed):
+        batch = VALUES["batch.changes.msgpack"]
+        tables = {number: replace(each, relayed=relayed) for number, each in batch.tables.items()}
+        return next(event.of_changes("ab12", replace(batch, tables=tables))).id
+
     chunk = VALUES["batch.chunk-full.msgpack"].chunk
-    assert next(event.of_changes("ab12", relayed)).id == "ab12-00000000000002db"
-    assert (
-        next(event.of_changes("ab12", replace(relayed, follows=""))).id
-        == "ab12-0000000100000000016b3748000000000001"
-    )
+    assert first_id(relayed=True) == "ab12-00000000000002db"
+    assert first_id(relayed=False) == "ab12-0000000100000000016b3748000000000001"
     assert [each.id for each in event.of_chunk("ab12", chunk, LATE)] == [
         "ab12-0000000100000000016b3800000000000000-0",
         "ab12-0000000100000000016b3800000000000000-1",
@@ -90,7 +92,7 @@ def test_redis_key_names():
         "prod:v1:east:presence:n",
         "prod:v1:east:{shop}:outbox",
     ]
-    assert keys.sink_service_name("shop", "mail") == "shop:mail"
+    assert str(Service.of_sink("shop", "mail")) == "shop:mail"
     assert keys.own_id("app.send") == "5b0217c5cb4424d8"
 
 
@@ -115,7 +117,7 @@ def test_a_gtid_resume_token_leads_to_the_same_position(kind, token, position):
 
 def test_a_mongodb_resume_token_leads_to_the_same_position():
     token = "8269A81E41000000022B0429296E1404"
-    point = Point(tokens.place_before({"_data": token}), token)
+    point = Point(tokens.offset_before({"_data": token}), token)
     assert point.mark(1) == (
         "000000010000000000000069a81e410000000100000000000001000000000000",
         "8269A81E41000000022B0429296E1404",

@@ -5,9 +5,9 @@ that a former one writes later is ever read.
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from pumphouse.fencing import FencedOut, Token
 from pumphouse.formats import Format, JsonCodec, checkpoint_codec
@@ -36,11 +36,11 @@ class Head(BaseModel):
     resume: str = ""
 
 
-class State(BaseModel):
+class State(BaseModel, validate_by_name=True):
     """Written when it changes."""
 
     tables: dict[str, str] = {}
-    finished_commands: list[str] = []
+    finished_commands: Annotated[list[str], Field(alias="finished_orders")] = []
     #: For each table that is being copied in place, the position where that began.
     sweeps: dict[str, Position] = {}
     #: For each table, the types that its rows were written with, by column id.
