@@ -15,10 +15,9 @@ from pumphouse.coordination.group import Group
 from pumphouse.coordination.keys import (
     HOME,
     Partition,
+    Service,
     check_name,
-    is_service,
     own_id,
-    sink_service_name,
 )
 from pumphouse.coordination.topology import Assignment, Topology
 from pumphouse.decisions import Decisions, settings_of
@@ -153,7 +152,7 @@ class Admin:
             self._topology.home.scripts.run(
                 "forget", {"pipeline": pipeline.name, "id": pipeline.id}
             )
-            if "@" in pipeline.name:
+            if pipeline.kind != "function":
                 self._topology.note_removed(pipeline.name, pipeline.id)
         else:
             self._topology.forget(pipeline.name, pipeline.id)
@@ -177,7 +176,7 @@ class Admin:
         return own_id(repr((scripts.keys.namespace, getattr(pool, "service_name", place))))
 
     def _forget_services(self, pipeline: str, but: Collection[str]) -> None:
-        home, prefix = self._topology.home, sink_service_name(pipeline, "")
+        home, prefix = self._topology.home, str(Service.of_sink(pipeline, ""))
         for found in home.command(
             "ZRANGEBYLEX", home.scripts.keys.services, f"[{prefix}", f"({prefix}~"
         ):
@@ -246,7 +245,7 @@ class Admin:
         return checkpoint_codec.schema_log(checkpoint_codec.decoded(group.command("HGETALL", key)))
 
     def find(self, name: str) -> PipelineStatus | None:
-        if not is_service(name):
+        if not Service.parse(name):
             check_name("pipeline", name)
         group = self._topology.locate(name)
         while not (found := next(group.describe([name]), None)):

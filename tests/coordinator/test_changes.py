@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from pumphouse import Blocked, positions
 from pumphouse.changes import PATCH, Batch, Chunk
+from pumphouse.coordination.keys import Partition, Service
 from tests.support.samples import ITEMS, at, batch, catalog
 
 parts = st.tuples(st.integers(0, 2**32 - 1), st.integers(0, 2**64 - 1), st.integers(0, 2**48 - 1))
@@ -51,3 +52,20 @@ def test_an_unknown_format_is_refused_by_name():
     fields = msgpack.unpackb(batch(0, 1).encode()) | {"format": 99}
     with pytest.raises(Blocked, match="format version 99"):
         Batch.decode(msgpack.packb(fields))
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        ("shop/capture", "capture"),
+        ("shop/delivery/copy", "delivery"),
+        ("app.send/shard/3", "function"),
+        ("shop:notify/shard/0", "function"),
+        ("edge@runtime/shard/0", "runtime"),
+        ("orders@connect/shard/0", "connector"),
+    ],
+)
+def test_a_partition_knows_its_kind_and_keeps_its_stored_name(text, kind):
+    partition = Partition.parse(text)
+    assert (partition.kind, str(partition)) == (kind, text)
+    assert str(Service.parse(partition.pipeline) or "shop") == partition.pipeline

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from pumphouse.errors import BadInput
 from pumphouse.secrets import redact
@@ -12,8 +12,11 @@ from pumphouse.specs import NAME_PATTERN
 KEY_FORMAT = 1
 DEFAULT_NAMESPACE = "pumphouse"
 HOME = "home"
-#: The ends of the names of services that others run.
-RUNTIME, CONNECTOR = "@runtime", "@connect"
+
+ServiceKind: TypeAlias = Literal["function", "runtime", "connector"]
+PartitionKind: TypeAlias = Literal["capture", "delivery"] | ServiceKind
+
+_SUFFIXES: dict[ServiceKind, str] = {"runtime": "@runtime", "connector": "@connect"}
 
 
 def shown(name: str) -> str:
@@ -31,21 +34,12 @@ def check_name(what: str, name: str) -> str:
     return name
 
 
-def check_service_name(name: str) -> str:
-    """A dot keeps it apart from any pipeline's."""
+def check_function_name(name: str) -> str:
+    """Return the name if it is valid. Its dot keeps it apart from any pipeline's."""
     if len(name) > 200 or not re.fullmatch(r"\w[\w-]*(\.[\w-]+)+", name, re.ASCII):
         cause = f"{shown(name)} is not a valid name for a function."
         raise BadInput("bad_name", cause, "Write MODULE.NAME, in ASCII.")
     return name
-
-
-def sink_service_name(pipeline: str, sink: str) -> str:
-    return f"{pipeline}:{sink}"
-
-
-def is_service(name: str) -> bool:
-    """A service has shards to lease, no outbox, and lives on the home group."""
-    return bool(re.fullmatch(r"[\w-]+([.:@][\w-]+)+", name, re.ASCII))
 
 
 def own_id(name: str) -> str:
@@ -54,9 +48,54 @@ def own_id(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Partition:
-    """A pipeline's capture, its delivery to one sink, or one shard of a service."""
+class Service:
+    """Something other than a pipeline that has leases: a function, a runtime or a connector.
 
+    It has no outbox and lives on the home group. Only this class knows how its name is spelt.
+    """
+
+    kind: ServiceKind
+    #: As the user wrote it. For the calls of a function sink, that is the pipeline's name.
+    name: str
+    #: Set for the calls of a function sink.
+    sink: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Service | None":
+        """Return the service that has this stored name, or None if it is no service's."""
+        if not re.fullmatch(r"[\w-]+([.:@][\w-]+)+", text, re.ASCII):
+            return None
+        for kind, suffix in _SUFFIXES.items():
+            if text.endswith(suffix):
+                return cls(kind, text.removesuffix(suffix))
+        name, _, sink = text.partition(":")
+        return cls("function", name, sink or None)
+
+    @classmethod
+    def of_sink(cls, pipeline: str, sink: str) -> "Service":
+        """Return the service that holds a function sink's calls."""
+        return cls("function", pipeline, sink)
+
+    def __str__(self) -> str:
+        if self.sink is not None:
+            return f"{self.name}:{self.sink}"
+        return self.name + _SUFFIXES.get(self.kind, "")
+
+
+def plain_name(stored: str) -> str:
+    """Return a runtime's or a connector's name as the user wrote it."""
+    service = Service.parse(stored)
+    return service.name if service else stored
+
+
+@dataclass(frozen=True)
+class Partition:
+    """The unit of work that one worker leases at a time.
+
+    It is a pipeline's capture, its delivery to one sink, or one shard of a service.
+    """
+
+    #: The name of the pipeline or the service.
     pipeline: str
     sink: str | None = None
     shard: int | None = None
@@ -68,7 +107,9 @@ class Partition:
                 return cls(check_name("pipeline", pipeline))
             case [pipeline, "delivery", sink]:
                 return cls(check_name("pipeline", pipeline), check_name("sink", sink))
-            case [name, "shard", number] if is_service(name) and re.fullmatch("[0-9]{1,4}", number):
+            case [name, "shard", number] if Service.parse(name) and re.fullmatch(
+                "[0-9]{1,4}", number
+            ):
                 return cls(name, shard=int(number))
         raise BadInput(
             "bad_name",
@@ -77,14 +118,15 @@ class Partition:
         )
 
     @property
-    def kind(self) -> Literal["capture", "delivery", "shard"]:
-        if self.shard is not None:
-            return "shard"
+    def kind(self) -> PartitionKind:
+        if self.shard is not None and (service := Service.parse(self.pipeline)):
+            return service.kind
         return "capture" if self.sink is None else "delivery"
 
     @property
     def peer(self) -> str:
-        return {"capture": "source", "delivery": "sink", "shard": "store"}[self.kind]
+        """What its pump connects to, as a message names it."""
+        return {"capture": "source", "delivery": "sink"}.get(self.kind, "store")
 
     @property
     def role(self) -> str:

@@ -14,7 +14,14 @@ import redis
 
 from pumphouse.coordination import connection
 from pumphouse.coordination.group import Group, Resident
-from pumphouse.coordination.keys import HOME, KEY_FORMAT, Keys, check_name, is_service, shown
+from pumphouse.coordination.keys import (
+    HOME,
+    KEY_FORMAT,
+    Keys,
+    Service,
+    check_name,
+    shown,
+)
 from pumphouse.errors import BadInput, PumphouseError, Transient, suggest
 from pumphouse.secrets import Secrets
 
@@ -116,7 +123,7 @@ class Topology:
     def locate(self, pipeline: str) -> Group:
         """The group that has a pipeline, or for one that is nowhere, the group it belongs on."""
         groups = self.groups()
-        if len(groups) == 1 or is_service(pipeline):
+        if len(groups) == 1 or Service.parse(pipeline):
             return self.home
         try:
             entry = self.home.command("HGET", self._keys.topology, pipeline, deadline_seconds=0)

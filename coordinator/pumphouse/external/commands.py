@@ -10,6 +10,7 @@ from typing import Literal, TypeAlias
 
 from pydantic import BaseModel
 
+from pumphouse.coordination.keys import plain_name
 from pumphouse.errors import PumphouseError
 from pumphouse.external import connect
 from pumphouse.external.connect import Action, Plan, Seen
@@ -259,7 +260,7 @@ def view(spec: ConnectorSpec, record: ConnectorRecord, now: float) -> ConnectorV
 
 def causes(where: str, spec: ConnectorSpec, record: ConnectorRecord, now: float) -> Iterator[Cause]:
     """In the order in which to act."""
-    name, seen, command = where.partition("@")[0], record.seen, record.command
+    name, seen, command = plain_name(where), record.seen, record.command
     apply_file = "pumphouse apply FILE"
 
     def cause(code: str, text: str, next_step: str, severity: Health = "attention") -> Cause:

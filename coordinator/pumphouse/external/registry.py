@@ -8,7 +8,14 @@ from pydantic import BaseModel
 
 from pumphouse.admin import Admin
 from pumphouse.coordination.group import Group
-from pumphouse.coordination.keys import CONNECTOR, RUNTIME, Partition, check_name, own_id
+from pumphouse.coordination.keys import (
+    Partition,
+    Service,
+    ServiceKind,
+    check_name,
+    own_id,
+    plain_name,
+)
 from pumphouse.errors import (
     BadInput,
     Moved,
@@ -44,8 +51,8 @@ def by_service(
     runtimes: Mapping[str, RuntimeSpec], connectors: Mapping[str, ConnectorSpec]
 ) -> dict[str, RuntimeSpec | ConnectorSpec]:
     return {
-        **{name + RUNTIME: each for name, each in runtimes.items()},
-        **{name + CONNECTOR: each for name, each in connectors.items()},
+        **{str(Service("runtime", name)): each for name, each in runtimes.items()},
+        **{str(Service("connector", name)): each for name, each in connectors.items()},
     }
 
 
@@ -77,22 +84,26 @@ class Registry:
 
     def runtimes(self) -> dict[str, RuntimeSpec]:
         return {
-            name: RuntimeSpec.model_validate_json(text) for name, text in self._settings(RUNTIME)
+            name: RuntimeSpec.model_validate_json(text) for name, text in self._settings("runtime")
         }
 
     def connectors(self) -> dict[str, ConnectorSpec]:
         return {
             name: ConnectorSpec.model_validate_json(text)
-            for name, text in self._settings(CONNECTOR)
+            for name, text in self._settings("connector")
         }
 
-    def find(self, name: str, suffix: str) -> PipelineStatus:
-        name = check_name("runtime or connector", name.removesuffix(suffix))
-        if found := next(self._home.describe([name + suffix]), None):
+    def find(self, name: str, kind: ServiceKind) -> PipelineStatus:
+        """Return a runtime or a connector, by its name with or without the stored suffix."""
+        service = Service.parse(name)
+        if not (service and service.kind == kind):
+            service = Service(kind, name)
+        name = check_name("runtime or connector", service.name)
+        if found := next(self._home.describe([str(service)]), None):
             return found
-        names = [each for each, _ in self._settings(suffix)]
+        names = [each for each, _ in self._settings(kind)]
         remedy = suggest(name, names) if names else "Declare it in a file, and apply that."
-        raise BadInput("unknown_name", f"There is no {name}{suffix}.", remedy)
+        raise BadInput("unknown_name", f"There is no {service}.", remedy)
 
     def check_owners(
         self,
@@ -145,7 +156,7 @@ class Registry:
 
     def report(self, name: str, report: Report) -> bool:
         """False if it was taken before."""
-        status, now = self.find(name, RUNTIME), time.time()
+        status, now = self.find(name, "runtime"), time.time()
         spec = RuntimeSpec.model_validate_json(status.service)
 
         try:
@@ -180,9 +191,9 @@ class Registry:
             remedy = "Report again once its lease has ended."
             raise PumphouseError("lease_held", error.cause, remedy) from None
 
-    def _settings(self, suffix: str) -> Iterator[tuple[str, str]]:
+    def _settings(self, kind: ServiceKind) -> Iterator[tuple[str, str]]:
         return (
-            (each.name.removesuffix(suffix), each.service)
+            (plain_name(each.name), each.service)
             for each in self._home.services()
-            if each.name.endswith(suffix)
+            if each.kind == kind
         )

@@ -27,7 +27,7 @@ from typing import (
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, create_model
 
 from pumphouse.cluster import Cluster
-from pumphouse.coordination.keys import check_service_name
+from pumphouse.coordination.keys import check_function_name
 from pumphouse.errors import BadInput
 from pumphouse.functions import encoding
 from pumphouse.functions.calls import MAX_PENDING_CALLS
@@ -115,7 +115,7 @@ class Function(Generic[P, R]):
         self._parameters = list(inspect.signature(plain).parameters.values())
         self._callers: dict[Cluster, Caller] = {}
         update_wrapper(self, plain)
-        check_service_name(self.name)
+        check_function_name(self.name)
         odd = any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in self._parameters)
         if odd or (settings.batch_size and len(self._parameters) != 1):
             cause = f"{self.name} has *args or **kwargs, or takes a batch and not one parameter."

@@ -159,14 +159,13 @@ def snapshot(
     names = {each.name for each in statuses}
     services: dict[str, list[PipelineStatus]] = {}
     for each in statuses:
-        owner, is_of_a_sink, _ = each.name.partition(":")
-        if is_of_a_sink and owner in names:
-            services.setdefault(owner, []).append(each)
+        if each.parent and each.parent in names:
+            services.setdefault(each.parent, []).append(each)
     views = [
         _view(each, services.get(each.name, []), workers, now)
         for each in statuses
         if (only is None or each.name in only)
-        and (":" not in each.name or each.name.partition(":")[0] not in (only or names))
+        and (each.parent is None or each.parent not in (only or names))
     ]
     views.sort(key=lambda view: (health.RANKS[view.health], view.name))
     counts = Counter(view.health for view in views)

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, TypeAlias
 
 from pydantic import BeforeValidator
 
-from pumphouse.coordination.keys import RUNTIME
+from pumphouse.coordination.keys import Service
 from pumphouse.errors import PumphouseError
 from pumphouse.formats import JsonCodec, stored
 from pumphouse.positions import Position
@@ -189,9 +189,14 @@ class PipelineStatus:
 
     @property
     def kind(self) -> Literal["pipeline", "function", "runtime", "connector"]:
-        if "@" in self.name:
-            return "runtime" if self.name.endswith(RUNTIME) else "connector"
-        return "function" if self.service else "pipeline"
+        service = Service.parse(self.name)
+        return service.kind if service else "pipeline"
+
+    @property
+    def parent(self) -> str | None:
+        """For the calls of a function sink: the name of that sink's pipeline."""
+        service = Service.parse(self.name)
+        return service.name if service and service.sink else None
 
     def __repr__(self) -> str:
         return f"<PipelineStatus {self.name}>"

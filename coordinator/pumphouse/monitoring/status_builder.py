@@ -119,7 +119,7 @@ def _partition_status(
     return PartitionStatus(
         id=str(partition),
         pipeline=partition.pipeline,
-        kind=partition.kind,
+        kind=partition.kind if partition.shard is None else "shard",
         sink=partition.sink,
         group=group,
         owner=lease.get("owner"),

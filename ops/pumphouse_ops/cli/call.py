@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from pumphouse.coordination.keys import check_service_name
+from pumphouse.coordination.keys import check_function_name
 from pumphouse.errors import BadInput
 from pumphouse.functions.calls import MAX_VALUE_BYTES
 from pumphouse.functions.client import Caller
@@ -38,7 +38,7 @@ def call(
     It exits 1 for a dead letter.
     """
     queues = shared.cluster.queues
-    caller = Caller(queues, queues.find(check_service_name(name), min(timeout, _START_SECONDS)))
+    caller = Caller(queues, queues.find(check_function_name(name), min(timeout, _START_SECONDS)))
     if argument == "-":
         try:
             argument = sys.stdin.buffer.read(4 * MAX_VALUE_BYTES + 4).decode("utf-8-sig")

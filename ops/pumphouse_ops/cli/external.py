@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from pumphouse.coordination.keys import CONNECTOR
 from pumphouse.errors import BadInput, suggest
 from pumphouse.external.connect import Action, Plan
 from pumphouse.monitoring import overview
@@ -48,7 +47,7 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Show each connector's state and drift, and the next actions in order."""
-    only = shared.cluster.registry.find(name, CONNECTOR).name if name else None
+    only = shared.cluster.registry.find(name, "connector").name if name else None
     chosen = [
         each
         for each in shared.admin.services()

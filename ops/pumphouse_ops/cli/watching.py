@@ -30,7 +30,7 @@ def chosen_pipelines(
     if pattern or sink:
         found = pause_resume.matching(shared.admin, pattern or "*", sink)
         names = {each.name for each in found}
-        theirs = (each for each in shared.admin.services() if each.name.partition(":")[0] in names)
+        theirs = (each for each in shared.admin.services() if each.parent in names)
         return found + [each for each in theirs if each.name not in names]
     return list(shared.admin.everything())
 

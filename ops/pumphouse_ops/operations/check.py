@@ -7,7 +7,7 @@ from functools import reduce
 
 from pumphouse import decisions
 from pumphouse.admin import Admin
-from pumphouse.coordination.keys import CONNECTOR
+from pumphouse.coordination.keys import Service
 from pumphouse.decisions import Decisions
 from pumphouse.errors import Blocked, PumphouseError, Transient, suggest
 from pumphouse.external.connect import violations
@@ -96,10 +96,12 @@ def check_connectors(declared: Mapping[str, ConnectorSpec], secrets: Secrets) ->
     for name, spec in declared.items():
         for cause in violations(spec):
             blocked = Blocked("out_of_policy", cause, "Correct the file.")
-            yield Problem(name + CONNECTOR, "declaration", blocked)
+            yield Problem(str(Service("connector", name)), "declaration", blocked)
         if error := ConnectClient(spec, secrets).look().error:
             yield Problem(
-                name + CONNECTOR, "service", Transient("connector_unknown", error, "Check its URL.")
+                str(Service("connector", name)),
+                "service",
+                Transient("connector_unknown", error, "Check its URL."),
             )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from pumphouse.cluster import Cluster
-from pumphouse.coordination.keys import CONNECTOR
+from pumphouse.coordination.keys import plain_name
 from pumphouse.errors import PumphouseError
 from pumphouse.external import commands, connect
 from pumphouse.external.commands import Command, ConnectorRecord
@@ -23,12 +23,12 @@ class ManagedConnector:
     def __init__(self, cluster: Cluster, name: str) -> None:
         self._cluster = cluster
         self._registry = cluster.registry
-        status = self._registry.find(name, CONNECTOR)
+        status = self._registry.find(name, "connector")
         self._service = status.name
         self._spec = ConnectorSpec.model_validate_json(status.service)
 
     def record(self) -> ConnectorRecord:
-        return parse_record(self._registry.find(self._service, CONNECTOR), ConnectorRecord)
+        return parse_record(self._registry.find(self._service, "connector"), ConnectorRecord)
 
     def plan(self, action: Action) -> Plan:
         """From a look that its worker takes after this call."""
@@ -61,7 +61,7 @@ class ManagedConnector:
                 break
             if command.is_over or command.state == "awaiting_approval":
                 return command
-        name = self._service.removesuffix(CONNECTOR)
+        name = plain_name(self._service)
         raise PumphouseError(
             "timeout", "Its end was not seen.", f"See: pumphouse connectors journal {name}"
         )

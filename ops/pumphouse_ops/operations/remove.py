@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from pumphouse.cluster import Cluster
-from pumphouse.coordination.keys import Partition
+from pumphouse.coordination.keys import Partition, Service
 from pumphouse.errors import BadInput, Blocked, PumphouseError, Transient
 from pumphouse.monitoring.status import PipelineStatus
 from pumphouse_ops.operations import decisions, records
@@ -16,8 +16,8 @@ def remove(cluster: Cluster, pipeline: PipelineStatus, force: bool) -> list[str]
     """Redis forgets it last, so that this can be repeated. Returns notes on what is left."""
     left: list[str] = []
     admin, secrets = cluster.admin, cluster.secrets
-    if ":" in pipeline.name:
-        name, _, sink = pipeline.name.partition(":")
+    if (service := Service.parse(pipeline.name)) and service.sink:
+        name, sink = service.name, service.sink
         cause = f"{pipeline.name} holds the calls of a sink, and goes with that sink."
         raise BadInput("not_a_pipeline", cause, f"Run: pumphouse remove {name} --sink {sink}")
     if pipeline.kind == "function":

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from pumphouse.admin import Admin
 from pumphouse.cluster import Cluster
-from pumphouse.coordination.keys import RUNTIME
+from pumphouse.coordination.keys import Service
 from pumphouse.errors import BadInput, PumphouseError
 from pumphouse.external.registry import by_service
 from pumphouse.secrets import Secrets
@@ -41,7 +41,11 @@ def keep_applied(cluster: Cluster, files: Sequence[Path]) -> NoReturn:
                 wanted = {*file.pipelines, *others}
                 cluster.registry.check_owners(
                     file.pipelines.keys() - stored,
-                    {n: each for n, each in file.runtimes.items() if n + RUNTIME not in stored},
+                    {
+                        n: each
+                        for n, each in file.runtimes.items()
+                        if str(Service("runtime", n)) not in stored
+                    },
                     {},
                 )
                 for name in others.keys() - stored:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from fastapi import APIRouter, Depends, Query, Request
 
-from pumphouse.coordination.keys import sink_service_name
+from pumphouse.coordination.keys import Service
 from pumphouse.errors import BadInput
 from pumphouse.monitoring.health import Health
 from pumphouse.monitoring.overview import PipelineView, Snapshot, WorkerView
@@ -150,7 +150,7 @@ def _health_of(partition: PartitionStatus, view: PipelineView) -> Health:
     if partition.state == "waiting":
         places.add(view.partitions[0].id)
     if partition.sink:
-        service = sink_service_name(view.name, partition.sink)
+        service = str(Service.of_sink(view.name, partition.sink))
         places |= {service, *(each.id for each in view.partitions if each.pipeline == service)}
     # A runtime's causes are placed by its captures' names.
     concerning = (each for each in view.causes if view.runtime or each.where in places)

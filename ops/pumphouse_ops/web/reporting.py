@@ -6,7 +6,6 @@ from typing import Literal
 
 from fastapi import APIRouter, Request
 
-from pumphouse.coordination.keys import RUNTIME
 from pumphouse.errors import BadInput, Blocked
 from pumphouse.external.runtimes import Report
 from pumphouse.external.specs import RuntimeSpec
@@ -26,7 +25,9 @@ class Receipt:
 
 def check_reporter(watcher: Watcher, name: str, request: Request) -> None:
     try:
-        spec = RuntimeSpec.model_validate_json(watcher.cluster.registry.find(name, RUNTIME).service)
+        spec = RuntimeSpec.model_validate_json(
+            watcher.cluster.registry.find(name, "runtime").service
+        )
         token = runtime_token(spec, watcher.cluster.secrets)
     except BadInput:
         token = None

@@ -4,7 +4,6 @@ import time
 from typing import Any
 
 from pumphouse.cluster import Cluster
-from pumphouse.coordination.keys import CONNECTOR
 from pumphouse.external import commands
 from pumphouse.external.commands import ConnectorRecord
 from pumphouse.external.specs import ConnectorSpec
@@ -17,7 +16,7 @@ def run_job(cluster: Cluster, argument: Any) -> None:
     """Safe to run twice, since only one run takes the command from queued to sending."""
     session = cluster.topology.home.open(argument["partition"], nonce=argument["nonce"])
     service, change = session.partition.pipeline, cluster.registry.change
-    spec = ConnectorSpec.model_validate_json(cluster.registry.find(service, CONNECTOR).service)
+    spec = ConnectorSpec.model_validate_json(cluster.registry.find(service, "connector").service)
     client = ConnectClient(spec, cluster.secrets)
     seen, run = client.look(), cluster.registry.run()
     if command := change(

@@ -57,7 +57,7 @@ class LeaseManager:
 
     @property
     def load(self) -> int:
-        return sum("/shard/" not in partition for partition in list(self._runners))
+        return sum(runner.partition.shard is None for runner in list(self._runners.values()))
 
     def leave(self) -> None:
         self._leaving = True

@@ -3,34 +3,26 @@
 import logging
 import threading
 import time
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 from tenacity import RetryCallState, Retrying, retry_if_exception_type
 
 from pumphouse.coordination.group import Group
-from pumphouse.coordination.keys import CONNECTOR, Partition
+from pumphouse.coordination.keys import Partition
 from pumphouse.coordination.presence import Presence
 from pumphouse.errors import Blocked, PumphouseError, Transient
 from pumphouse.fencing import FencedOut
-from pumphouse.functions.queues import parse_queue
 from pumphouse.monitoring.status import OwnerStatus, State
 from pumphouse.schema import AwaitingApproval
 from pumphouse.session import Claim, Session
 from pumphouse_workers import connectors
-from pumphouse_workers.capture.pump import Capture
 from pumphouse_workers.capture.retention import RetentionMeter
-from pumphouse_workers.delivery.pump import Delivery
-from pumphouse_workers.functions.shard import ShardPump
-from pumphouse_workers.kafka_connect.pump import watch
 from pumphouse_workers.protocols import Retention
-from pumphouse_workers.runtime import decision_stores
-from pumphouse_workers.runtime.connector_context import connector_context
+from pumphouse_workers.runtime.pumps import Pumps
 from pumphouse_workers.runtime.runner_control import RunnerControl, log_of
 from pumphouse_workers.runtime.settings import WorkerContext
 from pumphouse_workers.runtime.unexpected import describe_unexpected, logging_unexpected
-from pumphouse_workers.transforms.chain import TransformChain
 
 log = logging.getLogger(__name__)
 
@@ -47,13 +39,12 @@ class PartitionRunner:
     def __init__(
         self, partition: str, group: Group, presence: Presence, worker_context: WorkerContext
     ) -> None:
-        self.partition = partition
+        self.partition = Partition.parse(partition)
         self._log = logging.LoggerAdapter(log, {"partition": partition})
         self.control = RunnerControl()
         #: Both are set once the claim has been won.
         self.session: Session | None = None
         self.claim: Claim | None = None
-        self._peer = Partition.parse(partition).peer
         self._group = group
         self._presence = presence
         self._worker_context = worker_context
@@ -67,7 +58,6 @@ class PartitionRunner:
         self._move_cause: str | None = None
         self._stopped_at: float | None = None
         self._handed_over = False
-        self._checked_runs: set[str] = set()
         self._thread = threading.Thread(target=self._run, name=partition, daemon=True)
         self._thread.start()
 
@@ -80,7 +70,7 @@ class PartitionRunner:
         """What to say with a renewal. A pump that is stuck is never running."""
         status, peer = (
             self.control.status.aged(time.monotonic() - self.control.reported_at),
-            self._peer,
+            self.partition.peer,
         )
         silent_seconds = self.control.silent_seconds
         if self.control.cut_off and status.error is None:
@@ -135,7 +125,7 @@ class PartitionRunner:
 
     def _run(self) -> None:
         try:
-            session = self._group.open(self.partition)
+            session = self._group.open(str(self.partition))
             claim = session.claim(self._settings.id, self._presence, self._settings.lease_seconds)
         except PumphouseError as error:
             self._log.debug("Not claimed: %s", error.cause)
@@ -152,6 +142,7 @@ class PartitionRunner:
                 self._log.info("Lost. %s", error.cause)
 
     def _hold(self, session: Session, claim: Claim) -> None:
+        pumps = Pumps(session, claim, self._group, self.control, self._worker_context)
         while not self.control.stopping:
             if claim.paused:
                 self._stand_still(session, claim, "paused", None)
@@ -162,68 +153,22 @@ class PartitionRunner:
                     wait=self._next_wait,
                     before_sleep=lambda attempt: self._report_retry(session, attempt),
                     sleep=self.control.sleep,
-                )(self._pump, session, claim)
+                )(self._pump, session, pumps)
             except Blocked as error:
                 self._log.error("Blocked: %s", error)
                 self._stand_still(session, claim, "blocked", error)
 
-    def _pump(self, session: Session, claim: Claim) -> None:
+    def _pump(self, session: Session, pumps: Pumps) -> None:
         if self.control.stopping:
             return
-        partition, secrets = session.partition, self._settings.secrets
-        queues = self._worker_context.queues
-        context = connector_context(session, self.control, queues)
         try:
-            self._check_decisions(session, claim.unchecked_run)
-            if partition.pipeline.endswith(CONNECTOR):
-                watch(session, claim, self._group, self._worker_context, self.control)
-            elif partition.kind == "shard":
-                queue = parse_queue(claim.service)
-                ShardPump(
-                    session, queue, queues.store_of(queue), self._worker_context.pool, self.control
-                ).run()
-            elif partition.sink is None:
-                context = replace(context, column_rules=claim.spec.column_rules)
-                source = connectors.for_source(claim.spec.source, secrets).open(context)
-                with closing(source):
-                    Capture(
-                        session,
-                        claim,
-                        source,
-                        self.control,
-                        partial(self._check_decisions, session),
-                    ).run()
-            else:
-                spec = claim.spec.sinks[partition.sink]
-                connector = connectors.for_sink(spec, secrets)
-                with closing(connector.open(context)) as sink:
-                    Delivery(
-                        session,
-                        self.control,
-                        spec,
-                        sink,
-                        connector.capabilities,
-                        connectors.source_capabilities(claim.spec.source),
-                        TransformChain.for_sink(spec, secrets),
-                    ).run()
+            pumps.run()
         except FencedOut as error:
             raise session.outbid(error.stored) from None
         except PumphouseError:
             raise
         except Exception as error:
             raise self._unknown(error, session.progress) from error
-
-    def _check_decisions(self, session: Session, redis_run: str) -> None:
-        """Once for each run of Redis, since a restart or a failover may have lost one."""
-        partition, admin = session.partition, self._worker_context.admin
-        if partition.kind == "shard" or redis_run in ("", *self._checked_runs):
-            return
-        own = partition.sink or decision_stores.SOURCE
-        decision_stores.catch_up(admin, partition.pipeline, self._settings.secrets, own)
-        # If Redis was behind, this epoch is over.
-        session.renew()
-        admin.note_decisions_checked(str(partition), redis_run)
-        self._checked_runs.add(redis_run)
 
     def _unknown(self, error: Exception, progress: str | None) -> PumphouseError:
         """Blocks after a few in a row, with no progress between them."""
@@ -241,7 +186,7 @@ class PartitionRunner:
             "unexpected_error",
             cause,
             f"See the log of worker {self._settings.id}, then run: "
-            f"pumphouse retry {self.partition.partition('/')[0]}",
+            f"pumphouse retry {self.partition.pipeline}",
         )
 
     def _next_wait(self, _: RetryCallState) -> float:

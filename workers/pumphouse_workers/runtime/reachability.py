@@ -71,7 +71,7 @@ class Reachability:
 
     def _confirm(self, runner: PartitionRunner) -> None:
         if runner.claim:
-            self._probe(runner.partition, runner.claim.spec)
+            self._probe(str(runner.partition), runner.claim.spec)
             runner.control.touch()
 
     def _recheck(self, partition: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from pumphouse.changes import Row, key_text
-from pumphouse.coordination.keys import check_service_name, sink_service_name
+from pumphouse.coordination.keys import Service, check_function_name
 from pumphouse.errors import BadInput, Blocked, RowRefused, Transient
 from pumphouse.functions.calls import MAX_PENDING_CALLS, MAX_READ_BYTES, Call, Counts, Queue, afresh
 from pumphouse.secrets import Secrets
@@ -44,7 +44,7 @@ class FunctionConnector(EventConnector):
             key = "url" if spec.url else "target"
             raise Blocked("bad_option", f"{key}: a function has none.", "Take the key out.")
         try:
-            check_service_name(options.function)
+            check_function_name(options.function)
         except BadInput as error:
             raise Blocked("bad_option", f"function: {error.cause}", error.remedy) from None
 
@@ -58,7 +58,7 @@ class FunctionConnector(EventConnector):
     def transport(self, context: ConnectorContext) -> "Calls":
         sink = context.sink or ""
         queue = Queue(
-            sink_service_name(context.pipeline, sink),
+            str(Service.of_sink(context.pipeline, sink)),
             self._options.function,
             f"{context.pipeline_id} {sink}",
             self._options.store,
