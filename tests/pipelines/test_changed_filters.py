@@ -147,6 +147,16 @@ def test_erasing_covers_computed_columns_and_dead_letters_but_no_column_of_the_u
     assert {"id": 2, "name": "bob"} in [each["after"] for each in receiver.changes]
 
 
+def test_applying_an_unchanged_file_reads_no_dead_letter(rig, receiver):
+    rig.source.psql(PERSON)
+    store = rig.database(rig.sink.server)
+    sinks = {"hook": {"url": receiver.url, "store": store.url, "on_error": "dead_letter"}}
+    receiver.answer = lambda request: (422 if b"ann" in request.body else 200, {})
+    rig.start(sinks=sinks)
+    assert "in 1 of its dead letters" in rig.apply(exclude=["person.ssn"], sinks=sinks).stdout
+    assert rig.apply(exclude=["person.ssn"], sinks=sinks).stdout == "shop: unchanged\n"
+
+
 def test_a_broader_rule_lifts_nothing_unless_the_column_was_renamed(rig):
     rig.source.psql(PERSON)
     rig.apply(exclude=["person.ssn"])

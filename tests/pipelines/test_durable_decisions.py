@@ -1,5 +1,6 @@
 """What an operator has decided holds when Redis forgets it."""
 
+import psycopg
 import pytest
 
 from pumphouse_ops.local.proxy import Proxy
@@ -169,6 +170,20 @@ def test_a_removed_pipeline_stays_removed_until_a_person_applies_it(rig, request
     lose_redis(rig)
     rig.wait()
     assert len(rig.source.footprint()) == 2
+
+
+def test_a_config_worker_remembers_a_removal_once_every_database_has_answered(rig):
+    rig.apply()
+    rig.cli("remove", "shop", "--yes")
+    lose_redis(rig)
+    server = rig.source.server.url()
+    with psycopg.connect(server, autocommit=True) as connection:
+        connection.execute(f"alter database {rig.source.name} allow_connections false")
+        rig.start_worker("--config", config_of(rig))
+        eventually(lambda: "It was removed" in rig.logs())
+        assert not rig.admin.was_removed("shop")
+        connection.execute(f"alter database {rig.source.name} allow_connections true")
+    eventually(lambda: rig.admin.was_removed("shop"), seconds=15)
 
 
 def test_a_removed_sink_stays_removed(rig):

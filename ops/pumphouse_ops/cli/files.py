@@ -227,7 +227,7 @@ def apply_files(
 
     confirm(losses, yes)
     agreed = bool(old_values) and (yes or clear or _wants_clearing())
-    warnings = [apply_pipeline(shared.admin, each, shared.secrets, adopt) for each in checked]
+    results = [apply_pipeline(shared.admin, each, shared.secrets, adopt) for each in checked]
     for name, other in others.items():
         registry.declare(name, other)
     shared.operator.note(changed, "apply")
@@ -239,9 +239,10 @@ def apply_files(
             say(f"The old values are being erased. Follow that with: pumphouse wait {each.name}")
         elif each.name in old_values:
             say(f"To erase them from the sinks of {each.name}, apply again with --clear-excluded.")
-    for warning in filter(None, [*warnings, *(each.not_durable for each in checked)]):
+    blocked = [result.blocked for result in results if result.blocked]
+    for warning in [*blocked, *(result.not_durable for result in results if result.not_durable)]:
         warn(warning)
-    return not any(warnings)
+    return not blocked
 
 
 def _say_still_stopped(checked: Checked) -> None:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from pumphouse.admin import Admin, new_pipeline_id
 from pumphouse.coordination.keys import Partition
-from pumphouse.decisions import Decisions, settings_of
+from pumphouse.decisions import Decisions
 from pumphouse.errors import Blocked, PumphouseError, Transient
 from pumphouse.monitoring.status import PipelineStatus
 from pumphouse.positions import ResumePoint
@@ -18,6 +18,16 @@ from pumphouse_ops.operations.check import Checked
 from pumphouse_workers import connectors
 from pumphouse_workers.protocols import Installation, Installer, SinkCheck
 from pumphouse_workers.runtime import decision_stores
+
+
+@dataclass(frozen=True)
+class ApplyResult:
+    """The warnings about a pipeline that was stored."""
+
+    #: Why the pipeline cannot run, and what to do about it.
+    blocked: str | None = None
+    #: Why the change to its settings would not survive a loss of Redis.
+    not_durable: str | None = None
 
 
 def find_losses(checked: Checked, stored: PipelineStatus | None) -> Iterator[str]:
@@ -50,7 +60,7 @@ def apply_pipeline(
     adopt: bool = False,
     only_if_missing: bool = False,
     was_lost: bool = False,
-) -> str | None:
+) -> ApplyResult:
     """Safe to repeat. Returns a warning if the pipeline was stored and cannot run."""
     name, spec = checked.name, checked.spec
     checked.locate_sinks(admin.fingerprint)
@@ -59,7 +69,7 @@ def apply_pipeline(
     with source.installer() as installer:
         stored = admin.find(name)
         if stored and only_if_missing:
-            return None
+            return ApplyResult()
         installed = installer.find(name)
         installed_ids = {each.pipeline_id for each in installed}
         if stored and source.capabilities.has_slot and stored.id not in installed_ids:
@@ -105,19 +115,24 @@ def apply_pipeline(
             if known_id is None:
                 _undo_installation(admin, installer, name, pipeline_id, error)
             raise
-    is_changed = checked.before is not None and settings_of(checked.before) != settings_of(spec)
+    is_changed = checked.changes_settings
     is_plain_restore = only_if_missing and checked.in_force and known_id and not is_changed
     old_sinks = stored.spec.sinks if stored and stored.spec else {}
     removed = {sink: each for sink, each in old_sinks.items() if sink not in spec.sinks}
     not_durable = None if is_plain_restore else decision_stores.save(admin, name, secrets, removed)
-    # Only a change can be undone by an older file.
-    checked.not_durable = not_durable if is_changed else None
     for sink, sink_spec in removed.items():
         # A sink is often removed because it is gone for good.
         with suppress(PumphouseError):
             records.forget(sink_spec, pipeline_id, sink, secrets)
     if stored:
         _restart_partitions(admin, stored, reordered)
+    # Only a change can be undone by an older file.
+    return ApplyResult(
+        _why_blocked(name, lost, source_knows_it), not_durable if is_changed else None
+    )
+
+
+def _why_blocked(name: str, lost: Sequence[str], source_knows_it: bool) -> str | None:
     if lost:
         return (
             f"Redis has lost the checkpoint of sink {lost[0]}, so {name} is blocked. "

@@ -8,7 +8,7 @@ from functools import reduce
 from pumphouse import decisions
 from pumphouse.admin import Admin
 from pumphouse.coordination.keys import Service
-from pumphouse.decisions import Decisions
+from pumphouse.decisions import Decisions, settings_of
 from pumphouse.errors import Blocked, PumphouseError, Transient, suggest
 from pumphouse.external.connect import violations
 from pumphouse.external.specs import ConnectorSpec
@@ -60,8 +60,6 @@ class Checked:
     before: PipelineSpec | None = None
     #: See `Decisions.reviewed`. None if there is no column rule.
     reviewed: tuple[str, ...] | None = None
-    #: Set by `apply`, if what it stored would not survive a loss of Redis.
-    not_durable: str | None = None
     #: For each column rule, what it matches.
     matches: dict[str, list[str]] = field(default_factory=dict)
     #: Columns that are copied although a rule names their like, each with that rule.
@@ -71,6 +69,11 @@ class Checked:
     def in_force(self) -> Decisions | None:
         """`decided`, unless that pipeline was removed."""
         return None if self.decided is None or self.decided.removed else self.decided
+
+    @property
+    def changes_settings(self) -> bool:
+        """Whether the file changes what is delivered. Addresses and secrets are not compared."""
+        return self.before is not None and settings_of(self.before) != settings_of(self.spec)
 
     def locate_sinks(self, cluster_fingerprint: str) -> None:
         """A sink with no address of its own, such as a function, is wherever its cluster is."""

@@ -20,9 +20,7 @@ from pumphouse_workers.transforms.column_rules import ColumnRules
 
 def old_values(cluster: Cluster, checked: Checked, stored: PipelineStatus | None) -> Iterator[str]:
     """Yield a line for each place that keeps values which the file newly hides."""
-    if not (stored and stored.spec and checked.before):
-        return
-    if checked.before.model_dump() == checked.spec.model_dump():
+    if not (stored and stored.spec and checked.changes_settings):
         return
     for sink in sorted(checked.spec.sinks.keys() & stored.spec.sinks.keys()):
         label, spec = f"Sink {sink} of {checked.name}", checked.spec.sinks[sink]

@@ -6,16 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from pumphouse.admin import Admin
 from pumphouse.cluster import Cluster
 from pumphouse.coordination.keys import Service
-from pumphouse.errors import BadInput, PumphouseError
+from pumphouse.decisions import Decisions
+from pumphouse.errors import BadInput, PumphouseError, Transient
 from pumphouse.external.registry import by_service
-from pumphouse.secrets import Secrets
 from pumphouse.specs import PipelineSpec
 from pumphouse_ops.operations import load
 from pumphouse_ops.operations.apply import apply_pipeline, find_losses
-from pumphouse_ops.operations.check import check_one
+from pumphouse_ops.operations.check import Checked, check_one
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +50,7 @@ def keep_applied(cluster: Cluster, files: Sequence[Path]) -> NoReturn:
                 for name in others.keys() - stored:
                     if not admin.was_removed(name):
                         cluster.registry.declare(name, others[name], replace=False)
-                failures = set(_restore_all(admin, file.pipelines, stored, seen, secrets))
+                failures = set(_restore_all(cluster, file.pipelines, stored, seen))
         except BadInput as error:
             failures = {str(error)}
         except PumphouseError:
@@ -68,29 +67,30 @@ def keep_applied(cluster: Cluster, files: Sequence[Path]) -> NoReturn:
 
 
 def _restore_all(
-    admin: Admin,
-    pipelines: Mapping[str, PipelineSpec],
-    stored: set[str],
-    seen: set[str],
-    secrets: Secrets,
+    cluster: Cluster, pipelines: Mapping[str, PipelineSpec], stored: set[str], seen: set[str]
 ) -> Iterator[str]:
     """Yields what went wrong."""
     for name in sorted(pipelines.keys() - stored):
         try:
-            _restore(admin, name, pipelines[name], name in seen, secrets)
+            _restore(cluster, name, pipelines[name], name in seen)
         except PumphouseError as error:
             yield f"{name} is not in Redis, and could not be applied. {error}"
 
 
-def _restore(admin: Admin, name: str, spec: PipelineSpec, was_lost: bool, secrets: Secrets) -> None:
+def _restore(cluster: Cluster, name: str, spec: PipelineSpec, was_lost: bool) -> None:
+    admin, secrets = cluster.admin, cluster.secrets
     if admin.was_removed(name) or admin.find(name):
         return
     checked = check_one(name, spec, secrets, admin)
     if checked.decided and checked.decided.removed:
+        if _is_removal_certain(checked, checked.decided) and not admin.find(name):
+            # Redis lost its own note of the removal. With it back, no worker checks again.
+            cluster.topology.note_removed(name, checked.decided.pipeline_id)
         cause = "It was removed."
         remedy = "Take it out of the file, or bring it back with `pumphouse apply`."
         raise PumphouseError("removed", cause, remedy)
-    # The file may be older than what was last applied, so it gives only addresses and options.
+    # The file may be older than the last `apply`, so it supplies only addresses, options and any
+    # further column rules.
     if checked.decided:
         decided = _with_rules_of(spec, checked.decided.applied_to(spec))
         if decided.model_dump() != spec.model_dump():
@@ -102,8 +102,26 @@ def _restore(admin: Admin, name: str, spec: PipelineSpec, was_lost: bool, secret
             raise problem.error
     if losses := list(find_losses(checked, None)):
         raise PumphouseError("unconfirmed", losses[0], "To agree, run `pumphouse apply` yourself.")
-    warning = apply_pipeline(admin, checked, secrets, only_if_missing=True, was_lost=was_lost)
-    log.log(logging.ERROR if warning else logging.INFO, "%s", warning or f"{name} was applied")
+    result = apply_pipeline(admin, checked, secrets, only_if_missing=True, was_lost=was_lost)
+    if result.blocked:
+        log.error("%s", result.blocked)
+    else:
+        log.info("%s was applied", name)
+
+
+def _is_removal_certain(checked: Checked, record: Decisions) -> bool:
+    """Return whether the record proves that the whole pipeline was removed.
+
+    A database that did not answer may have a newer record. And a sink that was removed on its own
+    keeps a record of that, which lists only the pipeline's other sinks.
+    """
+    sinks = checked.spec.sinks.keys()
+    all_answered = (
+        bool(checked.source.database_id)
+        and checked.sinks.keys() == sinks
+        and not any(isinstance(problem.error, Transient) for problem in checked.problems)
+    )
+    return all_answered and not record.sinks.isdisjoint(sinks)
 
 
 def _with_rules_of(file: PipelineSpec, decided: PipelineSpec) -> PipelineSpec:
