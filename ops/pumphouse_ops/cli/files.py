@@ -33,13 +33,14 @@ from pumphouse_ops.operations.differences import differences
 from pumphouse_ops.process.logs import printable
 
 _PANEL = "Pipeline files"
-_MOST_NAMES = 20
+_MAX_NAMES = 20
 
 Files = Annotated[list[Path], typer.Argument(metavar="FILE...", help="Pipeline files, in TOML.")]
 Adopt = Annotated[
     bool,
     typer.Option(
-        "--adopt", help="After a loss of Redis: the sinks are the same ones, at new addresses."
+        "--adopt",
+        help="After a loss of Redis, confirm that sinks at new addresses are the same ones.",
     ),
 ]
 
@@ -48,7 +49,7 @@ Adopt = Annotated[
 def check(
     shared: Shared,
     files: Files,
-    sql: Annotated[bool, typer.Option("--sql", help="Print the fixes as a script.")] = False,
+    sql: Annotated[bool, typer.Option("--sql", help="Print the fixes as SQL.")] = False,
     as_json: Json = False,
 ) -> None:
     """Test each source and sink, and print the fix for each problem.
@@ -98,17 +99,17 @@ def check(
 def _say_column_rules(checked: Checked) -> None:
     for rule, columns in checked.matches.items():
         if columns:
-            say(f"  {rule} matches {_some_of(columns)}")
+            say(f"  {rule} matches {_abridged(columns)}")
         elif checked.source.database_id:
             say(f"  {rule} matches no column yet", "yellow")
     for rule in checked.matches:
         if columns := [column for column, like in checked.lookalikes if like == rule]:
-            say(f"  {rule} does not cover {_some_of(columns)}, whose values are copied", "yellow")
+            say(f"  {rule} does not cover {_abridged(columns)}, whose values are copied", "yellow")
 
 
-def _some_of(names: Sequence[str]) -> str:
-    more = f", and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more
+def _abridged(names: Sequence[str]) -> str:
+    more = f", and {len(names) - _MAX_NAMES:,} more" if len(names) > _MAX_NAMES else ""
+    return ", ".join(names[:_MAX_NAMES]) + more
 
 
 def _as_json(problem: Problem) -> dict[str, str | None]:
@@ -156,21 +157,23 @@ def _dialect(problem: Problem, file: File) -> str:
 def apply(
     shared: Shared,
     files: Files,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show the difference.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only show what would change.")
+    ] = False,
     adopt: Adopt = False,
     clear_excluded: Annotated[
         bool,
         typer.Option(
             "--clear-excluded",
-            help="Erase what sinks and dead letters still have of ruled columns.",
+            help="Erase old values of excluded and masked columns from sinks and dead letters.",
         ),
     ] = False,
     yes: Yes = False,
 ) -> None:
-    """Check pipelines, show what differs, and store them for the workers to run.
+    """Check pipelines, show what changes, and store them for the workers to run.
 
-    It creates each pipeline's publication and slot, so the source keeps its log from here on.
-    It is safe to repeat, needs no running worker, and leaves other pipelines alone.
+    This creates each pipeline's publication and replication slot, so the source keeps its log from
+    now on. It is safe to repeat, needs no running worker, and leaves other pipelines alone.
     """
     if not apply_files(shared, files, dry_run=dry_run, adopt=adopt, yes=yes, clear=clear_excluded):
         raise typer.Exit(1)
@@ -185,7 +188,7 @@ def apply_files(
     dry_run: bool = False,
     clear: bool = False,
 ) -> bool:
-    """False if a pipeline was stored but cannot run."""
+    """Check, confirm and store the files' pipelines. Return False if one is stored but blocked."""
     file, registry = load.load(files, shared.secrets), shared.cluster.registry
     pipelines = file.pipelines
     registry.check_owners(pipelines, file.runtimes, file.connectors)
@@ -200,23 +203,23 @@ def apply_files(
     for each in checked:
         before = stored[each.name]
         lines = list(differences(before.spec if before else None, each.spec))
-        _say_news(each.name, is_new=not before, differs=bool(lines))
+        _say_outcome(each.name, is_new=not before, differs=bool(lines))
         if lines:
             changed.append(each.name)
         for line in lines:
             say(f"  {line}", {"+": "green", "-": "red", "~": "yellow"}[line[0]])
         if not each.source.tables:
-            say("  No table matches yet. Those that come to match will be copied.", "yellow")
+            say("  No table matches yet. Tables that match later will be copied.", "yellow")
         if lines:
             _say_column_rules(each)
         losses += find_losses(each, before)
-        if kept := list(clear_columns.old_values(shared.cluster, each, before)):
-            old_values[each.name] = kept
+        if notes := list(clear_columns.old_values(shared.cluster, each, before)):
+            old_values[each.name] = notes
     known = by_service(registry.runtimes(), registry.connectors())
-    others = by_service(file.runtimes, file.connectors)
-    for name, other in others.items():
-        differs = known.get(name) != other
-        _say_news(name, is_new=name not in known, differs=differs)
+    services = by_service(file.runtimes, file.connectors)
+    for name, service in services.items():
+        differs = known.get(name) != service
+        _say_outcome(name, is_new=name not in known, differs=differs)
         if differs:
             changed.append(name)
     for line in chain.from_iterable(old_values.values()):
@@ -228,8 +231,8 @@ def apply_files(
     confirm(losses, yes)
     agreed = bool(old_values) and (yes or clear or _wants_clearing())
     results = [apply_pipeline(shared.admin, each, shared.secrets, adopt) for each in checked]
-    for name, other in others.items():
-        registry.declare(name, other)
+    for name, service in services.items():
+        registry.declare(name, service)
     shared.operator.note(changed, "apply")
     for each in checked:
         if not stored[each.name]:
@@ -246,23 +249,26 @@ def apply_files(
 
 
 def _say_still_stopped(checked: Checked) -> None:
-    """After a loss of Redis the pipeline reads as new, so nobody would expect it to be stopped."""
+    """Print which partitions are still paused or frozen.
+
+    After a loss of Redis the pipeline is shown as new, so nobody would expect it to be stopped.
+    """
     if decided := checked.in_force:
         for role in decided.paused:
-            say(f"{checked.name}/{role} is still paused, until: pumphouse resume {checked.name}")
+            say(f"{checked.name}/{role} is still paused. Run: pumphouse resume {checked.name}")
         for role in decided.frozen:
             partition = f"{checked.name}/{role}"
-            say(f"{partition} is still frozen, until: pumphouse thaw {partition}")
+            say(f"{partition} is still frozen. Run: pumphouse thaw {partition}")
 
 
 def _wants_clearing() -> bool:
-    """Only at a terminal: a script that did not ask for it must neither wait nor erase."""
+    """Ask whether to erase old values. Only at a terminal: a script must not wait or erase."""
     return bool(sys.stdin and sys.stdin.isatty()) and typer.confirm("Erase them?", err=True)
 
 
-def _say_news(name: str, is_new: bool, differs: bool) -> None:
-    news = "changed" if differs else "unchanged"
-    say(f"{name}: {'new' if is_new else news}", "bold")
+def _say_outcome(name: str, is_new: bool, differs: bool) -> None:
+    outcome = "changed" if differs else "unchanged"
+    say(f"{name}: {'new' if is_new else outcome}", "bold")
 
 
 @command(_PANEL)

@@ -7,7 +7,7 @@ import typer
 from pumphouse_ops.cli.app import Shared, Yes, command, confirm, say_each
 from pumphouse_ops.operations import pause_resume
 
-_PANEL = "Steering"
+_PANEL = "Controlling pipelines"
 
 Pattern = Annotated[
     str, typer.Argument(metavar="PIPELINE", help="A name, or a pattern such as 'tenant-*'.")
@@ -17,23 +17,23 @@ Sink = Annotated[str | None, typer.Option(metavar="NAME", help="Only this sink."
 
 @command(_PANEL)
 def pause(shared: Shared, pattern: Pattern, sink: Sink = None, yes: Yes = False) -> None:
-    """Stop at a transaction boundary, until `resume`.
+    """Pause a pipeline or one sink at a transaction boundary, until `resume`.
 
     The source keeps its log meanwhile, and `status` shows how much. A paused sink holds the others
-    back once the outbox is full. The pause holds through a loss of Redis.
+    back once the outbox is full. The pause survives a loss of Redis.
     """
     say_each(shared.operator.pause(pattern, sink))
 
 
 @command(_PANEL)
 def resume(shared: Shared, pattern: Pattern, sink: Sink = None, yes: Yes = False) -> None:
-    """Go on after a `pause`."""
+    """Resume a paused pipeline or sink."""
     say_each(shared.operator.resume(pattern, sink))
 
 
 @command(_PANEL)
 def retry(shared: Shared, pattern: Pattern, sink: Sink = None, yes: Yes = False) -> None:
-    """Start blocked partitions again, once you have mended the cause."""
+    """Restart blocked partitions, once you have fixed the cause."""
     say_each(shared.operator.retry(pattern, sink))
 
 
@@ -43,12 +43,12 @@ def remove(
     pattern: Pattern,
     sink: Sink = None,
     force: Annotated[
-        bool, typer.Option("--force", help="Go on even if the source or a sink is unreachable.")
+        bool, typer.Option("--force", help="Continue even if the source or a sink is unreachable.")
     ] = False,
     yes: Yes = False,
 ) -> None:
-    """Stop a pipeline for good, and drop its slot and publication. The sinks keep their data."""
+    """Remove a pipeline, and drop its replication slot and publication. Sinks keep their data."""
     pipelines = pause_resume.matching(shared.admin, pattern, sink)
     labels = [f"sink {sink} of {each.name}" if sink else each.name for each in pipelines]
-    confirm([f"This removes {label}. To bring it back takes a new copy." for label in labels], yes)
+    confirm([f"This removes {label}. Adding it again needs a backfill." for label in labels], yes)
     say_each(shared.operator.remove(pipelines, sink, force))

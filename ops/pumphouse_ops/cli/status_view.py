@@ -1,4 +1,4 @@
-"""The read model, for a terminal."""
+"""Renders a snapshot of the cluster for a terminal."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -29,26 +29,35 @@ _COLOURS = {
 }
 
 
-def status(now: Snapshot, detailed: bool) -> Group:
-    """The verdict comes last, where a long listing does not push it out of sight."""
-    if not now.pipelines:
-        return Group(_workers(now), "", problems(now))
-    details = [_details(each) for each in now.pipelines if detailed and each.source]
-    return Group(*details, *_others(now), *_partitions(now), "", _workers(now), "", problems(now))
+def status(snapshot: Snapshot, detailed: bool) -> Group:
+    """Render the whole status. Problems come last, so that a long listing does not hide them."""
+    if not snapshot.pipelines:
+        return Group(_workers(snapshot), "", problems(snapshot))
+    details = [_details(each) for each in snapshot.pipelines if detailed and each.source]
+    return Group(
+        *details,
+        *_external_services(snapshot),
+        *_partitions(snapshot),
+        "",
+        _workers(snapshot),
+        "",
+        problems(snapshot),
+    )
 
 
-def of_others(now: Snapshot) -> Group:
-    return Group(*_others(now), problems(now))
+def of_others(snapshot: Snapshot) -> Group:
+    """Render only the external runtimes and Kafka Connect connectors, and the problems."""
+    return Group(*_external_services(snapshot), problems(snapshot))
 
 
-def _others(now: Snapshot) -> Iterator[RenderableType]:
+def _external_services(snapshot: Snapshot) -> Iterator[RenderableType]:
     captures = new_table("CAPTURE", "RUNTIME", "OUTCOME", "REPORTED", "BY", "EDGE NODE")
     connectors = new_table("CONNECTOR", "MODE", "STATE", "TASKS", "DRIFT")
-    for view in now.pipelines:
+    for view in snapshot.pipelines:
         if runtime := view.runtime:
-            people = ", ".join(f"{each.name} is {each.state}" for each in runtime.reporters)
+            reporters = ", ".join(f"{each.name} is {each.state}" for each in runtime.reporters)
             takeover = runtime.takeover and f"takeover {runtime.takeover}"
-            yield f"{view.name}: {'; '.join(filter(None, (runtime.coverage, takeover, people)))}"
+            yield f"{view.name}: {'; '.join(filter(None, (runtime.coverage, takeover, reporters)))}"
             for each in runtime.captures:
                 cells: tuple[str | None, ...] = ()
                 if last := each.last:
@@ -66,14 +75,19 @@ def _others(now: Snapshot) -> Iterator[RenderableType]:
     yield from (part for table in (captures, connectors) if table.rows for part in (table, ""))
 
 
-def problems(now: Snapshot) -> Group:
-    counts = ", ".join(f"{count:,} {name}" for name, count in now.counts.items() if count)
+def problems(snapshot: Snapshot) -> Group:
+    """Render the overall health, and each problem with the command to run next."""
+    counts = ", ".join(f"{count:,} {name}" for name, count in snapshot.counts.items() if count)
     lines = [
         Text(
-            f"{now.health.capitalize()}: {counts or 'no pipeline'}", f"bold {_COLOURS[now.health]}"
+            f"{snapshot.health.capitalize()}: {counts or 'no pipeline'}",
+            f"bold {_COLOURS[snapshot.health]}",
         )
     ]
-    for cause in (*now.causes, *(cause for view in now.pipelines for cause in view.causes)):
+    for cause in (
+        *snapshot.causes,
+        *(cause for view in snapshot.pipelines for cause in view.causes),
+    ):
         lines.append(Text(printable(f"{cause.where}: {cause.text}"), _COLOURS[cause.severity]))
         if not cause.text.endswith(cause.command):
             lines.append(Text(printable(f"  Next: {cause.command}")))
@@ -90,8 +104,8 @@ def _details(view: PipelineView) -> Group:
         "Captured": totals and f"changes {totals.changes:,}, copied rows {totals.rows_copied:,}",
         "Last change": _time(view.last_change_at),
         "Checkpoint": view.checkpoint,
-        "Sinks have all from": view.freshness_seconds is not None
-        and f"{view.freshness_seconds:.1f} s ago",
+        "Freshness": view.freshness_seconds is not None
+        and f"Every sink is up to date as of {view.freshness_seconds:.1f} s ago",
         "Behind": view.lag_bytes is not None
         and f"{decimal(view.lag_bytes)} of log, batches {view.batches_pending:,}",
         "Source's log": not view.log_measured and "unknown: no worker is measuring it",
@@ -113,8 +127,8 @@ def _time(at: datetime | None) -> str:
     return f"{at:%Y-%m-%d %H:%M:%S} UTC" if at else ""
 
 
-def _partitions(now: Snapshot) -> Iterator[RenderableType]:
-    partitions, held = now.partitions, {each.name for each in now.pipelines if each.held}
+def _partitions(snapshot: Snapshot) -> Iterator[RenderableType]:
+    partitions, held = snapshot.partitions, {each.name for each in snapshot.pipelines if each.held}
     table = new_table("PARTITION", "STATE", "OWNER", "EPOCH", "GROUP", "LAG", "LOG KEPT")
     for each in _with_shards_together(partitions):
         holder = "promotion" if each.pipeline in held else each.retained_for
@@ -139,17 +153,17 @@ def _partitions(now: Snapshot) -> Iterator[RenderableType]:
                 yield from (ProgressBar(copy.rows_estimated or None, copy.rows_copied, 40), "")
 
 
-def _workers(now: Snapshot) -> RenderableType:
+def _workers(snapshot: Snapshot) -> RenderableType:
     table = new_table("WORKER", "HOST", "PID", "VERSION", "CPU", "PARTITIONS", "")
-    for each in now.workers:
+    for each in snapshot.workers:
         note = "stopping" if each.leaving else "drained" if each.drained else ""
         cells = each.host, each.pid, each.version, f"{each.cpu_percent:.0f}%", len(each.partitions)
         table.add_row(each.id, *map(str, cells), note)
-    return table if now.workers else "No worker is running. Start one with: pumphouse worker"
+    return table if snapshot.workers else "No worker is running. Start one with: pumphouse worker"
 
 
 def _with_shards_together(partitions: Sequence[PartitionStatus]) -> Iterator[PartitionStatus]:
-    """One line for a function's shards that are in the same state."""
+    """Yield the partitions, with one entry for a function's shards that are in the same state."""
     together: dict[object, list[PartitionStatus]] = defaultdict(list)
     for each in partitions:
         key = (each.pipeline, each.state, each.error) if each.kind == "shard" else each.id
@@ -162,7 +176,7 @@ def _with_shards_together(partitions: Sequence[PartitionStatus]) -> Iterator[Par
             owner=" ".join(owners),
             epoch=max(each.epoch for each in alike),
             lag_seconds=max(
-                (e.lag_seconds for e in alike if e.lag_seconds is not None), default=None
+                (each.lag_seconds for each in alike if each.lag_seconds is not None), default=None
             ),
         )
 

@@ -1,4 +1,4 @@
-"""Stores a checked pipeline: first its publication and slot, and Redis last."""
+"""Stores a checked pipeline: first its publication and replication slot, and Redis last."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -31,7 +31,7 @@ class ApplyResult:
 
 
 def find_losses(checked: Checked, stored: PipelineStatus | None) -> Iterator[str]:
-    """What applying would destroy or expose, to be confirmed first."""
+    """Yield a sentence for each thing that applying would destroy or expose, to be confirmed."""
     if stored and stored.spec:
         old_sinks = set(stored.spec.sinks)
     else:
@@ -47,7 +47,7 @@ def find_losses(checked: Checked, stored: PipelineStatus | None) -> Iterator[str
         if result.occupied and checked.spec.sinks[sink].backfill:
             yield (
                 f"Sink {sink} of {checked.name} already has rows in {', '.join(result.occupied)}. "
-                "They will be made equal to the source's, and those that it lacks deleted."
+                "They will be overwritten, and rows that the source lacks will be deleted."
             )
         if stored and result.pipeline_id not in (None, stored.id):
             yield f"Sink {sink} is taken over from another pipeline named {checked.name}."
@@ -61,10 +61,16 @@ def apply_pipeline(
     only_if_missing: bool = False,
     was_lost: bool = False,
 ) -> ApplyResult:
-    """Safe to repeat. Returns a warning if the pipeline was stored and cannot run."""
+    """Install the pipeline in its source, prepare its sinks and store it in Redis. Safe to repeat.
+
+    `adopt` accepts sinks at new addresses after a loss of Redis. `only_if_missing` leaves a stored
+    pipeline alone. `was_lost` says that the caller saw the pipeline in Redis earlier.
+    """
     name, spec = checked.name, checked.spec
     checked.locate_sinks(admin.fingerprint)
-    homeless = all(each.fingerprints == (admin.fingerprint,) for each in checked.sinks.values())
+    no_sink_has_address = all(
+        each.fingerprints == (admin.fingerprint,) for each in checked.sinks.values()
+    )
     source = connectors.for_source(spec.source, secrets)
     with source.installer() as installer:
         stored = admin.find(name)
@@ -80,8 +86,8 @@ def apply_pipeline(
                 f"If it was dropped, run `pumphouse backfill {name}`. To change databases, "
                 f"run `pumphouse remove {name}` and apply again.",
             )
-        if not stored and homeless:
-            installed = _only_ours(name, installed, checked, adopt)
+        if not stored and no_sink_has_address:
+            installed = _installations_of_this_cluster(name, installed, checked, adopt)
         known_id = stored.id if stored else _recover_id(name, installed, checked.sinks, adopt)
         pipeline_id = known_id or new_pipeline_id()
         source_knows_it = (
@@ -91,12 +97,12 @@ def apply_pipeline(
         if source_knows_it:
             origin = installer.install(name, installation_of(pipeline_id, checked))
         if not (stored or source.capabilities.has_slot) and (known_id or was_lost):
-            lost = _kept_in_redis(spec, pipeline_id, secrets)
-        reordered = [
+            lost = _sinks_kept_in_redis(spec, pipeline_id, secrets)
+        commanded = [
             sink for sink in checked.sinks if _claim_sink(checked, sink, pipeline_id, secrets)
         ]
         if known_id:
-            reordered += _order_recopies(admin, checked, known_id, bool(stored), secrets)
+            commanded += _request_recopies(admin, checked, known_id, bool(stored), secrets)
         try:
             admin.store(
                 name,
@@ -125,7 +131,7 @@ def apply_pipeline(
         with suppress(PumphouseError):
             records.forget(sink_spec, pipeline_id, sink, secrets)
     if stored:
-        _restart_partitions(admin, stored, reordered)
+        _restart_partitions(admin, stored, commanded)
     # Only a change can be undone by an older file.
     return ApplyResult(
         _why_blocked(name, lost, source_knows_it), not_durable if is_changed else None
@@ -146,18 +152,18 @@ def _why_blocked(name: str, lost: Sequence[str], source_knows_it: bool) -> str |
     )
 
 
-def _restart_partitions(admin: Admin, before: PipelineStatus, reordered: Sequence[str]) -> None:
-    """Restart those that were blocked, and the deliveries that have been given an order."""
+def _restart_partitions(admin: Admin, before: PipelineStatus, commanded: Sequence[str]) -> None:
+    """Restart the partitions that were blocked, and the deliveries that have a new command."""
     blocked = {each.id for each in before.partitions if each.state == "blocked"}
-    # Read again, since only an owner that starts after this has seen the orders.
+    # Read again, since only an owner that starts after this has seen the commands.
     now = admin.find(before.name)
     for partition in now.partitions if now else ():
-        if partition.id in blocked or partition.sink in reordered:
+        if partition.id in blocked or partition.sink in commanded:
             admin.revoke(partition.id, partition.epoch, "its file was applied again")
 
 
 def _carried_over(decided: Decisions | None) -> Decisions | None:
-    """A pipeline that is applied anew after its removal keeps only the count of revisions."""
+    """Return the decisions to store. A removed pipeline's pauses, freezes and promotion lapse."""
     if decided and decided.removed:
         return replace(decided, paused=(), frozen=(), promoted=False)
     return decided
@@ -193,41 +199,51 @@ def _undo_installation(
         installer.uninstall(pipeline_id)
 
 
-def _order_recopies(
+def _request_recopies(
     admin: Admin, checked: Checked, pipeline_id: str, is_stored: bool, secrets: Secrets
 ) -> list[str]:
-    """Before the filters widen, so that no crash can come between. Returns the sinks ordered."""
-    ordered = []
+    """Tell each sink to copy again the tables of which it now gets more. Return those sinks.
+
+    This must run before the wider filters are stored, or a crash in between would lose the copy.
+    """
+    commanded = []
     for sink, spec in checked.spec.sinks.items():
         if tables := filter_changes.tables_to_recopy(checked, sink):
-            with connectors.for_sink(spec, secrets).records(pipeline_id, sink) as kept:
-                if kept:
-                    kept.store_commands([Recopy(tables)])
+            with connectors.for_sink(spec, secrets).records(pipeline_id, sink) as sink_records:
+                if sink_records:
+                    sink_records.store_commands([Recopy(tables)])
                 elif is_stored:
                     admin.store_commands(checked.name, sink, [Recopy(tables)])
-            ordered.append(sink)
-    return ordered
+            commanded.append(sink)
+    return commanded
 
 
-def _kept_in_redis(spec: PipelineSpec, pipeline_id: str, secrets: Secrets) -> list[str]:
+def _sinks_kept_in_redis(spec: PipelineSpec, pipeline_id: str, secrets: Secrets) -> list[str]:
+    """Return the sinks whose checkpoints only Redis keeps."""
+
     def keeps_its_own(sink: str) -> bool:
-        with connectors.for_sink(spec.sinks[sink], secrets).records(pipeline_id, sink) as kept:
-            return kept is not None
+        with connectors.for_sink(spec.sinks[sink], secrets).records(
+            pipeline_id, sink
+        ) as sink_records:
+            return sink_records is not None
 
     return [sink for sink in spec.sinks if not keeps_its_own(sink)]
 
 
 def _claim_sink(checked: Checked, sink: str, pipeline_id: str, secrets: Secrets) -> bool:
-    """Acts on what the user has confirmed. True if that left an order for the delivery."""
+    """Take the sink over from any other pipeline, and let its backfill replace existing rows.
+
+    The user has confirmed both. Returns True if this left a command for the delivery.
+    """
     spec, result = checked.spec.sinks[sink], checked.sinks[sink]
     if result.pipeline_id and result.pipeline_id != pipeline_id:
         records.forget(spec, result.pipeline_id, sink, secrets)
     if not (result.occupied and spec.backfill):
         return False
     # Without this, a delivery deletes no row that it did not write.
-    with connectors.for_sink(spec, secrets).records(pipeline_id, sink) as kept:
-        if kept:
-            kept.store_commands([BackfillCommand(tables=tuple(result.occupied))])
+    with connectors.for_sink(spec, secrets).records(pipeline_id, sink) as sink_records:
+        if sink_records:
+            sink_records.store_commands([BackfillCommand(tables=tuple(result.occupied))])
     return True
 
 
@@ -239,10 +255,13 @@ def installation_of(pipeline_id: str, checked: Checked) -> Installation:
     )
 
 
-def _only_ours(
+def _installations_of_this_cluster(
     name: str, installed: Sequence[Installation], checked: Checked, adopt: bool
 ) -> list[Installation]:
-    """For sinks that have no address and no checkpoint, so that only their cluster is known."""
+    """Return the installations that belong to this cluster, or raise if all are another's.
+
+    This is for sinks with no address and no checkpoint, which only their cluster identifies.
+    """
     if ours := [each for each in installed if each.recognises(checked.sinks)]:
         return ours
     if installed and not (adopt and len(installed) == 1):
@@ -257,13 +276,16 @@ def _only_ours(
 def _recover_id(
     name: str, installed: Sequence[Installation], sinks: Mapping[str, SinkCheck], adopt: bool
 ) -> str | None:
-    """The id of a pipeline that Redis has lost. Its name proves nothing: staging may share it."""
-    held = sorted({result.pipeline_id for result in sinks.values() if result.pipeline_id})
+    """Return the id of a pipeline that Redis has lost, or None if the pipeline is new.
+
+    A matching name proves nothing, since a staging cluster may use the same one.
+    """
+    ids_in_sinks = sorted({result.pipeline_id for result in sinks.values() if result.pipeline_id})
     matching = [each.pipeline_id for each in installed if each.recognises(sinks)]
     if matching:
-        return max(matching, key=lambda pipeline_id: pipeline_id in held)
+        return max(matching, key=lambda pipeline_id: pipeline_id in ids_in_sinks)
     for each in installed:
-        if each.pipeline_id in held and not adopt:
+        if each.pipeline_id in ids_in_sinks and not adopt:
             raise Blocked(
                 "sink_moved",
                 f"The sinks of {name} have its checkpoint, but are not at the addresses that the "
@@ -271,6 +293,6 @@ def _recover_id(
                 "If they are the same databases, apply again with --adopt. "
                 "If they are clones, drop their schema `pumphouse`.",
             )
-        if each.pipeline_id in held:
+        if each.pipeline_id in ids_in_sinks:
             return each.pipeline_id
-    return held[0] if held else None
+    return ids_in_sinks[0] if ids_in_sinks else None

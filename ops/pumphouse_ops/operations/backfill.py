@@ -1,4 +1,7 @@
-"""Orders to a delivery: backfills, repairs and approvals. The sink keeps each until it is done."""
+"""Sends commands to a delivery: backfills, repairs and approvals of schema changes.
+
+The sink stores each command until it has been carried out.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,14 +20,14 @@ from pumphouse_ops.operations.check import check_one
 from pumphouse_workers import connectors
 from pumphouse_workers.runtime import decision_stores
 
-#: Faults that lie in the log itself, so that only a new slot gets past them.
-_STUCK_IN_THE_LOG = ("gap", "row_too_large", "source_bad_text", "log_unreadable")
+#: Errors in the source's log itself, which only a new replication slot gets past.
+_LOG_ERRORS = ("gap", "row_too_large", "source_bad_text", "log_unreadable")
 
 
-def chosen_tables(tables: Sequence[Table], written: Sequence[str]) -> list[Table]:
-    """All of them, if none is named."""
-    chosen = {} if written else {table.qualified: table for table in tables}
-    for text in written:
+def chosen_tables(tables: Sequence[Table], patterns: Sequence[str]) -> list[Table]:
+    """Return the tables that match the given patterns, or all of them if there is no pattern."""
+    chosen = {} if patterns else {table.qualified: table for table in tables}
+    for text in patterns:
         try:
             pattern = TablePattern(text)
         except ValueError as error:
@@ -42,20 +45,23 @@ def chosen_tables(tables: Sequence[Table], written: Sequence[str]) -> list[Table
 def send_commands(
     cluster: Cluster, pipeline: PipelineStatus, sink: str, commands: Sequence[SinkCommand]
 ) -> None:
-    """A delivery reads its orders when it starts, so this ends its epoch."""
-    with records.of(cluster, pipeline, sink) as kept:
-        kept.store_commands(commands)
-    restart(cluster.admin, pipeline.name, sink, "an operator gave it an order")
+    """Store commands for a sink and restart its delivery, which reads them only when it starts."""
+    with records.of(cluster, pipeline, sink) as sink_records:
+        sink_records.store_commands(commands)
+    restart(cluster.admin, pipeline.name, sink, "an operator sent it a command")
 
 
 def backfill(
     cluster: Cluster,
     pipeline: PipelineStatus,
-    written: Sequence[str],
+    patterns: Sequence[str],
     only_sink: str | None,
     reset: bool,
 ) -> bool:
-    """Returns whether the source had to start anew."""
+    """Tell the sinks to copy the matching tables again, or every table if there is no pattern.
+
+    Returns True if the source could not resume, so that capture starts from a new position.
+    """
     admin, secrets, spec = cluster.admin, cluster.secrets, records.spec_of(pipeline)
     checked = check_one(pipeline.name, spec, secrets)
     sinks = [sink for sink in spec.sinks if only_sink in (None, sink)]
@@ -65,30 +71,32 @@ def backfill(
         raise BadInput(
             "cannot_copy", "This source cannot fill a target again.", "Leave out --reset."
         )
-    names = tuple(table.qualified for table in chosen_tables(checked.source.tables, written))
+    names = tuple(table.qualified for table in chosen_tables(checked.source.tables, patterns))
 
     origin = None
-    if not written:
-        held = [each.position for each in checked.sinks.values() if each.position]
-        held += [each.checkpoint for each in pipeline.partitions if each.checkpoint]
+    if not patterns:
+        checkpoints = [each.position for each in checked.sinks.values() if each.position]
+        checkpoints += [each.checkpoint for each in pipeline.partitions if each.checkpoint]
         installation = apply.installation_of(pipeline.id, checked)
         for each in checked.source.installed:
             if each.pipeline_id == pipeline.id:
                 # A sink that is down just now is still one of the pipeline's.
                 installation = replace(each, sinks=each.sinks | installation.sinks)
-        stuck = pipeline.partitions[0].error_code in _STUCK_IN_THE_LOG
+        stuck = pipeline.partitions[0].error_code in _LOG_ERRORS
         source = connectors.for_source(spec.source, secrets)
         if not stuck:
             # No worker may have looked at the source since it was restored.
-            marks = [
-                ResumePoint(e.position, e.resume) for e in checked.sinks.values() if e.position
+            resume_points = [
+                ResumePoint(sink.position, sink.resume)
+                for sink in checked.sinks.values()
+                if sink.position
             ]
-            stuck = source.has_gap(pipeline.id, marks)
+            stuck = source.has_gap(pipeline.id, resume_points)
         with source.installer() as installer:
-            origin = installer.renew(pipeline.name, installation, held, force=stuck)
+            origin = installer.renew(pipeline.name, installation, checkpoints, force=stuck)
     for sink in sinks:
         command = BackfillCommand(
-            tables=names if written else None, reset=reset, since=origin.position if origin else ""
+            tables=names if patterns else None, reset=reset, since=origin.position if origin else ""
         )
         send_commands(cluster, pipeline, sink, [command])
     if origin:
@@ -96,12 +104,12 @@ def backfill(
         decision_stores.catch_up(admin, pipeline.name, secrets)
         decision_stores.save(admin, pipeline.name, secrets)
         admin.originate(pipeline.name, origin)
-        restart(admin, pipeline.name, None, "the source started a new era")
+        restart(admin, pipeline.name, None, "capture starts from a new position")
     return origin is not None
 
 
 def plans(pipeline: PipelineStatus, only_sink: str | None) -> list[tuple[str, SchemaPlan]]:
-    """What each blocked delivery would do, by sink."""
+    """Return (sink, plan) for each schema change that a blocked delivery wants approved."""
     return [
         (partition.sink, plan)
         for partition in pause_resume.partitions_of([pipeline], only_sink)
@@ -111,13 +119,17 @@ def plans(pipeline: PipelineStatus, only_sink: str | None) -> list[tuple[str, Sc
 
 
 def nothing_waits(admin: Admin) -> str:
+    """Return the message to show when there is no schema change to approve."""
     if admin.workers():
-        return "No schema change waits."
-    return "No worker is running, and plans come from workers."
+        return "No schema change is waiting for approval."
+    return "No worker is running to plan schema changes. Start one with: pumphouse worker"
 
 
 def restart(admin: Admin, name: str, sink: str | None, cause: str) -> None:
-    """Reads the epoch now: an owner that starts later than this has seen the order."""
+    """End the current epoch of a sink's delivery, or of capture if `sink` is None.
+
+    The epoch is read now, since any owner that starts later has already seen the command.
+    """
     for partition in pause_resume.partitions_of(pause_resume.matching(admin, name)):
         if partition.sink == sink:
             admin.revoke(partition.id, partition.epoch, cause)

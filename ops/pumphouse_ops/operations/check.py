@@ -1,4 +1,4 @@
-"""Tests the sources, sinks and connectors that files declare. Changes nothing."""
+"""Checks the sources, sinks and connectors that pipeline files declare, and changes nothing."""
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
@@ -28,6 +28,8 @@ from pumphouse_workers.transforms.held_tables import HeldTables
 
 @dataclass(frozen=True)
 class Problem:
+    """One thing that `check` found wrong with a pipeline's source or with one of its sinks."""
+
     pipeline: str
     #: "source", or "sink NAME".
     where: str
@@ -38,36 +40,40 @@ class Problem:
 
     @property
     def sql(self) -> str:
+        """The SQL that fixes the problem, or an empty string."""
         return self.error.sql if isinstance(self.error, Blocked) else ""
 
 
 @dataclass
 class Checked:
+    """A pipeline's settings, with all that `check` learned from its source, sinks and Redis."""
+
     name: str
     spec: PipelineSpec
     source: SourceCheck = field(default_factory=lambda: SourceCheck([]))
     sinks: dict[str, SinkCheck] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
-    #: What its source's connector wants said, though nothing is wrong.
+    #: A warning from the source's connector, shown even if nothing is wrong.
     caveat: str = ""
     bindings: Bindings = field(default_factory=dict)
     #: For each sink, the tables that it takes, as the column rules leave them.
     tables: dict[str, list[Table]] = field(default_factory=dict)
 
-    #: The latest that Redis, the source or a sink has of a pipeline of this name.
+    #: The latest decisions that Redis, the source or a sink has for a pipeline of this name.
     decided: Decisions | None = None
-    #: Its settings by those decisions, for the sinks that this file still has.
+    #: The settings under those decisions, for the sinks that this file still has. Its `mask_key`
+    #: may be a stand-in, so use `changes_settings` to compare it with `spec`.
     before: PipelineSpec | None = None
     #: See `Decisions.reviewed`. None if there is no column rule.
     reviewed: tuple[str, ...] | None = None
     #: For each column rule, what it matches.
     matches: dict[str, list[str]] = field(default_factory=dict)
-    #: Columns that are copied although a rule names their like, each with that rule.
+    #: (column, rule) for each copied column whose name a rule hides in another table.
     lookalikes: list[tuple[str, str]] = field(default_factory=list)
 
     @property
     def in_force(self) -> Decisions | None:
-        """`decided`, unless that pipeline was removed."""
+        """The latest decisions, or None if they say that the pipeline was removed."""
         return None if self.decided is None or self.decided.removed else self.decided
 
     @property
@@ -76,14 +82,14 @@ class Checked:
         return self.before is not None and settings_of(self.before) != settings_of(self.spec)
 
     def locate_sinks(self, cluster_fingerprint: str) -> None:
-        """A sink with no address of its own, such as a function, is wherever its cluster is."""
+        """Give the cluster's fingerprint to each sink that has no address, such as a function."""
         for sink, result in self.sinks.items():
             self.sinks[sink] = replace(
                 result, fingerprints=result.fingerprints or (cluster_fingerprint,)
             )
 
     def require(self, sinks: Collection[str]) -> None:
-        """Raises unless the source and these sinks could be examined."""
+        """Raise the problem that kept the source, or one of these sinks, from being examined."""
         for problem in self.problems:
             no_source = not self.source.database_id or problem.error.code == "key_excluded"
             if problem.where == "source" and no_source:
@@ -96,6 +102,7 @@ class Checked:
 
 
 def check_connectors(declared: Mapping[str, ConnectorSpec], secrets: Secrets) -> Iterator[Problem]:
+    """Yield each Kafka Connect connector's policy violations, and any failure to reach it."""
     for name, spec in declared.items():
         for cause in violations(spec):
             blocked = Blocked("out_of_policy", cause, "Correct the file.")
@@ -111,14 +118,17 @@ def check_connectors(declared: Mapping[str, ConnectorSpec], secrets: Secrets) ->
 def check_pipelines(
     pipelines: Mapping[str, PipelineSpec], secrets: Secrets, admin: Admin | None = None
 ) -> list[Checked]:
-    """With `admin`, the decisions that Redis has count too."""
+    """Check each pipeline, and that no two sinks write to the same target.
+
+    With `admin`, the decisions in Redis count as well as those in the source and the sinks.
+    """
     checked = [_examine(name, spec, secrets, admin) for name, spec in pipelines.items()]
     writers: dict[tuple[str, ...], str] = {}
     for each in checked:
         for sink, result in each.sinks.items():
             for table, target in result.targets.items():
-                me = f"sink {sink} of pipeline {each.name}, from {table}"
-                if (first := writers.setdefault((result.database_id, target), me)) != me:
+                writer = f"sink {sink} of pipeline {each.name}, from {table}"
+                if (first := writers.setdefault((result.database_id, target), writer)) != writer:
                     cause = f"The target {target} there is also written by {first}."
                     remedy = 'Give one of them another `target`, such as "{pipeline}.{table}".'
                     each.add(f"sink {sink}", Blocked("target_taken", cause, remedy))
@@ -140,7 +150,7 @@ def _examine(name: str, spec: PipelineSpec, secrets: Secrets, admin: Admin | Non
         checked.caveat = source.caveat
         checked.source = connector.check(name)
         checked.add("source", *checked.source.problems)
-        tables = _under_column_rules(checked)
+        tables = _apply_column_rules(checked)
     except (Blocked, Transient) as error:
         checked.add("source", error)
     for sink, sink_spec in spec.sinks.items():
@@ -175,10 +185,10 @@ def _examine(name: str, spec: PipelineSpec, secrets: Secrets, admin: Admin | Non
     _hold_tables_back(checked)
     if spec.require_promotion and not connectors.source_capabilities(spec.source).has_slot:
         cause = "require_promotion cannot hold the log of this source, which drops it by age."
-        checked.add("source", Blocked("bad_option", cause, "Take the key out."))
+        checked.add("source", Blocked("bad_option", cause, "Remove require_promotion."))
     elif spec.require_promotion and not comparable_sinks(spec, secrets):
-        cause = "With require_promotion it could never be promoted: no sink has tables to verify."
-        checked.add("source", Blocked("bad_option", cause, "Take the key out."))
+        cause = "It could never be promoted: require_promotion needs a sink with tables to verify."
+        checked.add("source", Blocked("bad_option", cause, "Remove require_promotion."))
     return checked
 
 
@@ -195,6 +205,7 @@ def _unportable_columns(source: SourceCheck, tables: list[Table]) -> Iterator[Bl
 
 
 def comparable_sinks(spec: PipelineSpec, secrets: Secrets) -> list[str]:
+    """Return the names of the sinks that `verify` can compare with the source."""
     return [
         name
         for name, each in spec.sinks.items()
@@ -202,7 +213,8 @@ def comparable_sinks(spec: PipelineSpec, secrets: Secrets) -> list[str]:
     ]
 
 
-def _under_column_rules(checked: Checked) -> list[Table]:
+def _apply_column_rules(checked: Checked) -> list[Table]:
+    """Return the source's tables without excluded columns, and note what each rule matches."""
     source, spec = checked.source, checked.spec
     bindings: Bindings = reduce(merged, (each.bindings for each in source.installed), {})
     rules = ColumnRules(spec, bindings)
@@ -215,6 +227,7 @@ def _under_column_rules(checked: Checked) -> list[Table]:
 
 
 def _recall_decisions(checked: Checked, secrets: Secrets, admin: Admin | None) -> None:
+    """Set `checked.decided` and `checked.before` from the newest record of decisions."""
     name, spec = checked.name, checked.spec
     reachable = [*checked.sinks, *([SOURCE] if checked.source.database_id else [])]
     found = DecisionStores(name, spec, secrets).read(reachable)
@@ -229,10 +242,11 @@ def _recall_decisions(checked: Checked, secrets: Secrets, admin: Admin | None) -
         if admin:
             checked.locate_sinks(admin.fingerprint)
         in_sinks = decision_stores.readable({sink: found.get(sink, []) for sink in checked.sinks})
-        candidates = _of_these_sinks(checked, candidates, in_sinks)
+        candidates = _records_of_these_sinks(checked, candidates, in_sinks)
     checked.decided = decisions.newest(candidates)
     if checked.in_force:
-        # Only to compare with, so a key that the file no longer has need not be the real one.
+        # A hash mask is invalid without a key, which the file may no longer have. Nothing is masked
+        # with these settings, so a stand-in will do.
         keyed = {
             sink: each.model_copy(update={"mask_key": each.mask_key or "unknown"})
             for sink, each in spec.sinks.items()
@@ -241,10 +255,13 @@ def _recall_decisions(checked: Checked, secrets: Secrets, admin: Admin | None) -
             checked.before = checked.in_force.applied_to(spec.model_copy(update={"sinks": keyed}))
 
 
-def _of_these_sinks(
+def _records_of_these_sinks(
     checked: Checked, found: list[Decisions], in_sinks: list[Decisions]
 ) -> list[Decisions]:
-    """The source may also have a pipeline of this name for another cluster, such as staging."""
+    """Return the records that belong to the pipeline which feeds these sinks.
+
+    The source may also have a pipeline of this name for another cluster, such as staging.
+    """
     ids = {each.pipeline_id for each in in_sinks}
     ids |= {each.pipeline_id for each in checked.source.installed if each.recognises(checked.sinks)}
     ids |= {each.pipeline_id for each in checked.sinks.values() if each.pipeline_id}
@@ -252,7 +269,10 @@ def _of_these_sinks(
 
 
 def _hold_tables_back(checked: Checked) -> None:
-    """Review the tables that a pattern matches. Merely applying again releases none."""
+    """Report the tables that the column rules hold back, and mark the others as reviewed.
+
+    Applying the same file again releases no table.
+    """
     spec, tables = checked.spec, checked.source.tables
     if not spec.column_rules:
         return
@@ -265,7 +285,7 @@ def _hold_tables_back(checked: Checked) -> None:
         earlier = checked.in_force.reviewed
         unreviewed = set(rules_of(checked.before, earlier).held_back(tables))
         if earlier is not None:
-            # Only capture sees the documents that would have a collection held back.
+            # Only capture sees documents, so only it can tell whether to hold a collection back.
             unreviewed |= {each.qualified for each in tables if each.has_documents} - set(earlier)
     reviewed = tuple(table.qualified for table in tables if table.qualified not in unreviewed)
     checked.reviewed = None if all(each.exact for each in spec.source.patterns) else reviewed

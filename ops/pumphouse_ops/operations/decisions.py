@@ -23,12 +23,12 @@ def decide(
         for each in pipelines
         if not each.spec
     ]
-    # Or the new revision would confirm whatever a Redis that is behind still believes.
+    # Catch up first, or the new revision would confirm the stale state of a rolled-back Redis.
     unanswered = {name: decision_stores.catch_up(admin, name, secrets) for name in names}
     try:
         act()
     finally:
-        # A request that timed out still stands in Redis.
+        # A request that timed out is still stored in Redis.
         warnings = [
             decision_stores.why_not_durable(name, {SOURCE: error})
             if (error := unanswered[name])
@@ -45,9 +45,9 @@ def record_removal(cluster: Cluster, name: str) -> str | None:
     """
     spec, decided = cluster.admin.decisions(name, advance=True)
     stores = DecisionStores(name, spec, cluster.secrets)
-    # Above every record, even if Redis is behind them.
-    kept = decision_stores.readable(stores.read(stores.names))
-    revision = max([decided.revision, *(each.revision + 1 for each in kept)])
+    # The revision must exceed that of every record, even if Redis is behind them.
+    records = decision_stores.readable(stores.read(stores.names))
+    revision = max([decided.revision, *(each.revision + 1 for each in records)])
     removed = replace(decided, revision=revision, removed=True)
     written = stores.write(removed, spec.sinks)
     if decision_stores.why_not_durable(name, written):

@@ -1,4 +1,4 @@
-"""An operator's actions on stored pipelines. Each returns once it has happened."""
+"""Finds stored pipelines, and pauses, resumes or retries them. Each action waits for its effect."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -12,11 +12,14 @@ from pumphouse.errors import BadInput, PumphouseError, suggest
 from pumphouse.monitoring.status import HistoryEvent, PartitionStatus, PipelineStatus
 from pumphouse.polling import attempts
 
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 
 
 def matching(admin: Admin, pattern: str, sink: str | None = None) -> list[PipelineStatus]:
-    """Only a pattern with a dot, a colon or an @ in it matches services."""
+    """Return the pipelines that match a glob pattern and have the sink. Raise if there is none.
+
+    A pattern with a dot, a colon or an @ in it matches services instead.
+    """
     everything = list(admin.services() if re.search("[.:@]", pattern) else admin.pipelines())
     found = [pipeline for pipeline in everything if fnmatchcase(pipeline.name, pattern)]
     if not found:
@@ -34,16 +37,21 @@ def matching(admin: Admin, pattern: str, sink: str | None = None) -> list[Pipeli
 
 
 def our_own(pipelines: list[PipelineStatus]) -> list[PipelineStatus]:
+    """Return the pipelines, or raise if one is an external runtime or a Kafka Connect connector."""
     for each in pipelines:
         if each.kind in ("runtime", "connector"):
             is_connector = each.kind == "connector"
-            remedy = "See: pumphouse connectors --help" if is_connector else "Steer it there."
+            remedy = (
+                "See: pumphouse connectors --help"
+                if is_connector
+                else "Use that runtime's own tools."
+            )
             raise BadInput("not_a_pipeline", f"{each.name} is not run by our workers.", remedy)
     return pipelines
 
 
 def named(admin: Admin, name: str) -> PipelineStatus:
-    """No pattern."""
+    """Return the pipeline with exactly this name, or raise."""
     if found := admin.find(name):
         return found
     raise BadInput("unknown_pipeline", f"There is no pipeline {shown(name)}.")
@@ -52,7 +60,7 @@ def named(admin: Admin, name: str) -> PipelineStatus:
 def history(
     admin: Admin, pipelines: Sequence[PipelineStatus] | None, limit: int
 ) -> list[HistoryEvent]:
-    """The latest of them all, or of the whole cluster, oldest first."""
+    """Return the latest events of these pipelines, or of the whole cluster, oldest first."""
     events = admin.history(CLUSTER, limit) if pipelines is None else []
     missing = []
     for each in admin.everything() if pipelines is None else pipelines:
@@ -88,14 +96,16 @@ def resume(admin: Admin, partitions: Sequence[PartitionStatus]) -> None:
 
 
 def retry(admin: Admin, partitions: Sequence[PartitionStatus]) -> list[PartitionStatus]:
-    """Starts those in trouble again, and returns how they are after their first attempt."""
-    troubled = [each for each in partitions if each.state in ("blocked", "retrying")]
-    for partition in troubled:
+    """Restart the blocked and retrying partitions, and return their status after one attempt."""
+    failing = [each for each in partitions if each.state in ("blocked", "retrying")]
+    for partition in failing:
         admin.revoke(partition.id, partition.epoch, "an operator asked for a retry")
-    return until_attempted(admin, troubled)
+    return until_attempted(admin, failing)
 
 
 def until_attempted(admin: Admin, partitions: Sequence[PartitionStatus]) -> list[PartitionStatus]:
+    """Wait until each partition has made an attempt, or has no worker to make one."""
+
     def attempted(now: PartitionStatus) -> bool:
         if now.state == "unowned":
             return now.kind == "shard" or not admin.workers()
@@ -107,8 +117,9 @@ def until_attempted(admin: Admin, partitions: Sequence[PartitionStatus]) -> list
 def until(
     admin: Admin, partitions: Sequence[PartitionStatus], done: Callable[[PartitionStatus], bool]
 ) -> list[PartitionStatus]:
+    """Wait until `done` is true of each partition, and return their status. Raise on timeout."""
     ids = {partition.id for partition in partitions}
-    for _ in attempts(_PATIENCE_SECONDS, 0.02):
+    for _ in attempts(_TIMEOUT_SECONDS, 0.02):
         visible = [pipeline for pipeline in admin.everything() if not pipeline.unreachable]
         current = {each.id: each for each in partitions_of(visible) if each.id in ids}
         waiting = next(
@@ -116,6 +127,6 @@ def until(
         )
         if waiting is None:
             return list(current.values())
-    state = current[waiting].state if waiting in current else "out of sight"
-    cause = f"The request stands, but {waiting} is still {state}."
+    state = current[waiting].state if waiting in current else "unreachable"
+    cause = f"The request is stored, but {waiting} is still {state}."
     raise PumphouseError("timeout", cause, "Follow it with: pumphouse status --watch")

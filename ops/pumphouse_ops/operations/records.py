@@ -1,4 +1,4 @@
-"""What is kept for one delivery, be it in its sink, in its store or in Redis."""
+"""Opens a delivery's commands, schema log and dead letters: in its sink, its store or Redis."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,26 +17,31 @@ from pumphouse_workers.protocols import SinkRecords
 
 
 def spec_of(pipeline: PipelineStatus) -> PipelineSpec:
+    """Return a pipeline's settings, or raise if a user's program runs it without any."""
     if pipeline.spec is None:
-        raise BadInput("own_pipeline", f"{pipeline.name} is run by a program of its own.")
+        raise BadInput("own_pipeline", f"{pipeline.name} is run by a program, not from a file.")
     return pipeline.spec
 
 
 @contextmanager
 def of(cluster: Cluster, pipeline: PipelineStatus, sink: str) -> Iterator[SinkRecords]:
+    """Open a sink's records, or those in Redis if the sink has no checkpoint store."""
     connector = connectors.for_sink(spec_of(pipeline).sinks[sink], cluster.secrets)
-    with connector.records(pipeline.id, sink) as kept:
-        yield kept or _InRedis(cluster.admin, pipeline.name, sink)
+    with connector.records(pipeline.id, sink) as sink_records:
+        yield sink_records or _InRedis(cluster.admin, pipeline.name, sink)
 
 
 def forget(spec: SinkSpec, pipeline_id: str, sink: str, secrets: Secrets) -> None:
-    with connectors.for_sink(spec, secrets).records(pipeline_id, sink) as kept:
-        if kept:
-            kept.forget()
+    """Delete what a sink stores about a pipeline, such as its checkpoint. Its data stays."""
+    with connectors.for_sink(spec, secrets).records(pipeline_id, sink) as sink_records:
+        if sink_records:
+            sink_records.forget()
 
 
 @dataclass(frozen=True)
 class _InRedis:
+    """The records of a sink that has no checkpoint store."""
+
     admin: Admin
     pipeline: str
     sink: str
@@ -49,4 +54,4 @@ class _InRedis:
         return self.admin.schema_log(self.pipeline, self.sink)
 
     def forget(self) -> None:
-        """It goes with the partition."""
+        """Do nothing, since Redis deletes these records with the partition."""

@@ -13,38 +13,42 @@ from pumphouse_workers.runtime import decision_stores
 
 
 def remove(cluster: Cluster, pipeline: PipelineStatus, force: bool) -> list[str]:
-    """Redis forgets it last, so that this can be repeated. Returns notes on what is left."""
-    left: list[str] = []
+    """Remove a pipeline or a service, and return notes on anything that was left behind.
+
+    Redis forgets it last, so that a removal which fails halfway can be repeated.
+    """
+    notes: list[str] = []
     admin, secrets = cluster.admin, cluster.secrets
     if (service := Service.parse(pipeline.name)) and service.sink:
         name, sink = service.name, service.sink
-        cause = f"{pipeline.name} holds the calls of a sink, and goes with that sink."
+        cause = f"{pipeline.name} holds the calls of a sink, and is removed with that sink."
         raise BadInput("not_a_pipeline", cause, f"Run: pumphouse remove {name} --sink {sink}")
     if pipeline.kind == "function":
         if any(pipeline.needs in worker.functions for worker in admin.workers()):
             cause = f"A worker still has {pipeline.needs}."
             raise BadInput("function_in_use", cause, "Start the workers without it first.")
-        with _unless_forced(force, left, "its calls in its store"):
+        with _unless_forced(force, notes, "its calls in its store"):
             cluster.queues.store_of(cluster.queues.find(pipeline.name)).clear()
     if pipeline.kind in ("runtime", "connector"):
-        left.append(decisions.removal_warning(pipeline.name))
+        notes.append(decisions.removal_warning(pipeline.name))
     if spec := pipeline.spec:
         for partition in pipeline.partitions:
             admin.freeze(partition.id, "the pipeline is being removed")
-        left += filter(None, [decisions.record_removal(cluster, pipeline.name)])
+        notes += filter(None, [decisions.record_removal(cluster, pipeline.name)])
         with (
-            _unless_forced(force, left, f"the slot and publication of id {pipeline.id}"),
+            _unless_forced(force, notes, f"the slot and publication of id {pipeline.id}"),
             connectors.for_source(spec.source, secrets).installer() as installer,
         ):
             installer.uninstall(pipeline.id)
         for sink, sink_spec in spec.sinks.items():
-            with _unless_forced(force, left, f"the checkpoint in sink {sink}"):
+            with _unless_forced(force, notes, f"the checkpoint in sink {sink}"):
                 records.forget(sink_spec, pipeline.id, sink, secrets)
     admin.forget(pipeline)
-    return left
+    return notes
 
 
 def remove_sink(cluster: Cluster, pipeline: PipelineStatus, sink: str, force: bool) -> list[str]:
+    """Remove one sink of a pipeline, and return notes on anything that was left behind."""
     admin, secrets, spec = cluster.admin, cluster.secrets, pipeline.spec
     if spec is None or len(spec.sinks) == 1:
         raise BadInput(
@@ -52,18 +56,18 @@ def remove_sink(cluster: Cluster, pipeline: PipelineStatus, sink: str, force: bo
             f"{sink} is the only sink of {pipeline.name}.",
             f"Remove the whole pipeline: pumphouse remove {pipeline.name}",
         )
-    left: list[str] = []
+    notes: list[str] = []
     decision_stores.catch_up(admin, pipeline.name, secrets)
     spec, _ = admin.decisions(pipeline.name)
     admin.freeze(str(Partition(pipeline.name, sink)), "the sink is being removed")
-    with _unless_forced(force, left, f"the checkpoint in sink {sink}"):
+    with _unless_forced(force, notes, f"the checkpoint in sink {sink}"):
         records.forget(spec.sinks[sink], pipeline.id, sink, secrets)
     others = {name: each for name, each in spec.sinks.items() if name != sink}
     read_only = not connectors.source_capabilities(spec.source).has_slot
     admin.store(
         pipeline.name, pipeline.id, spec.model_copy(update={"sinks": others}), read_only=read_only
     )
-    left += filter(
+    notes += filter(
         None, [decision_stores.save(admin, pipeline.name, secrets, {sink: spec.sinks[sink]})]
     )
     # If this fails, a restore after a loss of Redis only asks about the sink once more.
@@ -75,11 +79,12 @@ def remove_sink(cluster: Cluster, pipeline: PipelineStatus, sink: str, force: bo
             if each.pipeline_id == pipeline.id:
                 each.sinks.pop(sink, None)
                 installer.install(pipeline.name, each)
-    return left
+    return notes
 
 
 @contextmanager
-def _unless_forced(force: bool, left: list[str], what: str) -> Iterator[None]:
+def _unless_forced(force: bool, notes: list[str], what: str) -> Iterator[None]:
+    """Raise if the block fails to drop `what`. With `force`, add a note instead."""
     try:
         yield
     except (Blocked, Transient) as error:
@@ -87,6 +92,6 @@ def _unless_forced(force: bool, left: list[str], what: str) -> Iterator[None]:
             raise PumphouseError(
                 error.code,
                 f"Could not drop {what}, and delivery has stopped. {error.cause}",
-                "Mend that and remove again, or add --force to leave it behind.",
+                "Fix that and run `remove` again, or add --force to leave it behind.",
             ) from None
-        left.append(f"Left behind, for you to drop: {what}")
+        notes.append(f"Left behind, for you to drop: {what}")

@@ -18,14 +18,17 @@ from pumphouse_ops.operations.check import Checked, check_one
 
 log = logging.getLogger(__name__)
 
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 _RETRY_SECONDS = 2
 
 
 def keep_applied(cluster: Cluster, files: Sequence[Path]) -> NoReturn:
-    """Never changes what is stored, and never brings back what an operator removed."""
+    """Watch Redis for ever, and apply whatever the files declare and Redis lacks.
+
+    This never changes what is stored, and never brings back what an operator removed.
+    """
     admin, secrets = cluster.admin, cluster.secrets
-    said: set[str] = set()
+    logged: set[str] = set()
     seen: set[str] = set()
     wanted: set[str] = set()
     while True:
@@ -36,8 +39,8 @@ def keep_applied(cluster: Cluster, files: Sequence[Path]) -> NoReturn:
             if not wanted or not all(map(admin.was_removed, wanted - stored)):
                 # Read now, since the files may have been edited and applied since the start.
                 file = load.load(files, secrets)
-                others = by_service(file.runtimes, file.connectors)
-                wanted = {*file.pipelines, *others}
+                services = by_service(file.runtimes, file.connectors)
+                wanted = {*file.pipelines, *services}
                 cluster.registry.check_owners(
                     file.pipelines.keys() - stored,
                     {
@@ -47,29 +50,27 @@ def keep_applied(cluster: Cluster, files: Sequence[Path]) -> NoReturn:
                     },
                     {},
                 )
-                for name in others.keys() - stored:
+                for name in services.keys() - stored:
                     if not admin.was_removed(name):
-                        cluster.registry.declare(name, others[name], replace=False)
+                        cluster.registry.declare(name, services[name], replace=False)
                 failures = set(_restore_all(cluster, file.pipelines, stored, seen))
         except BadInput as error:
             failures = {str(error)}
         except PumphouseError:
-            failures = said
+            failures = logged
         except Exception as error:
-            # Or the worker would look healthy, and restore nothing from here on.
-            failures = {
-                f"An unexpected {type(error).__name__} interrupted --config. It tries again."
-            }
-        for failure in failures - said:
+            # If this thread died, the worker would look healthy and restore nothing.
+            failures = {f"An unexpected {type(error).__name__} interrupted --config. Trying again."}
+        for failure in failures - logged:
             log.error("%s", failure)
-        said = failures
-        time.sleep(_RETRY_SECONDS if failures else _LOOK_SECONDS)
+        logged = failures
+        time.sleep(_RETRY_SECONDS if failures else _POLL_SECONDS)
 
 
 def _restore_all(
     cluster: Cluster, pipelines: Mapping[str, PipelineSpec], stored: set[str], seen: set[str]
 ) -> Iterator[str]:
-    """Yields what went wrong."""
+    """Apply each pipeline that is not stored, and yield a message for each failure."""
     for name in sorted(pipelines.keys() - stored):
         try:
             _restore(cluster, name, pipelines[name], name in seen)
@@ -94,14 +95,14 @@ def _restore(cluster: Cluster, name: str, spec: PipelineSpec, was_lost: bool) ->
     if checked.decided:
         decided = _with_rules_of(spec, checked.decided.applied_to(spec))
         if decided.model_dump() != spec.model_dump():
-            log.warning("The file of %s differs from its last `apply`, whose settings hold.", name)
+            log.warning("The file of %s differs from its last `apply`, which takes priority.", name)
             checked = check_one(name, decided, secrets, admin)
     for problem in checked.problems:
         # Capture goes on holding that table back, and the others need not wait for a person.
         if not (problem.error.code == "table_held_back" and checked.in_force):
             raise problem.error
     if losses := list(find_losses(checked, None)):
-        raise PumphouseError("unconfirmed", losses[0], "To agree, run `pumphouse apply` yourself.")
+        raise PumphouseError("unconfirmed", losses[0], "Run `pumphouse apply` to confirm this.")
     result = apply_pipeline(admin, checked, secrets, only_if_missing=True, was_lost=was_lost)
     if result.blocked:
         log.error("%s", result.blocked)
@@ -125,7 +126,7 @@ def _is_removal_certain(checked: Checked, record: Decisions) -> bool:
 
 
 def _with_rules_of(file: PipelineSpec, decided: PipelineSpec) -> PipelineSpec:
-    """Add the file's column rules, since it may also be newer than the record."""
+    """Return the decided settings plus the file's column rules, since the file may be newer."""
     excluded = dict.fromkeys([*decided.source.exclude_columns, *file.source.exclude_columns])
     sinks = {}
     for name, sink in decided.sinks.items():

@@ -1,4 +1,4 @@
-"""The read model, for Prometheus."""
+"""Exports a snapshot of the cluster as Prometheus metrics."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, get_args
@@ -11,32 +11,37 @@ from pumphouse.monitoring import health
 from pumphouse.monitoring.overview import Snapshot
 from pumphouse.monitoring.status import State
 
-#: By name: the path of its field, and its help.
-_OF_PARTITIONS = {
-    "lag_seconds": ("lag_seconds", "How far behind the source it is."),
-    "epoch": ("epoch", "It rises with each change of owner."),
-    "batches_pending": ("batches_pending", "Batches in the outbox that its sink lacks."),
-    "dead_letters": ("dead_letters", "Rows or calls that were set aside."),
+#: For each metric's name: the path of its field in the snapshot, and its help text.
+_PARTITION_METRICS = {
+    "lag_seconds": ("lag_seconds", "How far the partition is behind the source."),
+    "epoch": ("epoch", "The partition's epoch, which rises with each change of owner."),
+    "batches_pending": ("batches_pending", "Batches in the outbox that the sink still lacks."),
+    "dead_letters": ("dead_letters", "Rows or calls that are kept as dead letters."),
 }
-_OF_PIPELINES = {
-    "freshness_seconds": ("freshness_seconds", "Every sink has all from this long ago."),
-    "lag_bytes": ("lag_bytes", "Log that not every sink has."),
-    "retained_bytes": ("retained_bytes", "Log that the source keeps for it."),
-    "retention_left_seconds": ("retention_left_seconds", "Until the source drops needed log."),
-    "backfill_rows_copied": ("backfill.rows_copied", "Rows of the backfill that are done."),
-    "backfill_rows_estimated": ("backfill.rows_estimated", "Rows of the backfill in all."),
+_PIPELINE_METRICS = {
+    "freshness_seconds": ("freshness_seconds", "Every sink is up to date as of this long ago."),
+    "lag_bytes": ("lag_bytes", "Source log that has not reached every sink."),
+    "retained_bytes": ("retained_bytes", "Log that the source keeps for the pipeline."),
+    "retention_left_seconds": (
+        "retention_left_seconds",
+        "Time until the source drops log that is still needed.",
+    ),
+    "backfill_rows_copied": ("backfill.rows_copied", "Rows that the backfill has copied."),
+    "backfill_rows_estimated": ("backfill.rows_estimated", "Estimated total rows of the backfill."),
     "changes_total": ("totals.changes", "Changes captured."),
-    "batches_total": ("totals.batches", "Batches staged."),
+    "batches_total": ("totals.batches", "Batches written to the outbox."),
 }
-_OF_WORKERS = {
-    "worker_cpu_percent": ("cpu_percent", "Of one core."),
-    "worker_peak_memory_bytes": ("peak_memory_bytes", "The most that it has had resident."),
+_WORKER_METRICS = {
+    "worker_cpu_percent": ("cpu_percent", "The worker's CPU use, in percent of one core."),
+    "worker_peak_memory_bytes": ("peak_memory_bytes", "The worker's peak resident memory."),
 }
 
 
 class ClusterCollector(Collector):
+    """Takes a snapshot on each scrape, and turns it into metrics."""
+
     def __init__(self, snapshot: Callable[[], Snapshot], workers: Collection[str] | None) -> None:
-        """With `workers`, only what those hold, so that no series is scraped twice."""
+        """With `workers`, export only what they own, so that no series is scraped twice."""
         self._snapshot = snapshot
         self._workers = workers
 
@@ -55,52 +60,54 @@ class ClusterCollector(Collector):
             if self._is_mine(each.owner)
         ]
         views = [
-            ({"pipeline": v.name}, v) for v in now.pipelines if self._is_mine(v.partitions[0].owner)
+            ({"pipeline": view.name}, view)
+            for view in now.pipelines
+            if self._is_mine(view.partitions[0].owner)
         ]
         workers = [({"worker": each.id}, each) for each in now.workers if self._is_mine(each.id)]
-        yield from _figures(_OF_PARTITIONS, partitions)
-        yield from _figures(_OF_PIPELINES, views)
-        yield from _figures(_OF_WORKERS, workers)
+        yield from _families(_PARTITION_METRICS, partitions)
+        yield from _families(_PIPELINE_METRICS, views)
+        yield from _families(_WORKER_METRICS, workers)
         yield _family(
             "log_measured",
-            "0 while nobody measures the source's log, whose size is then not exported.",
+            "0 while no worker measures the source's log, whose size is then not exported.",
             (
                 (labels, view.log_measured)
                 for labels, view in views
-                # One whose group is down has no source to show.
+                # A pipeline whose Redis group is down has no source to show.
                 if view.source or view.totals is None
             ),
         )
         yield _family(
             "partition_state",
-            "1 for the state that it is in.",
+            "1 for the partition's current state.",
             (
-                (labels | {"state": n}, each.state == n)
+                (labels | {"state": state}, each.state == state)
                 for labels, each in partitions
-                for n in get_args(State)
+                for state in get_args(State)
             ),
         )
         yield _family(
             "pipeline_health",
-            "1 for its health.",
+            "1 for the pipeline's current health.",
             (
-                (labels | {"health": n}, view.health == n)
+                (labels | {"health": rank}, view.health == rank)
                 for labels, view in views
-                for n in health.RANKS
+                for rank in health.RANKS
             ),
         )
         yield _family(
             "pipeline_cause",
-            "1 for each thing that is wrong.",
+            "1 for each problem that the pipeline has.",
             (
-                (labels | {"cause": n}, 1)
+                (labels | {"cause": code}, 1)
                 for labels, view in views
-                for n in {e.code for e in view.causes}
+                for code in {cause.code for cause in view.causes}
             ),
         )
         yield _family(
             "worker_partitions",
-            "How many it holds.",
+            "Partitions that the worker owns.",
             (
                 (labels | {"version": each.version}, len(each.partitions))
                 for labels, each in workers
@@ -108,13 +115,13 @@ class ClusterCollector(Collector):
         )
         if self._workers is None:
             yield GaugeMetricFamily("pumphouse_workers", "Workers that are alive.", len(workers))
-            yield GaugeMetricFamily("pumphouse_pipelines", "Pipelines that Redis has.", len(views))
+            yield GaugeMetricFamily("pumphouse_pipelines", "Pipelines stored in Redis.", len(views))
 
     def _is_mine(self, owner: str | None) -> bool:
         return self._workers is None or owner in self._workers
 
 
-def _figures(
+def _families(
     fields: dict[str, tuple[str, str]], subjects: Collection[tuple[dict[str, str], Any]]
 ) -> Iterator[Metric]:
     for name, (path, text) in fields.items():
@@ -122,6 +129,7 @@ def _figures(
 
 
 def _read(subject: Any, path: str) -> Any:
+    """Return the field at a dotted path, or None if it is unknown."""
     if path == "epoch" and subject.outbox_bytes is None:
         # Its group is down, and a 0 would read as many changes of owner once that is back.
         return None
