@@ -40,6 +40,8 @@ from pumphouse_workers.verify.protocols import RowReader
 
 
 class PostgresSourceConnector(SourceConnector):
+    """Captures a PostgreSQL database through one publication and replication slot per pipeline."""
+
     capabilities = SourceCapabilities(has_slot=True, dialect="postgres")
 
     def __init__(self, spec: SourceSpec, secrets: Secrets) -> None:

@@ -1,4 +1,4 @@
-"""How far a slot may be acknowledged without releasing the application's commits.
+"""Limits acknowledgements, so that they never stand in for a synchronous standby's.
 
 Under `synchronous_standby_names = '*'` the server takes every replication connection for a
 synchronous standby. An acknowledgement then ends the wait of each commit up to its LSN, though no
@@ -10,15 +10,17 @@ from pumphouse_workers.drivers.postgres.connection import Connection, query
 
 
 class AcknowledgementLimit:
+    """Tracks the highest LSN that can be acknowledged without releasing a waiting commit."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._safe_lsn = 0
-        #: It is safe once these transactions are over.
+        #: `_next_lsn` becomes safe once the `_awaited` transactions have ended.
         self._next_lsn = 0
         self._awaited: set[str] = set()
 
     def up_to(self, lsn: int) -> int:
-        """That LSN if it is safe, or else the highest one that is known to be."""
+        """Return this LSN if it is safe to acknowledge, or else the highest that is known to be."""
         if lsn > self._safe_lsn:
             self._look(lsn)
         return min(lsn, self._safe_lsn)

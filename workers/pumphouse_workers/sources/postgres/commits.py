@@ -1,13 +1,13 @@
-"""Writes resume tokens, and compares them with the stream in order to notice a restore. No I/O.
+"""Makes resume tokens, and compares them with the stream to detect a restore. Does no I/O.
 
 A source that is restored from a copy of its files keeps its system id, its timeline and its slot,
 and then uses the lost LSNs again. So a token names the last transaction up to its position, by
 commit LSN and commit time. The stream must have that transaction, and no later one before the
 position. What the slot has confirmed needs no comparison, since the slot was restored too.
 
-A token also names the run of the server that issued it. One of the present run is not compared: a
-restore takes a restart, and two streams can differ in a transaction that raced a change to the
-publication.
+A token also names the run of the server that issued it. A token from the current run is not
+compared: a restore needs a restart, and two streams can differ in a transaction that was concurrent
+with a change to the publication.
 """
 
 from array import array
@@ -22,6 +22,8 @@ _PREFIX = "last-commit:"
 
 
 class Commit(NamedTuple):
+    """A transaction, identified by its commit LSN and commit time."""
+
     lsn: int
     #: In Unix microseconds.
     time: int
@@ -31,7 +33,7 @@ class Commit(NamedTuple):
 
     @classmethod
     def of(cls, mark: ResumePoint) -> "Commit | None":
-        """The transaction that the mark's token names. None for a mark with no token."""
+        """Return the transaction that the resume token names, or None if there is no token."""
         if not mark.resume.startswith(_PREFIX):
             return None
         return cls(*map(int, mark.resume.removeprefix(_PREFIX).split(":")[:2]))
@@ -42,13 +44,13 @@ class OtherHistory(Exception):
 
 
 def first_lsn_needed(mark: ResumePoint) -> int:
-    """Where a stream must start, in order to check the mark and then go on from it."""
+    """Return the LSN at which a stream must start, to check the resume point and continue from it."""
     lsn, commit = positions.offset_of(mark.position), Commit.of(mark)
     return min(lsn, commit.lsn) if commit else lsn
 
 
 class Commits:
-    """The transactions that one stream has brought, back to the oldest sink's checkpoint."""
+    """The transactions that one stream has delivered, back to the oldest sink's checkpoint."""
 
     def __init__(self, start: Position, server_run: str = "") -> None:
         self._server_run = server_run
@@ -73,26 +75,33 @@ class Commits:
         self._to_lsn = max(self._to_lsn, lsn)
 
     def token(self, through: Position) -> str:
-        """The resume token of a batch that ends there. Empty until a transaction is known."""
+        """Return the resume token of a batch that ends there.
+
+        Empty until a transaction is known.
+        """
         end_lsn = positions.offset_of(through) + (not positions.is_boundary(through))
         commit = self._last_before(bisect_left(self._lsns, end_lsn))
         return commit.token(self._server_run) if commit else ""
 
     def check(self, marks: Iterable[ResumePoint] = ()) -> bool:
-        """Raise `OtherHistory` if a mark disagrees with the stream so far.
+        """Compare resume points with the stream so far, and return whether it has reached them all.
 
-        A mark that the stream has not reached is checked again by each later call.
-        Returns whether it has reached them all.
+        Raises `OtherHistory` if one disagrees. One that the stream has not reached is compared
+        again by each later call.
         """
         self._unreached = {mark for mark in self._unreached.union(marks) if not self._agrees(mark)}
         return not self._unreached
 
     def has_checked(self, boundary: Position) -> bool:
-        """Whether the slot may move there. That ends all comparison of what came before."""
+        """Return whether the slot may be acknowledged up to here.
+
+        Nothing before an acknowledged position can be compared again.
+        """
         lsn = positions.offset_of(boundary)
         return lsn <= self._to_lsn and (lsn > self._start_lsn or not self._unreached)
 
     def forget_before(self, lsn: int) -> None:
+        """Drop the transactions before this LSN, which no sink's checkpoint can name any more."""
         self._from_lsn = max(self._from_lsn, min(lsn, self._to_lsn))
         count = bisect_left(self._lsns, self._from_lsn)
         self._before_range = self._last_before(count)
@@ -105,7 +114,7 @@ class Commits:
         return Commit(self._lsns[index], self._times[index])
 
     def _agrees(self, mark: ResumePoint) -> bool:
-        """False if it is too early to say."""
+        """Return True if the point agrees, False if it is too early to say, or raise if not."""
         commit = Commit.of(mark)
         if commit is None or positions.era_of(mark.position) != self._era:
             return True

@@ -1,4 +1,4 @@
-"""Operators' decisions, in the comment of a pipeline's publication."""
+"""Stores operators' decisions in the comment of a pipeline's publication."""
 
 from pumphouse.decisions import DECISIONS, Decisions
 from pumphouse_workers.drivers.postgres.connection import Connection
@@ -9,24 +9,27 @@ from pumphouse_workers.sources.postgres.publication import (
     records,
 )
 
-#: Ends the name of an empty publication, with no slot, which says that a pipeline was removed.
+#: The suffix of an empty publication with no slot, which records that a pipeline was removed.
 _REMOVED = "_removed"
 
 
 def read(connection: Connection, pipeline: str) -> list[Decisions]:
+    """Return the stored decisions of every pipeline that has this name."""
     found = (
-        DECISIONS.validate_json(e.decisions) for e in records(connection).values() if e.decisions
+        DECISIONS.validate_json(record.decisions)
+        for record in records(connection).values()
+        if record.decisions
     )
     return [each for each in found if each.pipeline == pipeline]
 
 
 def write(connection: Connection, decided: Decisions) -> bool:
-    """Returns False if the pipeline's publication is gone."""
+    """Store the decisions, unless a later revision is there. False if the publication is gone."""
     text = DECISIONS.dump_text(decided)
     with connection.transaction():
         connection.execute("select pg_advisory_xact_lock($1)", [INSTALL_LOCK])
         for each in read(connection, decided.pipeline):
-            # A later removal, or a later pipeline of this name, takes the place of a removal.
+            # A removal record is superseded by a later removal, or a later pipeline of this name.
             if each.removed and each.revision <= decided.revision:
                 Publication(connection, each.pipeline_id + _REMOVED).drop()
         if decided.removed:

@@ -1,4 +1,4 @@
-"""Creates and drops a pipeline's publication and slot, for `apply` and `remove`."""
+"""Creates and drops a pipeline's publication and replication slot, for `apply` and `remove`."""
 
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
@@ -32,6 +32,8 @@ where backend_xid is not null order by age(backend_xid) desc limit 1
 
 
 class PostgresInstaller(Installer):
+    """The `Installer` for PostgreSQL. Its connection already holds `INSTALL_LOCK`."""
+
     def __init__(self, connection: Connection, url: str, patterns: Sequence[TablePattern]) -> None:
         self._connection = connection
         self._url = url
@@ -73,7 +75,7 @@ class PostgresInstaller(Installer):
         bindings = merged(former.bindings, installation.bindings)
         update = {"era": era, "gap": "", "sinks": installation.sinks, "bindings": bindings}
         renewed = self._ready(former.model_copy(update=update))
-        # The era rises first, so that no new slot is ever taken for the old one.
+        # Store the new era first, so that the new slot is never mistaken for the old one.
         if record:
             publication.write_record(renewed)
         else:
@@ -89,6 +91,7 @@ class PostgresInstaller(Installer):
         self._release(pipeline_id, Publication(self._connection, pipeline_id).drop)
 
     def _fault(self, publication: Publication, record: Record, furthest: Position) -> str | None:
+        """Return why the slot cannot continue from the furthest sink, or None if it can."""
         with closing(Replication(self._url, "pumphouse")) as replication:
             return continuity.slot_fault(publication) or continuity.log_fault(
                 self._connection, replication, record, furthest
@@ -104,6 +107,7 @@ class PostgresInstaller(Installer):
         publication.write_record(self._ready(record))
 
     def _ready(self, record: Record) -> Record:
+        """Return the record marked as ready, with the server's system id, timeline and start time."""
         with closing(Replication(self._url, "pumphouse")) as replication:
             system_id, timeline = replication.identify()
         started = continuity.server_started(self._connection)
@@ -129,7 +133,7 @@ class PostgresInstaller(Installer):
             ) from None
 
     def _release(self, pipeline_id: str, drop: Callable[[], None]) -> None:
-        """A slot cannot be dropped while a capture reads it."""
+        """End the capture's connections and call `drop`, since a slot in use cannot be dropped."""
         for attempt in Retrying(
             retry=retry_if_exception_type(psycopg.errors.ObjectInUse),
             stop=stop_after_attempt(20),

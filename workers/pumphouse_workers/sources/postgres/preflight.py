@@ -1,4 +1,4 @@
-"""What would stop a source from being captured, or be harmed by it, each with its fix."""
+"""Finds what would stop a capture, or let it harm the source, and gives each problem's fix."""
 
 import json
 from collections.abc import Collection, Iterator, Sequence
@@ -15,12 +15,15 @@ from pumphouse_workers.sources.postgres.catalog import SourceTable
 
 _LEAVE_OUT = "Leave it out of `tables`"
 _NAMED_CHILDREN = 5
-#: The minor releases of May 2025. Later major versions never had the bug.
+#: By major version, the minor release (of May 2025) that fixed the bug described in
+#: `Server.misses_publication_changes`. Later major versions never had it.
 _PUBLISHING_FIXED_IN = {14: 18, 15: 13, 16: 9, 17: 5}
 
 
 @dataclass(frozen=True)
 class Server:
+    """The server's settings and the user's privileges, as the checks need them."""
+
     version: int
     wal_level: str
     standby: bool
@@ -33,7 +36,7 @@ class Server:
 
     @property
     def misses_publication_changes(self) -> bool:
-        """Whether decoding keeps a table's old membership, if a writer is open when it changes."""
+        """Whether decoding can miss a publication change made while a write transaction is open."""
         major, minor = divmod(self.version, 10000)
         return minor < _PUBLISHING_FIXED_IN.get(major, 0)
 
@@ -46,6 +49,7 @@ _SERVER = TypeAdapter(Server)
 
 
 def server_problems(server: Server, installed: bool) -> Iterator[Blocked]:
+    """Yield the server's problems. An `installed` pipeline needs no new slot or publication."""
     if server.version < 140000:
         yield Blocked(
             "source_too_old", f"This is PostgreSQL {server.version // 10000}.", "Use 14 or later."
@@ -76,6 +80,7 @@ def server_problems(server: Server, installed: bool) -> Iterator[Blocked]:
 
 
 def offers(server: Server) -> Iterator[Offer]:
+    """Yield the optional SQL that `check --sql` prints."""
     if not server.has_unpublish_trigger:
         yield Offer(
             "A superuser can add an event trigger, so that UPDATE and DELETE keep working when "
@@ -85,7 +90,10 @@ def offers(server: Server) -> Iterator[Offer]:
 
 
 def unportable_types(connection: Connection) -> tuple[str, ...]:
-    """Money is read with two decimals, which misstates a currency that has more or fewer."""
+    """Return the types whose text is right only in another PostgreSQL database.
+
+    Money is read with two decimals, which misstates a currency that has more or fewer.
+    """
     with connection.transaction():
         connection.execute("set local lc_monetary to default")
         decimals = one(connection, "select scale(0::money::numeric)")
@@ -102,6 +110,7 @@ def replication_denied(server: Server, error: Blocked) -> Blocked:
 
 
 def missing_tables(patterns: Sequence[TablePattern], names: Collection[str]) -> Iterator[Blocked]:
+    """Yield a problem for each table that is named exactly and does not exist."""
     known = set(names)
     for pattern in patterns:
         if pattern.exact and (name := qualified(*pattern.exact)) not in known:
@@ -116,7 +125,10 @@ def missing_tables(patterns: Sequence[TablePattern], names: Collection[str]) -> 
 
 
 def uncaptured_children(table: SourceTable, children: Sequence[tuple[str, str]]) -> Blocked:
-    """A query of the parent shows its children's rows, so a copy without them would be short."""
+    """Return the problem of a table whose inheritance children are not captured.
+
+    A query of the parent shows its children's rows, so a sink without them would lack rows.
+    """
     names = [qualified(*each) for each in children]
     if len(names) > _NAMED_CHILDREN:
         names = sorted({qualified(schema, "x").removesuffix("x") + "*" for schema, _ in children})
@@ -132,7 +144,7 @@ def uncaptured_children(table: SourceTable, children: Sequence[tuple[str, str]])
 
 
 def identity_problems(table: SourceTable, server: Server) -> Iterator[Blocked]:
-    """A table with one of these must not be published: writes would fail, or the log would lie."""
+    """Yield the reasons not to publish a table: writes to it would fail, or be logged wrongly."""
     for part in (table, *table.leaves):
         name = part.qualified
         if part.kind == "f" or not part.logged:
@@ -171,11 +183,12 @@ def identity_problems(table: SourceTable, server: Server) -> Iterator[Blocked]:
 
 
 def _identifies(part: SourceTable, table: SourceTable) -> bool:
-    """A partition must log the key that its root is known by."""
+    """Return whether a table or partition logs the same key as its root table."""
     return bool(part.key) and set(part.key_names) == set(table.key_names)
 
 
 def access_problems(table: SourceTable, server: Server, published: bool) -> Iterator[Blocked]:
+    """Yield the privilege that the user lacks to publish the table or to read all its rows."""
     user = quoted(server.user)
     if not table.owned and not published:
         yield Blocked(

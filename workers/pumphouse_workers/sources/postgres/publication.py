@@ -1,4 +1,4 @@
-"""A pipeline's publication and slot: all that it keeps at the source."""
+"""A pipeline's publication and replication slot, which are all that it keeps at the source."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,14 +16,17 @@ from pumphouse_workers.sources.postgres import preflight
 from pumphouse_workers.sources.postgres.catalog import CatalogReader, SourceTable
 from pumphouse_workers.transforms.column_rules import Bindings
 
-#: Held by whoever changes a record.
+#: The advisory lock that every writer of a `Record` holds.
 INSTALL_LOCK = int.from_bytes(b"pumphous")
 _PREFIX = "pumphouse_"
 _WRITERS_WAIT_MS = 200
 
 
 class Record(BaseModel):
-    """The publication's comment. It lets `apply` find a pipeline again after a loss of Redis."""
+    """What the source stores of a pipeline, as JSON in the publication's comment.
+
+    It lets `apply` find the pipeline again after a loss of Redis.
+    """
 
     format: int = 1
     pipeline: str
@@ -72,13 +75,15 @@ class _Versioned(BaseModel):
 
 @dataclass(frozen=True)
 class Slot:
+    """The state of a replication slot. It is `lost` once the server has invalidated it."""
+
     confirmed_lsn: int | None
     lost: bool
     retention: Retention
 
 
 def records(connection: Connection) -> dict[str, Record]:
-    """Of every pipeline in this database, by id."""
+    """Return the record of every pipeline in this database, by pipeline id."""
     found = {}
     for name, comment in connection.execute(
         "select pubname, obj_description(oid, 'pg_publication') from pg_publication"
@@ -94,6 +99,7 @@ def records(connection: Connection) -> dict[str, Record]:
 
 
 def installations(connection: Connection, pipeline: str) -> list[Installation]:
+    """Return the installations of the pipelines that have this name."""
     return [
         Installation(pipeline_id, record.sinks, record.bindings)
         for pipeline_id, record in records(connection).items()
@@ -102,6 +108,8 @@ def installations(connection: Connection, pipeline: str) -> list[Installation]:
 
 
 class Publication:
+    """Reads and changes one pipeline's publication, its record and its replication slot."""
+
     def __init__(self, connection: Connection, pipeline_id: str) -> None:
         self._connection = connection
         #: The slot has the same name.
@@ -112,7 +120,7 @@ class Publication:
 
     @contextmanager
     def amending(self) -> Iterator[Record | None]:
-        """Yield the record, with every other writer shut out, and store what the block changes."""
+        """Yield the record under `INSTALL_LOCK`, and store whatever the block changes in it."""
         with self._connection.transaction():
             self._connection.execute("select pg_advisory_xact_lock($1)", [INSTALL_LOCK])
             record = self.record()
@@ -136,7 +144,7 @@ class Publication:
         )
 
     def members(self) -> dict[int, int]:
-        """From each published table's oid to the oid of its membership."""
+        """Return the oid of each published table's `pg_publication_rel` row, by the table's oid."""
         return dict(
             self._connection.execute(
                 "select r.prrelid, r.oid from pg_publication_rel r"
@@ -148,7 +156,7 @@ class Publication:
     def sort_out(
         self, reader: CatalogReader, patterns: Sequence[TablePattern]
     ) -> tuple[list[SourceTable], list[SourceTable], list[Blocked]]:
-        """The matching tables, those that are safe to publish, and what is wrong with the rest."""
+        """Return the matching tables, those that are safe to publish, and the others' problems."""
         server = preflight.Server.read(self._connection)
         members = self.members()
         tables, names = reader.matching(patterns)
@@ -173,7 +181,11 @@ class Publication:
     def reconcile(
         self, reader: CatalogReader, patterns: Sequence[TablePattern], adding: bool = True
     ) -> tuple[list[SourceTable], list[PumphouseError]]:
-        """Publishes exactly the safe ones, by name: FOR ALL TABLES would include the rest."""
+        """Publish exactly the matching tables that are safe, and return them with any problems.
+
+        Tables are published by name, since FOR ALL TABLES would include the unsafe ones. Without
+        `adding`, tables are only removed.
+        """
         matching, fit, unfit = self.sort_out(reader, patterns)
         problems: list[PumphouseError] = [*unfit]
         members = self.members()
@@ -224,7 +236,7 @@ class Publication:
         return False
 
     def _still_safe(self, table: SourceTable, server: preflight.Server) -> bool:
-        """Publishing may have waited for the lock of a migration that dropped the key."""
+        """Check the table again, since publishing may have waited for DDL that dropped its key."""
         current = CatalogReader(self._connection).with_partitions(table.oid)
         return current is not None and not any(preflight.identity_problems(current, server))
 
@@ -249,7 +261,7 @@ class Publication:
         return Slot(row[0], row[1], Retention(*row[2:])) if row else None
 
     def create_slot(self) -> None:
-        """From 17 on it is a failover slot, which standbys can keep a copy of."""
+        """Create the replication slot. From PostgreSQL 17 it is a failover slot, for standbys."""
         failover = ", failover => true" if self._connection.info.server_version >= 170000 else ""
         create = f"select pg_create_logical_replication_slot($1, 'pgoutput'{failover})"
         one(self._connection, create, self.name)
@@ -259,13 +271,13 @@ class Publication:
             one(self._connection, "select pg_drop_replication_slot($1)", self.name)
 
     def drop(self) -> None:
-        """The slot goes first, since it is what holds the log."""
+        """Drop the replication slot and the publication. The slot goes first, as it retains WAL."""
         self.drop_slot()
         self._connection.execute(f"drop publication if exists {quoted(self.name)}")
 
 
 def lock_holders(connection: Connection, oids: list[int]) -> str:
-    """For a message: the oldest session that holds more than a read lock on one of the tables."""
+    """Describe the oldest session that holds more than a read lock on one of the tables."""
     row = connection.execute(
         "select pid, usename, application_name from pg_locks left join pg_stat_activity using (pid)"
         " where relation = any($1::oid[]) and granted and mode <> 'AccessShareLock'"

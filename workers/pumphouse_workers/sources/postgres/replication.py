@@ -1,4 +1,4 @@
-"""The replication connection. We send every status message ourselves, so none is sent for us."""
+"""The replication connection, which speaks PostgreSQL's streaming replication protocol."""
 
 import re
 import struct
@@ -13,13 +13,19 @@ from pumphouse_workers.drivers.postgres.connection import connect
 from pumphouse_workers.sources.listener import Listener
 
 _STATUS = struct.Struct(">cQQQQ?")
-# A dead link is noticed soon after a change, and costs less to look for when there are none.
+# Status messages are frequent for a while after a change, so that a dead connection is noticed
+# soon, and rare on an idle source, where they would be the main cost.
 _STATUS_SECONDS, _IDLE_STATUS_SECONDS, _BUSY_SECONDS = 0.9, 5.0, 10.0
 _SENDER_TIMEOUT_SECONDS = 60
 _KEEPALIVE = ord("k")
 
 
 class Replication:
+    """One replication connection.
+
+    It sends every status message itself, so that no driver acknowledges WAL on its behalf.
+    """
+
     def __init__(self, url: str, application_name: str) -> None:
         settings = {"wal_sender_timeout": f"{_SENDER_TIMEOUT_SECONDS}s"}
         self._connection = connect(url, "source", application_name, settings, replication=True)
@@ -34,12 +40,12 @@ class Replication:
         self._connection.add_notice_handler(lambda notice: self.warnings.append(notice.sqlstate))
 
     def identify(self) -> tuple[str, int]:
-        """The system id and the timeline."""
+        """Return the server's system id and timeline."""
         system_id, timeline, *_ = self._connection.execute("IDENTIFY_SYSTEM").fetchall()[0]
         return system_id, int(timeline)
 
     def fork(self, timeline: int, ancestor: int) -> int | None:
-        """The LSN at which a timeline's history left `ancestor`. None if it was never on it."""
+        """Return the LSN at which a timeline forked from `ancestor`, or None if it did not."""
         if timeline <= ancestor:
             return None
         result = self._pgconn.exec_(b"TIMELINE_HISTORY %d" % timeline)
@@ -49,7 +55,7 @@ class Replication:
         return int(found[1], 16) << 32 | int(found[2], 16) if found else None
 
     def start(self, name: str, lsn: int) -> None:
-        """`name` is that of both the slot and the publication."""
+        """Start streaming. `name` is that of both the replication slot and the publication."""
         command = (
             f"START_REPLICATION SLOT {name} LOGICAL {lsn >> 32:X}/{lsn & 0xFFFFFFFF:X}"
             f" (proto_version '1', publication_names '{name}', messages 'true')"
@@ -59,7 +65,7 @@ class Replication:
             raise error_from_result(result)
 
     def receive(self, timeout_seconds: float, max_bytes: int) -> list[bytes]:
-        """The messages that have arrived. Waits only if there are none."""
+        """Return the messages that have arrived. Waits only if there are none."""
         self.keep_alive()
         messages = self._drain(max_bytes)
         began = time.monotonic()
@@ -104,25 +110,28 @@ class Replication:
         return messages
 
     def _ended(self) -> Exception:
+        """Return the error with which the server ended the stream."""
         result = None if self._pgconn.is_busy() else self._pgconn.get_result()
         if result and result.status == ExecStatus.FATAL_ERROR:
             return error_from_result(result)
         return psycopg.OperationalError("it ended the stream")
 
     def keep_alive(self) -> None:
+        """Send a status message that asks for a reply, if one is due."""
         if time.monotonic() >= self._status_at:
             self._send(self._received_lsn, 0, reply=True)
             self._asked = True
 
     def confirm(self, lsn: int) -> None:
+        """Acknowledge the WAL up to this LSN, which lets the server drop it."""
         self._send(lsn, lsn)
         self._send(self._received_lsn, 0)
 
     def _send(self, received_lsn: int, flushed_lsn: int, reply: bool = False) -> None:
-        """Between confirmations the flushed position is 0, which confirms nothing.
+        """Send a standby status update.
 
-        The server then neither waits for our sinks when it shuts down, nor takes us for a
-        synchronous standby.
+        Between confirmations the flushed position is 0, which confirms nothing. The server then
+        neither waits for the sinks when it shuts down, nor takes this for a synchronous standby.
         """
         self._pgconn.put_copy_data(_STATUS.pack(b"r", received_lsn, flushed_lsn, 0, 0, reply))
         self._pgconn.flush()

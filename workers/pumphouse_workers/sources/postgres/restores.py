@@ -1,4 +1,4 @@
-"""Compares a checkpoint with the log for `backfill`, where no capture has done so yet."""
+"""Detects a restored source for `backfill`, when no capture has compared the checkpoints yet."""
 
 from contextlib import closing
 
@@ -18,7 +18,7 @@ from pumphouse_workers.sources.postgres.replication import Replication
 
 
 def was_restored(connection: Connection, url: str, pipeline_id: str, mark: ResumePoint) -> bool:
-    """Whether the slot's stream disagrees with the mark. Acknowledges nothing."""
+    """Return whether the slot's stream disagrees with the resume point. Acknowledges nothing."""
     publication = Publication(connection, pipeline_id)
     record, slot = publication.record(), publication.slot()
     if record is None or slot is None or slot.lost:
@@ -28,7 +28,8 @@ def was_restored(connection: Connection, url: str, pipeline_id: str, mark: Resum
         or record.era != positions.era_of(mark.position)
         or continuity.position_fault(connection, record, mark.position)
     ):
-        # There was no restart since capture looked, or `renew` needs no token to see the gap.
+        # Either the server has not restarted since capture last checked, or `renew` will see the
+        # gap without a resume token.
         return False
     start_lsn = max(first_lsn_needed(mark), slot.confirmed_lsn or 0)
     shapes = LogSchemas(connection, publication.name)

@@ -1,4 +1,4 @@
-"""The PostgreSQL `Source`: one claim's stream, catalog and chunks."""
+"""The PostgreSQL `Source`, which joins the replication stream, the catalog and backfill chunks."""
 
 import time
 from collections.abc import Iterable
@@ -42,11 +42,18 @@ _BEHIND_SECONDS = 0.5
 _BEHIND_WAIT_SECONDS = 0.005
 _PUBLICATION_SKIPPED = "55000"
 
-# A marker needs no standby's word. We give way to locks, but only after autovacuum has.
+# A marker need not wait for a synchronous standby. The lock timeout is just over the second that
+# autovacuum takes to give up a lock.
 SETTINGS = {"synchronous_commit": "local", "lock_timeout": "1200ms"}
 
 
 class PostgresSource(Source):
+    """Streams a pipeline's replication slot, for as long as one worker owns the capture.
+
+    Catalogs and backfill chunks are read on an ordinary connection. Each gets its position from a
+    marker that is written to the WAL, and `read` returns it when the stream reaches that marker.
+    """
+
     _replication: Replication
     _record: Record
     _decoder: Decoder
@@ -121,6 +128,7 @@ class PostgresSource(Source):
         return start
 
     def _follow_history(self, furthest: Position | None, started: str) -> None:
+        """Raise if the WAL does not continue from the sinks, and record a promotion or a restart."""
         known = self._record
         self._usable_slot()
         if fault := continuity.log_fault(
@@ -129,7 +137,7 @@ class PostgresSource(Source):
             raise self._lost(fault)
         _, timeline = self._replication.identify()
         if furthest is None and timeline != known.timeline:
-            cause = "The source was promoted, and not every sink has said yet how far it is."
+            cause = "The source was promoted, and not every sink has reported its checkpoint yet."
             raise Transient("awaiting_sinks", cause)
         if furthest is not None and (timeline, started) != (known.timeline, known.server_started):
             with self._publication.amending() as record:
@@ -147,6 +155,7 @@ class PostgresSource(Source):
             self._decoder.commits.forget_before(first_lsn_needed(min(start_points.checkpoints)))
 
     def _check_marks(self, marks: Iterable[ResumePoint] = ()) -> None:
+        """Raise `Blocked` if a resume token, given now or earlier, disagrees with the stream."""
         try:
             self._decoder.commits.check(marks)
         except OtherHistory:
@@ -171,18 +180,20 @@ class PostgresSource(Source):
         return [self._with_what_it_marks(each) for each in decoded]
 
     def _top_up(self, room_bytes: int) -> list[bytes]:
+        """Wait briefly and receive more messages, to fill the batch of a reader that is behind."""
         if room_bytes <= 0:
             return []
         time.sleep(_BEHIND_WAIT_SECONDS)
         return self._replication.receive(0, room_bytes)
 
     def _with_what_it_marks(self, decoded: Decoded) -> Batch:
+        """Return the batch, with the chunk or the catalog that its marker was written for."""
         batch = self._copier.place(decoded.batch, decoded.marker)
         if self._announced is None or self._announced[0] != decoded.marker:
             return batch
         (_, catalog), self._announced = self._announced, None
-        # It is true at its marker if it is true both before that and now. It is then also no
-        # older than the catalog that any earlier shape in the stream was completed from.
+        # A catalog that was the same before its marker as it is now is true at the marker. It is
+        # then also no older than the catalog that completed any earlier table schema in the stream.
         now = self._read_catalog()
         return replace(batch, catalog=catalog) if now and now[0].digest == catalog.digest else batch
 
@@ -234,6 +245,10 @@ class PostgresSource(Source):
         return self._examined
 
     def _read_catalog(self) -> tuple[Catalog, list[PumphouseError]] | None:
+        """Update the publication, and return the catalog and its problems.
+
+        None on a lock timeout.
+        """
         reader = CatalogReader(self._connection)
         try:
             tables, problems = self._publication.reconcile(reader, self._patterns)
@@ -264,6 +279,7 @@ class PostgresSource(Source):
         return connect(self._url, "source", self._name, SETTINGS)
 
     def _usable_slot(self) -> Slot:
+        """Return the replication slot. Raises if it is missing, invalidated or just replaced."""
         slot = self._publication.slot()
         if slot and not slot.lost:
             return slot
@@ -276,7 +292,7 @@ class PostgresSource(Source):
         raise error
 
     def _lost(self, cause: str) -> Blocked:
-        """Store the gap in the source's record, since what showed it may not last."""
+        """Return the `gap` error, and store its cause at the source, as the evidence may not last."""
         with self._publication.amending() as record:
             if record and record.era == self._record.era:
                 record.gap = record.gap or cause

@@ -1,4 +1,4 @@
-"""The `Source` for a database that is only read."""
+"""The `Source` for a database that is only read, and so has no replication slot or markers."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -25,7 +25,11 @@ _INJECTING_SECONDS = 0.02
 
 
 def starting_mark(start_points: StartPoints) -> ResumePoint | None:
-    """None if nothing was ever read. A sink of an earlier era can only be copied again."""
+    """Return where to read from: the outbox's boundary, the oldest checkpoint, or the origin.
+
+    Only the latest era counts, since a sink of an earlier one can only be backfilled again. Returns
+    None if nothing was ever read.
+    """
     known = [
         each
         for each in (start_points.boundary, start_points.origin, *start_points.checkpoints)
@@ -40,6 +44,7 @@ def starting_mark(start_points: StartPoints) -> ResumePoint | None:
 
 @contextmanager
 def as_a_gap(pipeline: str) -> Iterator[None]:
+    """Turn `HistoryLost` into the `gap` error, which tells the operator to backfill."""
     try:
         yield
     except HistoryLost as error:
@@ -48,6 +53,12 @@ def as_a_gap(pipeline: str) -> Iterator[None]:
 
 
 class ReadOnlySource(Source):
+    """Reads a `Database`'s log, and puts catalogs and backfill chunks between its transactions.
+
+    A catalog or chunk is returned once the log has passed a watermark that was taken after it was
+    read.
+    """
+
     _log: Log
     _out: Assembler
     _copier: Copier
@@ -117,14 +128,16 @@ class ReadOnlySource(Source):
         return batches
 
     def _is_due(self) -> bool:
+        """Return whether a waiting catalog or chunk can be returned at the current position."""
         passed = self._announced[1]() if self._announced else self._copier.is_due
         return passed and not self._out.is_split
 
     def _placed(self) -> list[Batch]:
+        """Return the waiting catalog or chunks, each in a batch with a position of its own."""
         if self._announced is None:
             return [replace(self._out.tick(), chunk=each) for each in self._copier.take()]
         (catalog, _), self._announced = self._announced, None
-        # It is true at its watermark if it is true both before that and now.
+        # A catalog that was the same before its watermark as it is now is true at the watermark.
         is_true = self.examine(True)[0].digest == catalog.digest
         return [replace(self._out.tick(), catalog=catalog)] if is_true else []
 
@@ -155,7 +168,7 @@ class ReadOnlySource(Source):
             del self._given[position]
 
     def _check_furthest(self, marks: Sequence[ResumePoint]) -> None:
-        """A restore that has lost any of them has lost the furthest."""
+        """Look for the furthest point in the log. A restore that lost any has lost that one."""
         current = [each for each in marks if positions.era_of(each.position) == self._era]
         if current and (furthest := max(current)).position > self._checked:
             if isinstance(self._database, NoticesRestores):
