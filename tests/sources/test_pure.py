@@ -17,7 +17,7 @@ from pumphouse_workers.sources.mysql.gtids import MySqlGtids
 from pumphouse_workers.sources.read_only import offsets, texts
 from pumphouse_workers.sources.read_only.assembler import Assembler, HistoryLost
 from pumphouse_workers.sources.read_only.offsets import Point
-from pumphouse_workers.sources.read_only.source import starting_mark
+from pumphouse_workers.sources.read_only.source import starting_point
 from tests.support.samples import ITEMS
 
 
@@ -65,9 +65,9 @@ def test_it_starts_at_the_oldest_sink_of_the_newest_era():
     old, early, late, origin = (
         Point(offset, "r").mark(era) for era, offset in ((1, 9), (2, 3), (2, 4), (2, 1))
     )
-    assert starting_mark(StartPoints(None, "", [old, late, early], origin)) == early
-    assert starting_mark(StartPoints(old, "", [old], origin)) == origin
-    assert starting_mark(StartPoints(late, "", [early], origin)) == late
+    assert starting_point(StartPoints(None, "", [old, late, early], origin)) == early
+    assert starting_point(StartPoints(old, "", [old], origin)) == origin
+    assert starting_point(StartPoints(late, "", [early], origin)) == late
 
 
 @given(st.lists(st.tuples(st.integers(1, 2), st.integers(1, 9)), unique=True), st.randoms())

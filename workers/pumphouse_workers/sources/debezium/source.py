@@ -16,7 +16,7 @@ from pumphouse_workers.sources.debezium.envelope import Decoder
 from pumphouse_workers.sources.debezium.lanes import Reader, furthest_lanes
 from pumphouse_workers.sources.debezium.translator import Translator
 from pumphouse_workers.sources.read_only import offsets
-from pumphouse_workers.sources.read_only.source import as_a_gap, starting_mark
+from pumphouse_workers.sources.read_only.source import as_a_gap, starting_point
 
 _LONGEST_WAIT_SECONDS = 0.2
 
@@ -57,7 +57,7 @@ class DebeziumSource(Source):
     def start(self, start_points: StartPoints) -> Position | None:
         if start_points.boundary is None and start_points.furthest is None:
             return None
-        mark = starting_mark(start_points) or first_mark(1, UpstreamOffsets())
+        mark = starting_point(start_points) or first_mark(1, UpstreamOffsets())
         era = positions.era_of(mark.position)
         alike = [
             each for each in start_points.checkpoints if positions.era_of(each.position) == era

@@ -64,12 +64,12 @@ class PostgresSourceConnector(SourceConnector):
 
             reader = CatalogReader(connection)
             publication = Publication(connection, installed[0].pipeline_id if installed else "")
-            tables, _, unfit = publication.sort_out(reader, self._spec.patterns)
-            shapes = [reader.shape(table) for table in tables]
+            tables, _, unfit = publication.classify_tables(reader, self._spec.patterns)
+            schemas = [reader.shape(table) for table in tables]
             offers = list(preflight.offers(server))
             return SourceCheck(
                 problems + unfit,
-                shapes,
+                schemas,
                 database_id_of(connection),
                 installed,
                 offers=offers,

@@ -22,10 +22,10 @@ class AcknowledgementLimit:
     def up_to(self, lsn: int) -> int:
         """Return this LSN if it is safe to acknowledge, or else the highest that is known to be."""
         if lsn > self._safe_lsn:
-            self._look(lsn)
+            self._refresh(lsn)
         return min(lsn, self._safe_lsn)
 
-    def _look(self, lsn: int) -> None:
+    def _refresh(self, lsn: int) -> None:
         rows = self._connection.execute(query(__package__, "unfinished_commits"))
         end_lsn, running = rows.fetchall()[0]
         if not running:

@@ -32,20 +32,20 @@ class Commit(NamedTuple):
         return f"{_PREFIX}{self.lsn}:{self.time}:{server_run}"
 
     @classmethod
-    def of(cls, mark: ResumePoint) -> "Commit | None":
+    def of(cls, point: ResumePoint) -> "Commit | None":
         """Return the transaction that the resume token names, or None if there is no token."""
-        if not mark.resume.startswith(_PREFIX):
+        if not point.resume.startswith(_PREFIX):
             return None
-        return cls(*map(int, mark.resume.removeprefix(_PREFIX).split(":")[:2]))
+        return cls(*map(int, point.resume.removeprefix(_PREFIX).split(":")[:2]))
 
 
 class OtherHistory(Exception):
     """A resume token disagrees with the stream."""
 
 
-def first_lsn_needed(mark: ResumePoint) -> int:
+def first_lsn_needed(point: ResumePoint) -> int:
     """Return the LSN at which a stream must start, to check the resume point and continue from it."""
-    lsn, commit = positions.offset_of(mark.position), Commit.of(mark)
+    lsn, commit = positions.offset_of(point.position), Commit.of(point)
     return min(lsn, commit.lsn) if commit else lsn
 
 
@@ -83,13 +83,15 @@ class Commits:
         commit = self._last_before(bisect_left(self._lsns, end_lsn))
         return commit.token(self._server_run) if commit else ""
 
-    def check(self, marks: Iterable[ResumePoint] = ()) -> bool:
+    def check(self, points: Iterable[ResumePoint] = ()) -> bool:
         """Compare resume points with the stream so far, and return whether it has reached them all.
 
         Raises `OtherHistory` if one disagrees. One that the stream has not reached is compared
         again by each later call.
         """
-        self._unreached = {mark for mark in self._unreached.union(marks) if not self._agrees(mark)}
+        self._unreached = {
+            point for point in self._unreached.union(points) if not self._agrees(point)
+        }
         return not self._unreached
 
     def has_checked(self, boundary: Position) -> bool:
@@ -113,17 +115,17 @@ class Commits:
     def _commit(self, index: int) -> Commit:
         return Commit(self._lsns[index], self._times[index])
 
-    def _agrees(self, mark: ResumePoint) -> bool:
+    def _agrees(self, point: ResumePoint) -> bool:
         """Return True if the point agrees, False if it is too early to say, or raise if not."""
-        commit = Commit.of(mark)
-        if commit is None or positions.era_of(mark.position) != self._era:
+        commit = Commit.of(point)
+        if commit is None or positions.era_of(point.position) != self._era:
             return True
         # Where the outbox ends inside a transaction, the token names that one.
-        end_lsn = max(positions.offset_of(mark.position), commit.lsn + 1)
+        end_lsn = max(positions.offset_of(point.position), commit.lsn + 1)
         indexes = range(bisect_left(self._lsns, commit.lsn), bisect_left(self._lsns, end_lsn))
         found = [self._commit(index) for index in indexes[:2]]
         expected = [commit] if commit.lsn >= self._from_lsn else []
-        is_of_this_run = bool(self._server_run) and mark.resume == commit.token(self._server_run)
+        is_of_this_run = bool(self._server_run) and point.resume == commit.token(self._server_run)
         if not is_of_this_run and found != expected and (found or self._to_lsn > commit.lsn):
             raise OtherHistory
         if commit.lsn < self._from_lsn <= end_lsn:

@@ -55,7 +55,7 @@ class PostgresInstaller(Installer):
             return
         try:
             publication.drop()
-            self._create(publication, _record(pipeline, installation))
+            self._create(publication, _new_record(pipeline, installation))
         except BaseException:
             with suppress(psycopg.Error):
                 publication.drop()
@@ -68,29 +68,31 @@ class PostgresInstaller(Installer):
         publication = Publication(self._connection, installation.pipeline_id)
         record = records(self._connection).get(installation.pipeline_id)
         furthest = max(held, default="")
-        if record and not force and not self._fault(publication, record, furthest):
+        if record and not force and not self._gap_cause(publication, record, furthest):
             return None
         era = 1 + max([record.era if record else 0, *map(positions.era_of, held)])
-        former = record or _record(pipeline, installation)
+        former = record or _new_record(pipeline, installation)
         bindings = merged(former.bindings, installation.bindings)
         update = {"era": era, "gap": "", "sinks": installation.sinks, "bindings": bindings}
-        renewed = self._ready(former.model_copy(update=update))
+        renewed = self._mark_ready(former.model_copy(update=update))
         # Store the new era first, so that the new slot is never mistaken for the old one.
         if record:
             publication.write_record(renewed)
         else:
-            self._release(installation.pipeline_id, publication.drop)
+            self._evict_and_drop(installation.pipeline_id, publication.drop)
             publication.create(renewed)
         publication.reconcile(CatalogReader(self._connection), self._patterns)
-        self._release(installation.pipeline_id, publication.drop_slot)
+        self._evict_and_drop(installation.pipeline_id, publication.drop_slot)
         self._create_slot(publication)
         return ResumePoint(positions.boundary(era, 0))
 
     @explained("source")
     def uninstall(self, pipeline_id: str) -> None:
-        self._release(pipeline_id, Publication(self._connection, pipeline_id).drop)
+        self._evict_and_drop(pipeline_id, Publication(self._connection, pipeline_id).drop)
 
-    def _fault(self, publication: Publication, record: Record, furthest: Position) -> str | None:
+    def _gap_cause(
+        self, publication: Publication, record: Record, furthest: Position
+    ) -> str | None:
         """Return why the slot cannot continue from the furthest sink, or None if it can."""
         with closing(Replication(self._url, "pumphouse")) as replication:
             return continuity.slot_fault(publication) or continuity.log_fault(
@@ -104,9 +106,9 @@ class PostgresInstaller(Installer):
         if problems:
             raise problems[0]
         self._create_slot(publication)
-        publication.write_record(self._ready(record))
+        publication.write_record(self._mark_ready(record))
 
-    def _ready(self, record: Record) -> Record:
+    def _mark_ready(self, record: Record) -> Record:
         """Return the record marked as ready, with the server's system id, timeline and start time."""
         with closing(Replication(self._url, "pumphouse")) as replication:
             system_id, timeline = replication.identify()
@@ -132,7 +134,7 @@ class PostgresInstaller(Installer):
                 "Let it finish or end it, then run this again.",
             ) from None
 
-    def _release(self, pipeline_id: str, drop: Callable[[], None]) -> None:
+    def _evict_and_drop(self, pipeline_id: str, drop: Callable[[], None]) -> None:
         """End the capture's connections and call `drop`, since a slot in use cannot be dropped."""
         for attempt in Retrying(
             retry=retry_if_exception_type(psycopg.errors.ObjectInUse),
@@ -145,5 +147,5 @@ class PostgresInstaller(Installer):
                 drop()
 
 
-def _record(pipeline: str, installation: Installation) -> Record:
+def _new_record(pipeline: str, installation: Installation) -> Record:
     return Record(pipeline=pipeline, sinks=installation.sinks, bindings=installation.bindings)

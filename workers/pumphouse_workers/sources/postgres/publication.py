@@ -153,7 +153,7 @@ class Publication:
             ).fetchall()
         )
 
-    def sort_out(
+    def classify_tables(
         self, reader: CatalogReader, patterns: Sequence[TablePattern]
     ) -> tuple[list[SourceTable], list[SourceTable], list[Blocked]]:
         """Return the matching tables, those that are safe to publish, and the others' problems."""
@@ -186,7 +186,7 @@ class Publication:
         Tables are published by name, since FOR ALL TABLES would include the unsafe ones. Without
         `adding`, tables are only removed.
         """
-        matching, fit, unfit = self.sort_out(reader, patterns)
+        matching, fit, unfit = self.classify_tables(reader, patterns)
         problems: list[PumphouseError] = [*unfit]
         members = self.members()
         unwanted = reader.describe(members.keys() - {each.oid for each in fit}).values()
@@ -221,7 +221,7 @@ class Publication:
                 if verb == "add" and not self._still_safe(table, server):
                     raise Rollback
                 if locking:
-                    self._shut_out_writers(table)
+                    self._lock_out_writers(table)
                 return True
         except errors.LockNotAvailable:
             return False
@@ -240,7 +240,7 @@ class Publication:
         current = CatalogReader(self._connection).with_partitions(table.oid)
         return current is not None and not any(preflight.identity_problems(current, server))
 
-    def _shut_out_writers(self, table: SourceTable) -> None:
+    def _lock_out_writers(self, table: SourceTable) -> None:
         """Lock the table until the commit. Writers queue behind this, so it waits only briefly."""
         # Autovacuum takes a second to give way, and this lock holds up no writer.
         self._connection.execute(f"lock table {table.only} in share update exclusive mode")

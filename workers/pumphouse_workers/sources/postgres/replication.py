@@ -33,7 +33,7 @@ class Replication:
         self._listener = Listener(self._pgconn.socket)
         self._received_lsn = 0
         self._status_at = self._busy_until = 0.0
-        self._asked = False
+        self._awaiting_reply = False
         self.silent_seconds = 0.0
         #: The server's warnings, by SQLSTATE.
         self.warnings: list[str | None] = []
@@ -73,18 +73,18 @@ class Replication:
             messages = self._drain(max_bytes)
         # Counts only time spent listening, so that a full outbox is not taken for a dead link.
         if messages:
-            self.silent_seconds, self._asked = 0, False
+            self.silent_seconds, self._awaiting_reply = 0, False
             if messages[0][0] != _KEEPALIVE or len(messages) > 2:
                 self._busy_until = began + _BUSY_SECONDS
                 self._status_at = min(self._status_at, began + _STATUS_SECONDS)
-        elif self._asked or began < self._busy_until:
+        elif self._awaiting_reply or began < self._busy_until:
             self.silent_seconds += time.monotonic() - began
         if self.silent_seconds > _SENDER_TIMEOUT_SECONDS:
             raise Transient("source_unreachable", "The source has stopped answering.")
         if messages and messages[-1][0] == _KEEPALIVE:
             self._received_lsn = int.from_bytes(messages[-1][1:9])
             if messages[-1][-1]:
-                self._send(self._received_lsn, 0)
+                self._send_status(self._received_lsn, 0)
         return messages
 
     def interrupt(self) -> None:
@@ -119,15 +119,15 @@ class Replication:
     def keep_alive(self) -> None:
         """Send a status message that asks for a reply, if one is due."""
         if time.monotonic() >= self._status_at:
-            self._send(self._received_lsn, 0, reply=True)
-            self._asked = True
+            self._send_status(self._received_lsn, 0, reply=True)
+            self._awaiting_reply = True
 
     def confirm(self, lsn: int) -> None:
         """Acknowledge the WAL up to this LSN, which lets the server drop it."""
-        self._send(lsn, lsn)
-        self._send(self._received_lsn, 0)
+        self._send_status(lsn, lsn)
+        self._send_status(self._received_lsn, 0)
 
-    def _send(self, received_lsn: int, flushed_lsn: int, reply: bool = False) -> None:
+    def _send_status(self, received_lsn: int, flushed_lsn: int, reply: bool = False) -> None:
         """Send a standby status update.
 
         Between confirmations the flushed position is 0, which confirms nothing. The server then

@@ -17,7 +17,7 @@ from pumphouse_workers.sources.postgres.publication import Publication
 from pumphouse_workers.sources.postgres.replication import Replication
 
 
-def was_restored(connection: Connection, url: str, pipeline_id: str, mark: ResumePoint) -> bool:
+def was_restored(connection: Connection, url: str, pipeline_id: str, point: ResumePoint) -> bool:
     """Return whether the slot's stream disagrees with the resume point. Acknowledges nothing."""
     publication = Publication(connection, pipeline_id)
     record, slot = publication.record(), publication.slot()
@@ -25,21 +25,21 @@ def was_restored(connection: Connection, url: str, pipeline_id: str, mark: Resum
         return False
     if (
         record.server_started == continuity.server_started(connection)
-        or record.era != positions.era_of(mark.position)
-        or continuity.position_fault(connection, record, mark.position)
+        or record.era != positions.era_of(point.position)
+        or continuity.position_fault(connection, record, point.position)
     ):
         # Either the server has not restarted since capture last checked, or `renew` will see the
         # gap without a resume token.
         return False
-    start_lsn = max(first_lsn_needed(mark), slot.confirmed_lsn or 0)
-    shapes = LogSchemas(connection, publication.name)
+    start_lsn = max(first_lsn_needed(point), slot.confirmed_lsn or 0)
+    schemas = LogSchemas(connection, publication.name)
     decoder = Decoder(
-        positions.boundary(record.era, start_lsn), Markers(pipeline_id).prefix, shapes
+        positions.boundary(record.era, start_lsn), Markers(pipeline_id).prefix, schemas
     )
     with closing(Replication(url, "pumphouse")) as replication:
         try:
             replication.start(publication.name, start_lsn)
-            while not decoder.commits.check([mark]):
+            while not decoder.commits.check([point]):
                 decoder.feed(replication.receive(1, MAX_BATCH_BYTES))
         except errors.ObjectInUse:
             # A capture has the slot, and makes the same comparison.

@@ -122,8 +122,8 @@ class PostgresSource(Source):
         confirmed_lsn = self._usable_slot().confirmed_lsn or 0
         self._acknowledged = positions.boundary(era, confirmed_lsn)
         start = positions.boundary(era, max(asked_lsn, confirmed_lsn))
-        shapes = LogSchemas(self._connection, self._publication.name)
-        self._decoder = Decoder(start, self._markers.prefix, shapes, started)
+        schemas = LogSchemas(self._connection, self._publication.name)
+        self._decoder = Decoder(start, self._markers.prefix, schemas, started)
         self.check_history(start_points)
         return start
 
@@ -134,7 +134,7 @@ class PostgresSource(Source):
         if fault := continuity.log_fault(
             self._connection, self._replication, known, furthest or ""
         ):
-            raise self._lost(fault)
+            raise self._record_gap(fault)
         _, timeline = self._replication.identify()
         if furthest is None and timeline != known.timeline:
             cause = "The source was promoted, and not every sink has reported its checkpoint yet."
@@ -146,7 +146,7 @@ class PostgresSource(Source):
 
     @explained("source")
     def check_history(self, start_points: StartPoints) -> None:
-        self._check_marks(
+        self._check_resume_points(
             filter(
                 None, (start_points.boundary, *start_points.checkpoints, *start_points.started_from)
             )
@@ -154,15 +154,15 @@ class PostgresSource(Source):
         if start_points.furthest is not None and start_points.checkpoints:
             self._decoder.commits.forget_before(first_lsn_needed(min(start_points.checkpoints)))
 
-    def _check_marks(self, marks: Iterable[ResumePoint] = ()) -> None:
+    def _check_resume_points(self, points: Iterable[ResumePoint] = ()) -> None:
         """Raise `Blocked` if a resume token, given now or earlier, disagrees with the stream."""
         try:
-            self._decoder.commits.check(marks)
+            self._decoder.commits.check(points)
         except OtherHistory:
             cause = (
                 "The source's log differs from what was read before, so the source was restored."
             )
-            raise self._lost(cause) from None
+            raise self._record_gap(cause) from None
 
     @explained("source")
     def read(self, timeout_seconds: float) -> list[Batch]:
@@ -170,14 +170,14 @@ class PostgresSource(Source):
         if messages and self.lag_seconds > _BEHIND_SECONDS:
             messages += self._top_up(MAX_BATCH_BYTES - sum(map(len, messages)))
         if _PUBLICATION_SKIPPED in self._replication.warnings:
-            raise self._lost(f"Publication {self._publication.name} was missing for a time.")
+            raise self._record_gap(f"Publication {self._publication.name} was missing for a time.")
         decoded = self._decoder.feed(messages)
-        self._check_marks()
+        self._check_resume_points()
         if not decoded and time.monotonic() >= self._idle_at:
             decoded = self._decoder.idle_progress()
         if decoded:
             self._idle_at = time.monotonic() + _IDLE_PROGRESS_SECONDS
-        return [self._with_what_it_marks(each) for each in decoded]
+        return [self._attach_marked(each) for each in decoded]
 
     def _top_up(self, room_bytes: int) -> list[bytes]:
         """Wait briefly and receive more messages, to fill the batch of a reader that is behind."""
@@ -186,7 +186,7 @@ class PostgresSource(Source):
         time.sleep(_BEHIND_WAIT_SECONDS)
         return self._replication.receive(0, room_bytes)
 
-    def _with_what_it_marks(self, decoded: Decoded) -> Batch:
+    def _attach_marked(self, decoded: Decoded) -> Batch:
         """Return the batch, with the chunk or the catalog that its marker was written for."""
         batch = self._copier.place(decoded.batch, decoded.marker)
         if self._announced is None or self._announced[0] != decoded.marker:
@@ -216,7 +216,7 @@ class PostgresSource(Source):
     @explained("source")
     def check_reached(self, position: Position) -> None:
         if fault := continuity.position_fault(self._connection, self._record, position):
-            raise self._lost(fault)
+            raise self._record_gap(fault)
 
     @explained("source")
     def retention(self) -> Retention:
@@ -238,8 +238,8 @@ class PostgresSource(Source):
             take_snapshot(self._connection, self._decoder.xids)
         statement = query(__package__, "catalog_stamp")
         stamp = self._connection.execute(statement, [self._publication.name]).fetchall()
-        trusted = stamp == self._stamp and time.monotonic() < self._thorough_at
-        if thorough or not trusted or not self._examined or self._examined[1]:
+        is_unchanged = stamp == self._stamp and time.monotonic() < self._thorough_at
+        if thorough or not is_unchanged or not self._examined or self._examined[1]:
             self._stamp, self._thorough_at = stamp, time.monotonic() + _THOROUGH_SECONDS
             self._examined = self._read_catalog()
         return self._examined
@@ -255,7 +255,7 @@ class PostgresSource(Source):
         except errors.LockNotAvailable:
             return None
         except errors.UndefinedObject:
-            raise self._lost(f"Publication {self._publication.name} was dropped.") from None
+            raise self._record_gap(f"Publication {self._publication.name} was dropped.") from None
         members = self._publication.members()
         self._tables = {
             table.qualified: (table, members[table.oid]) for table in tables if table.oid in members
@@ -287,11 +287,13 @@ class PostgresSource(Source):
         with self._publication.amending():
             fault = continuity.slot_fault(self._publication)
             error = (
-                self._lost(fault) if fault else Transient("slot_replaced", "The slot was replaced.")
+                self._record_gap(fault)
+                if fault
+                else Transient("slot_replaced", "The slot was replaced.")
             )
         raise error
 
-    def _lost(self, cause: str) -> Blocked:
+    def _record_gap(self, cause: str) -> Blocked:
         """Return the `gap` error, and store its cause at the source, as the evidence may not last."""
         with self._publication.amending() as record:
             if record and record.era == self._record.era:

@@ -24,7 +24,7 @@ _IDLE_PROGRESS_SECONDS = 5.0
 _INJECTING_SECONDS = 0.02
 
 
-def starting_mark(start_points: StartPoints) -> ResumePoint | None:
+def starting_point(start_points: StartPoints) -> ResumePoint | None:
     """Return where to read from: the outbox's boundary, the oldest checkpoint, or the origin.
 
     Only the latest era counts, since a sink of an earlier one can only be backfilled again. Returns
@@ -36,8 +36,8 @@ def starting_mark(start_points: StartPoints) -> ResumePoint | None:
         if each
     ]
     era = max((positions.era_of(each.position) for each in known), default=0)
-    for marks in ([start_points.boundary], start_points.checkpoints, [start_points.origin]):
-        if current := [each for each in marks if each and positions.era_of(each.position) == era]:
+    for points in ([start_points.boundary], start_points.checkpoints, [start_points.origin]):
+        if current := [each for each in points if each and positions.era_of(each.position) == era]:
             return min(current)
     return None
 
@@ -60,7 +60,7 @@ class ReadOnlySource(Source):
     """
 
     _log: Log
-    _out: Assembler
+    _assembler: Assembler
     _copier: Copier
 
     def __init__(self, pipeline: str, database: Database) -> None:
@@ -72,15 +72,15 @@ class ReadOnlySource(Source):
         self._idle_at = 0.0
         #: The furthest checkpoint that was found in the log, and the boundaries read since.
         self._checked: Position = ""
-        self._given: dict[Position, str] = {}
+        self._resume_tokens: dict[Position, str] = {}
 
     @property
     def age_seconds(self) -> float:
-        return self._out.age_seconds
+        return self._assembler.age_seconds
 
     @property
     def lag_seconds(self) -> float:
-        return self._out.lag_seconds
+        return self._assembler.lag_seconds
 
     @property
     def silent_seconds(self) -> float:
@@ -93,20 +93,20 @@ class ReadOnlySource(Source):
     def start(self, start_points: StartPoints) -> Position | None:
         if start_points.boundary is None and start_points.furthest is None:
             return None
-        mark = starting_mark(start_points) or self._database.end().mark(1)
-        self._era, self._out = positions.era_of(mark.position), Assembler(mark)
+        point = starting_point(start_points) or self._database.end().point(1)
+        self._era, self._assembler = positions.era_of(point.position), Assembler(point)
         known = [
-            start_points.furthest or mark.position,
+            start_points.furthest or point.position,
             *(each.position for each in start_points.checkpoints),
         ]
-        for position in {mark.position, *known}:
+        for position in {point.position, *known}:
             self.check_reached(position)
         with as_a_gap(self._pipeline):
-            log = self._database.open_log(self._out)
+            log = self._database.open_log(self._assembler)
         self._log = self._resources.enter_context(closing(log))
-        self._check_furthest([mark, *start_points.checkpoints])
+        self._check_furthest([point, *start_points.checkpoints])
         self._copier = Copier(self._database, log)
-        return mark.position
+        return point.position
 
     def read(self, timeout_seconds: float) -> list[Batch]:
         if not self._is_due():
@@ -117,29 +117,29 @@ class ReadOnlySource(Source):
                     else timeout_seconds
                 )
         is_due = self._is_due()
-        batches = self._out.take(with_progress=is_due or time.monotonic() >= self._idle_at)
+        batches = self._assembler.take(with_progress=is_due or time.monotonic() >= self._idle_at)
         for batch in batches:
             self._copier.watch(batch)
         if is_due:
-            batches += self._placed()
+            batches += self._injected_batches()
         if batches:
-            self._given |= {each.through: each.resume for each in batches}
+            self._resume_tokens |= {each.through: each.resume for each in batches}
             self._idle_at = time.monotonic() + _IDLE_PROGRESS_SECONDS
         return batches
 
     def _is_due(self) -> bool:
         """Return whether a waiting catalog or chunk can be returned at the current position."""
         passed = self._announced[1]() if self._announced else self._copier.is_due
-        return passed and not self._out.is_split
+        return passed and not self._assembler.is_split
 
-    def _placed(self) -> list[Batch]:
+    def _injected_batches(self) -> list[Batch]:
         """Return the waiting catalog or chunks, each in a batch with a position of its own."""
         if self._announced is None:
-            return [replace(self._out.tick(), chunk=each) for each in self._copier.take()]
+            return [replace(self._assembler.tick(), chunk=each) for each in self._copier.take()]
         (catalog, _), self._announced = self._announced, None
         # A catalog that was the same before its watermark as it is now is true at the watermark.
         is_true = self.examine(True)[0].digest == catalog.digest
-        return [replace(self._out.tick(), catalog=catalog)] if is_true else []
+        return [replace(self._assembler.tick(), catalog=catalog)] if is_true else []
 
     def interrupt(self) -> None:
         self._log.interrupt()
@@ -148,9 +148,9 @@ class ReadOnlySource(Source):
         if positions.era_of(position) != self._era:
             return
         offset = offsets.offset_of(position)
-        self._out.tick_after(position)
+        self._assembler.tick_after(position)
         if self._database.meets_every_offset:
-            self._out.expect(offset)
+            self._assembler.expect(offset)
         with as_a_gap(self._pipeline):
             if offset > self._database.end().offset:
                 raise HistoryLost(
@@ -160,16 +160,18 @@ class ReadOnlySource(Source):
     def check_history(self, start_points: StartPoints) -> None:
         """Check a sink that turns out to be further than Redis said when capture started."""
         checkpoints = start_points.checkpoints
-        self._check_furthest([e for e in checkpoints if self._given.get(e.position) != e.resume])
+        self._check_furthest(
+            [each for each in checkpoints if self._resume_tokens.get(each.position) != each.resume]
+        )
         # What this capture has read is of the log's own history.
-        reached = [each.position for each in checkpoints if each.position in self._given]
+        reached = [each.position for each in checkpoints if each.position in self._resume_tokens]
         self._checked = max([self._checked, *reached])
-        for position in list(takewhile(self._checked.__gt__, self._given)):
-            del self._given[position]
+        for position in list(takewhile(self._checked.__gt__, self._resume_tokens)):
+            del self._resume_tokens[position]
 
-    def _check_furthest(self, marks: Sequence[ResumePoint]) -> None:
+    def _check_furthest(self, points: Sequence[ResumePoint]) -> None:
         """Look for the furthest point in the log. A restore that lost any has lost that one."""
-        current = [each for each in marks if positions.era_of(each.position) == self._era]
+        current = [each for each in points if positions.era_of(each.position) == self._era]
         if current and (furthest := max(current)).position > self._checked:
             if isinstance(self._database, NoticesRestores):
                 with as_a_gap(self._pipeline):
@@ -190,7 +192,7 @@ class ReadOnlySource(Source):
     def copy(self, table: str, copy: Copy) -> str | None:
         if table not in self._entries:
             return "a new look at the catalog"
-        if self._out.is_split:
+        if self._assembler.is_split:
             # A snapshot may not see its first pieces, and they have gone by.
             return "the end of a large transaction"
         try:
