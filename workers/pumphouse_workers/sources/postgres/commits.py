@@ -44,7 +44,7 @@ class OtherHistory(Exception):
 
 
 def first_lsn_needed(point: ResumePoint) -> int:
-    """Return the LSN at which a stream must start, to check the resume point and continue from it."""
+    """Return the LSN at which a stream must start, to check the point and continue from it."""
     lsn, commit = positions.offset_of(point.position), Commit.of(point)
     return min(lsn, commit.lsn) if commit else lsn
 

@@ -109,7 +109,7 @@ class PostgresInstaller(Installer):
         publication.write_record(self._mark_ready(record))
 
     def _mark_ready(self, record: Record) -> Record:
-        """Return the record marked as ready, with the server's system id, timeline and start time."""
+        """Return the record marked as ready, with the server's identity and start time."""
         with closing(Replication(self._url, "pumphouse")) as replication:
             system_id, timeline = replication.identify()
         started = continuity.server_started(self._connection)

@@ -128,7 +128,7 @@ class PostgresSource(Source):
         return start
 
     def _follow_history(self, furthest: Position | None, started: str) -> None:
-        """Raise if the WAL does not continue from the sinks, and record a promotion or a restart."""
+        """Raise if the WAL does not continue from the sinks. Record a promotion or restart."""
         known = self._record
         self._usable_slot()
         if fault := continuity.log_fault(
@@ -294,7 +294,7 @@ class PostgresSource(Source):
         raise error
 
     def _record_gap(self, cause: str) -> Blocked:
-        """Return the `gap` error, and store its cause at the source, as the evidence may not last."""
+        """Return the `gap` error, and store its cause, since the evidence may not last."""
         with self._publication.amending() as record:
             if record and record.era == self._record.era:
                 record.gap = record.gap or cause
