@@ -10,6 +10,7 @@ from pumphouse.names import spelt
 from pumphouse.progress import ClearColumns
 from pumphouse_ops.operations import backfill, filter_changes, records
 from pumphouse_ops.operations.check import Checked
+from pumphouse_ops.operations.document_fields import without_excluded_fields
 from pumphouse_workers import connectors
 from pumphouse_workers.dead_letters.store import DeadLetter, DeadLetterStore
 from pumphouse_workers.events import plain
@@ -35,7 +36,7 @@ def old_values(cluster: Cluster, checked: Checked, stored: PipelineStatus | None
         with connector.records(stored.id, sink) as kept:
             dead_letter_store = kept.dead_letter_store if kept else None
             if dead_letter_store and (
-                count := sum(1 for _ in _ruled_letters(cluster, checked, sink, dead_letter_store))
+                count := sum(1 for _ in _cleared_letters(cluster, checked, sink, dead_letter_store))
             ):
                 yield f"{label} has values that a rule now hides in {count:,} of its dead letters."
 
@@ -45,32 +46,37 @@ def clear(cluster: Cluster, checked: Checked, stored: PipelineStatus) -> None:
     for sink in checked.spec.sinks:
         with records.of(cluster, stored, sink) as kept:
             if dead_letter_store := kept.dead_letter_store:
-                for letter, event in _ruled_letters(cluster, checked, sink, dead_letter_store):
+                for letter, event in _cleared_letters(cluster, checked, sink, dead_letter_store):
                     dead_letter_store.put(letter, event, plain.encode(checked.name, event)[1])
             if columns := filter_changes.hidden(checked, sink):
                 kept.store_commands([ClearColumns(columns)])
         backfill.restart(cluster.admin, checked.name, sink, "its old values are being cleared")
 
 
-def _ruled_letters(
-    cluster: Cluster, checked: Checked, sink: str, dead_letter_store: DeadLetterStore
+def without_hidden_values(event: Event, checked: Checked, chain: TransformChain) -> Event:
+    """Return the event without its excluded values, and with the sink's masks applied."""
+    event = without_excluded_fields(event, checked.spec)
+    whole = Chunk(event.table, "", None, None, [row for row in (event.old, event.new) if row])
+    chunk = ColumnRules(checked.spec, checked.bindings).fit_chunk(whole)
+    # Columns that have no ids, and have changed since, can be matched only by their names.
+    chunk = chunk or ColumnRules(checked.spec, {}).fit_chunk(whole) or whole
+    chunk = chain.chunk(chunk)
+    old, new = event.old and chunk.rows[0], event.new and chunk.rows[-1]
+    return event._replace(table=chunk.table, old=old, new=new)
+
+
+def _cleared_letters(
+    cluster: Cluster, checked: Checked, sink: str, store: DeadLetterStore
 ) -> Iterator[tuple[DeadLetter, Event]]:
-    """Yield each dead letter that has a value which a rule hides, as it is without that value."""
+    """Yield the cleared form of each dead letter that has a value which a rule hides."""
     chain = TransformChain.for_sink(checked.spec.sinks[sink], cluster.secrets)
-    for letter in dead_letter_store.letters():
-        if (event := dead_letter_store.event(letter.id)) is None:
+    for letter in store.letters():
+        if (stored := store.event(letter.id)) is None:
             continue
-        rules = ColumnRules(checked.spec, checked.bindings)
-        rows = [row for row in (event.old, event.new) if row]
-        chunk = rules.fit_chunk(Chunk(event.table, "", None, None, rows))
-        if chunk is None:
-            continue
-        chunk = chain.chunk(chunk)
-        if list(chunk.rows) != rows:
-            old, new = event.old and chunk.rows[0], event.new and chunk.rows[-1]
-            event = event._replace(table=chunk.table, old=old, new=new)
-            is_masked = any(chunk.table.columns[at].masked for at in chunk.table.key)
+        event = without_hidden_values(stored, checked, chain)
+        if (event.old, event.new) != (stored.old, stored.new):
+            is_masked = any(event.table.columns[at].masked for at in event.table.key)
             key_names = () if is_masked else letter.key_names
             keys = event.keys if is_masked else letter.keys
-            # The sink's own words about a row may quote it.
+            # The sink's error message may quote the row.
             yield replace(letter, key_names=key_names, keys=keys, detail=""), event

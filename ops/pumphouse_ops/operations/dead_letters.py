@@ -12,6 +12,7 @@ from pumphouse.monitoring.wait import wait_until_synced
 from pumphouse.names import ColumnPattern
 from pumphouse.progress import MAX_KEYS_TO_REREAD, BackfillCommand, Resend, SinkCommand
 from pumphouse_ops.operations import backfill, records
+from pumphouse_ops.operations.document_fields import without_excluded_fields
 from pumphouse_ops.operations.failed_calls import FailedCalls
 from pumphouse_workers import connectors
 from pumphouse_workers.dead_letters.store import DeadLetter
@@ -82,15 +83,20 @@ class Held:
         excluded = list(map(ColumnPattern, spec.source.exclude_columns))
         masked = list(map(ColumnPattern, spec.sinks[self.sink].mask))
         for letter, event in self._events():
-            for column in event.table.columns:
-                rules = excluded if column.masked else excluded + masked
-                if any(each.takes(event.table, column.name) for each in rules):
-                    raise BadInput(
-                        "column_ruled",
-                        f"Dead letter {letter.id} holds {column.name}, "
-                        "which is now excluded or masked.",
-                        "Discard it, and send the table again with `pumphouse backfill`.",
-                    )
+            hidden = [
+                column.name
+                for column in event.table.columns
+                for rule in (excluded if column.masked else excluded + masked)
+                if rule.takes(event.table, column.name)
+            ]
+            if hidden or without_excluded_fields(event, spec) != event:
+                raise BadInput(
+                    "column_ruled",
+                    f"Dead letter {letter.id} holds {hidden[0] if hidden else 'a field'}, "
+                    "which is now excluded or masked.",
+                    "Run `pumphouse apply FILE --clear-excluded` and retry. Or discard it, and "
+                    "send the table again with `pumphouse backfill`.",
+                )
 
     def _events(self) -> Iterator[tuple[DeadLetter, Event]]:
         with records.of(self.cluster, self.pipeline, self.sink) as kept:
