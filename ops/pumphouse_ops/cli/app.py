@@ -93,7 +93,7 @@ err = Terminal(soft_wrap=True, stderr=True)
 
 
 @dataclass
-class Shared:
+class SharedOptions:
     redis: _Redis = None
     namespace: _Namespace = DEFAULT_NAMESPACE
     secrets_dir: _SecretsDir = None
@@ -154,7 +154,7 @@ class Shared:
 
 _SHARED_PARAMETERS = [
     parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
-    for parameter in inspect.signature(Shared).parameters.values()
+    for parameter in inspect.signature(SharedOptions).parameters.values()
 ]
 _before_command: dict[str, Any] = {}
 
@@ -185,12 +185,12 @@ def _root(
 
     Exit status: 0 done, 1 the answer is no, 2 wrong usage or a bad file.
     """
-    _before_command.update(_typed(context))
+    _before_command.update(_given_options(context))
     # A driver's own warnings may quote a row.
     logging.lastResort = logging.NullHandler()
 
 
-def _typed(context: typer.Context) -> dict[str, Any]:
+def _given_options(context: typer.Context) -> dict[str, Any]:
     """The shared options that were on the command line, which beat the environment."""
     return {
         parameter.name: context.params[parameter.name]
@@ -202,14 +202,14 @@ def _typed(context: typer.Context) -> dict[str, Any]:
 def command(
     panel: str, group: typer.Typer = app, name: str | None = None
 ) -> Callable[[Callable[..., None]], None]:
-    """Registers a function whose first parameter is `Shared`."""
+    """Registers a function whose first parameter is `SharedOptions`."""
 
     def register(function: Callable[..., None]) -> None:
         def run(*, context: typer.Context, **given: Any) -> None:
             options = {each.name: given.pop(each.name) for each in _SHARED_PARAMETERS}
-            options |= _before_command | _typed(context)
+            options |= _before_command | _given_options(context)
             folder = options.pop("secrets_dir")
-            shared = Shared(secrets_dir=folder and Path(folder), **options)
+            shared = SharedOptions(secrets_dir=folder and Path(folder), **options)
             _report_errors(lambda: function(shared, **given), shared.debug)
 
         own = list(inspect.signature(function).parameters.values())[1:]

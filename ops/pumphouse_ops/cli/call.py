@@ -9,7 +9,7 @@ from pumphouse.coordination.keys import check_function_name
 from pumphouse.errors import BadInput
 from pumphouse.functions.calls import MAX_VALUE_BYTES
 from pumphouse.functions.client import Caller
-from pumphouse_ops.cli.app import Json, Shared, command, print_json, print_json_text
+from pumphouse_ops.cli.app import Json, SharedOptions, command, print_json, print_json_text
 
 #: For a worker that was started a moment ago to register its functions.
 _START_SECONDS = 5
@@ -17,7 +17,7 @@ _START_SECONDS = 5
 
 @command("Functions")
 def call(
-    shared: Shared,
+    shared: SharedOptions,
     name: Annotated[str, typer.Argument(metavar="FUNCTION", help="As MODULE.NAME.")],
     argument: Annotated[
         str | None, typer.Argument(metavar="[JSON]", help="Or - to read it from standard input.")

@@ -15,14 +15,14 @@ from pumphouse_ops.chaos.history import Fault
 from pumphouse_ops.chaos.kinds import KINDS
 from pumphouse_ops.chaos.report import Report, html
 from pumphouse_ops.cli import views
-from pumphouse_ops.cli.app import Json, Shared, command, err, out, print_json, say
+from pumphouse_ops.cli.app import Json, SharedOptions, command, err, out, print_json, say
 from pumphouse_ops.process.logs import start_logging
 from pumphouse_ops.process.signals import cleaning_up
 
 
 @command("Running")
 def chaos(
-    shared: Shared,
+    shared: SharedOptions,
     seconds: Annotated[
         float | None, typer.Option(min=0, help="How long to go on. The default is each fault once.")
     ] = None,
@@ -60,13 +60,13 @@ def chaos(
     if source not in sources.KINDS:
         cause = f"There is no source {source[:80]!r}."
         raise BadInput("unknown_source", cause, suggest(source, list(sources.KINDS)))
-    others = (
+    extra_sinks = (
         _chosen(sinks, ["postgres", *chaos_sinks.KINDS], "sink")
         if sinks
         else chaos_sinks.available()
     )
-    others = [each for each in others if each != "postgres"]
-    if lacking := set(others) - set(chaos_sinks.available()):
+    extra_sinks = [each for each in extra_sinks if each != "postgres"]
+    if lacking := set(extra_sinks) - set(chaos_sinks.available()):
         cause = f"The sink {min(lacking)} needs packages that are not installed."
         raise BadInput("driver_missing", cause, "Run: pip install 'pumphouse[chaos]'")
     paths = _report_paths(report) if report else None
@@ -74,7 +74,7 @@ def chaos(
     progress = err if as_json else out
     progress.print(
         f"Starting three workers, a source on {source} and sinks for "
-        f"{', '.join(['postgres', *others])}, with seed {seed}"
+        f"{', '.join(['postgres', *extra_sinks])}, with seed {seed}"
     )
 
     def show(fault: Fault) -> None:
@@ -89,7 +89,7 @@ def chaos(
             seed,
             on_fault=show,
             source_kind=source,
-            sink_kinds=others,
+            sink_kinds=extra_sinks,
             in_first_copy=None if seconds == 0 else runner.first_copy_fault(names, seed),
         )
     result = Report.of(history)

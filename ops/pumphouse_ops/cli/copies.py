@@ -10,7 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from pumphouse.errors import PumphouseError
 from pumphouse_ops.cli.app import (
     Json,
-    Shared,
+    SharedOptions,
     Yes,
     command,
     confirm,
@@ -21,7 +21,7 @@ from pumphouse_ops.cli.app import (
 )
 from pumphouse_ops.cli.pause_resume import Pattern, Sink
 from pumphouse_ops.operations import pause_resume
-from pumphouse_ops.operations.verify import Result, Verifier
+from pumphouse_ops.operations.verify import TableResult, Verifier
 
 _PANEL = "Copies"
 _KEYS_SHOWN = 20
@@ -33,7 +33,7 @@ Tables = Annotated[
 
 @command(_PANEL)
 def backfill(
-    shared: Shared,
+    shared: SharedOptions,
     pattern: Pattern,
     tables: Tables = None,
     sink: Sink = None,
@@ -56,7 +56,7 @@ def backfill(
 
 @command(_PANEL)
 def verify(
-    shared: Shared,
+    shared: SharedOptions,
     pattern: Pattern,
     tables: Tables = None,
     sink: Sink = None,
@@ -80,12 +80,12 @@ def verify(
             for line in verifier.skipped:
                 say(line, "yellow")
         _compare(verifier, results, f"Comparing {pipeline.name}")
-        wrong = [each for each in results if each.findings.differing]
-        after = [Result(each.sink, each.table) for each in wrong] if repair else []
+        differing_tables = [each for each in results if each.findings.differing]
+        after = [TableResult(each.sink, each.table) for each in differing_tables] if repair else []
         if after:
             _confirm_removals(yes)
             shared.operator.note([pipeline.name], "repair", sink)
-            verifier.repair(wrong)
+            verifier.repair(differing_tables)
             _compare(verifier, after, "Comparing the repaired tables")
         repaired = {
             (each.sink, each.table.qualified) for each in after if not each.findings.differing
@@ -114,14 +114,14 @@ def _confirm_removals(yes: bool) -> None:
     confirm([warning], yes or not sys.stdin.isatty())
 
 
-def _compare(verifier: Verifier, results: Sequence[Result], label: str) -> None:
+def _compare(verifier: Verifier, results: Sequence[TableResult], label: str) -> None:
     columns = TextColumn(label, markup=False), BarColumn(), MofNCompleteColumn()
     with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as bar:
         task = bar.add_task("", total=None)
         verifier.compare(results, lambda done, total: bar.update(task, completed=done, total=total))
 
 
-def _report(pipeline: str, result: Result, repaired: bool) -> dict[str, object]:
+def _report(pipeline: str, result: TableResult, repaired: bool) -> dict[str, object]:
     findings, names = result.findings, result.table.key_names or ("row_checksum",)
     return {
         "pipeline": pipeline,
@@ -138,7 +138,7 @@ def _report(pipeline: str, result: Result, repaired: bool) -> dict[str, object]:
     }
 
 
-def _show(pipeline: str, result: Result, repaired: bool) -> None:
+def _show(pipeline: str, result: TableResult, repaired: bool) -> None:
     findings, names = result.findings, result.table.key_names or ("row checksum",)
     verdict = f"{findings.differing:,} differ" if findings.differing else "none differ"
     if repaired:

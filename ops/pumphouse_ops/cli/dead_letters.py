@@ -9,7 +9,7 @@ from pydantic_core import to_jsonable_python
 from pumphouse_ops.cli import views
 from pumphouse_ops.cli.app import (
     Json,
-    Shared,
+    SharedOptions,
     Yes,
     app,
     command,
@@ -23,7 +23,7 @@ from pumphouse_ops.cli.pause_resume import Pattern, Sink
 from pumphouse_ops.cli.watching import Pattern as AnyPattern
 from pumphouse_ops.cli.watching import chosen_pipelines
 from pumphouse_ops.operations import dead_letters
-from pumphouse_ops.operations.dead_letters import Found
+from pumphouse_ops.operations.dead_letters import DeadLetterSet
 from pumphouse_ops.process.logs import printable
 
 group = typer.Typer(no_args_is_help=True, help="Look at, retry and discard what a sink refused.")
@@ -33,58 +33,68 @@ Ids = Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="The de
 
 
 def _find(
-    shared: Shared, pattern: str | None, sink: str | None, ids: list[str] | None
-) -> list[Found]:
+    shared: SharedOptions, pattern: str | None, sink: str | None, ids: list[str] | None
+) -> list[DeadLetterSet]:
     pipelines = chosen_pipelines(shared, pattern, sink)
     return dead_letters.find(shared.cluster, pipelines, sink, ids or ())
 
 
 @command("Commands", group, "list")
 def list_letters(
-    shared: Shared, pattern: AnyPattern = None, sink: Sink = None, as_json: Json = False
+    shared: SharedOptions, pattern: AnyPattern = None, sink: Sink = None, as_json: Json = False
 ) -> None:
     """List them with the reason for each, and without their values."""
-    found = [(held, each) for held in _find(shared, pattern, sink, None) for each in held.letters]
+    found = [
+        (letter_set, each)
+        for letter_set in _find(shared, pattern, sink, None)
+        for each in letter_set.letters
+    ]
     if as_json:
         print_json({"dead_letters": [dead_letters.described(*each) for each in found]})
         return
     table = views.new_table("ID", "PIPELINE", "SINK", "TABLE", "OP", "TIME (UTC)", "REASON")
-    for held, each in found:
+    for letter_set, each in found:
         reason = f"Superseded by a later change. {each.reason}" if each.superseded else each.reason
         cells = (each.table, each.op, f"{each.refused_at:%Y-%m-%d %H:%M:%S}", reason)
-        table.add_row(printable(each.id), held.name, held.sink or "", *map(printable, cells))
-    views.show(table if found else dead_letters.NONE)
+        table.add_row(
+            printable(each.id), letter_set.name, letter_set.sink or "", *map(printable, cells)
+        )
+    views.show(table if found else dead_letters.NONE_FOUND)
 
 
 @command("Commands", group)
 def show(
-    shared: Shared, pattern: Pattern, ids: Ids = None, sink: Sink = None, as_json: Json = False
+    shared: SharedOptions,
+    pattern: Pattern,
+    ids: Ids = None,
+    sink: Sink = None,
+    as_json: Json = False,
 ) -> None:
     """Print each with its change, values included."""
     found = _find(shared, pattern, sink, ids)
     entries = []
-    for held in found:
-        for letter, change in held.changes():
+    for letter_set in found:
+        for letter, change in letter_set.changes():
             if as_json:
                 # The change is put in as text, so that its numbers keep their digits.
                 described = json.dumps(
                     to_jsonable_python(
-                        dead_letters.described(held, letter) | {"detail": letter.detail}
+                        dead_letters.described(letter_set, letter) | {"detail": letter.detail}
                     )
                 )
                 entries.append(f'{described[:-1]}, "change": {change}}}')
             else:
-                say(f"{letter.id}, {held.label}: {letter.reason}", "bold")
+                say(f"{letter.id}, {letter_set.label}: {letter.reason}", "bold")
                 say_each(filter(None, [*letter.detail.splitlines(), change]))
     if as_json:
         print_json_text(f'{{"dead_letters": [{", ".join(entries)}]}}')
     elif not found:
-        say(dead_letters.NONE)
+        say(dead_letters.NONE_FOUND)
 
 
 @command("Commands", group)
 def retry(
-    shared: Shared,
+    shared: SharedOptions,
     pattern: Pattern,
     ids: Ids = None,
     sink: Sink = None,
@@ -96,7 +106,7 @@ def retry(
     It asks first if a table has to be copied whole, and exits 1 if any is still a dead letter.
     """
     confirm(dead_letters.retry_consequences(_find(shared, pattern, sink, ids)), yes)
-    lines, cleared = shared.operator.retry_letters(pattern, sink, ids or [], timeout)
+    lines, cleared = shared.operator.retry_dead_letters(pattern, sink, ids or [], timeout)
     say_each(lines)
     if not cleared:
         raise typer.Exit(1)
@@ -104,11 +114,11 @@ def retry(
 
 @command("Commands", group)
 def discard(
-    shared: Shared, pattern: Pattern, ids: Ids = None, sink: Sink = None, yes: Yes = False
+    shared: SharedOptions, pattern: Pattern, ids: Ids = None, sink: Sink = None, yes: Yes = False
 ) -> None:
     """Delete them for good."""
     found = _find(shared, pattern, sink, ids)
     labels = [f"{len(each.letters):,} for {each.label}" for each in found]
     after = "Their rows come only with a later change, or a new copy of their table."
     confirm([f"This deletes dead letters, {label}. {after}" for label in labels], yes)
-    say_each(shared.operator.discard_letters(found))
+    say_each(shared.operator.discard_dead_letters(found))

@@ -10,7 +10,7 @@ from typing import Annotated, TypeVar
 import typer
 
 from pumphouse.errors import BadInput, suggest
-from pumphouse_ops.cli.app import Json, Shared, Yes, app, command, err, say
+from pumphouse_ops.cli.app import Json, SharedOptions, Yes, app, command, err, say
 from pumphouse_ops.evidence import (
     certification,
     collecting,
@@ -87,7 +87,7 @@ def _finish(report: Report, folder: Path, printed: Format, json: bool) -> None:
 
 @command(_FILES, group, "apply-certification")
 def apply_certification(
-    shared: Shared,
+    shared: SharedOptions,
     source: Name,
     sink: Name,
     source_dataset: Name,
@@ -109,7 +109,7 @@ def apply_certification(
 
 @command(_FILES, group, "handoff")
 def hand_off(
-    shared: Shared,
+    shared: SharedOptions,
     source: Name,
     sink: Name,
     source_dataset: Name,
@@ -138,7 +138,7 @@ def hand_off(
 
 @command(_FILES, group, "observability")
 def observe(
-    shared: Shared,
+    shared: SharedOptions,
     apply_certification_json: File,
     handoff_json: File,
     metrics_json: File,
@@ -158,7 +158,7 @@ def observe(
 
 @command(_FILES, group, "recovery")
 def recover(
-    shared: Shared,
+    shared: SharedOptions,
     apply_certification_json: File,
     handoff_json: File,
     observability_json: File,
@@ -177,7 +177,7 @@ def recover(
 
 @command(_FILES, group, "schema-evolution")
 def evolve(
-    shared: Shared,
+    shared: SharedOptions,
     apply_certification_json: File,
     handoff_json: File,
     observability_json: File,
@@ -197,7 +197,7 @@ def evolve(
 
 @command(_FILES, group, "promotion-gate")
 def promotion_gate(
-    shared: Shared,
+    shared: SharedOptions,
     apply_certification_json: File,
     handoff_json: File,
     observability_json: File,
@@ -220,7 +220,7 @@ def promotion_gate(
 
 @command(_LIVE, group)
 def collect(
-    shared: Shared,
+    shared: SharedOptions,
     name: Pipeline,
     output_dir: Folder = _FOLDER,
     drill: Annotated[
@@ -274,7 +274,7 @@ def collect(
 
 @command(_LIVE, group)
 def promote(
-    shared: Shared,
+    shared: SharedOptions,
     name: Pipeline,
     gate_json: Annotated[
         Path,

@@ -9,7 +9,7 @@ from pumphouse.errors import BadInput, suggest
 from pumphouse.external.connect import Action, Plan
 from pumphouse.monitoring import overview
 from pumphouse_ops.cli import status_view, views
-from pumphouse_ops.cli.app import Json, Shared, Yes, app, command, print_json, say
+from pumphouse_ops.cli.app import Json, SharedOptions, Yes, app, command, print_json, say
 from pumphouse_ops.operations.connect_commands import ManagedConnector
 from pumphouse_ops.operations.operator import check_person
 
@@ -28,7 +28,7 @@ _HELP: dict[Action, str] = {
 
 
 @command("Debezium")
-def runtimes(shared: Shared, as_json: Json = False) -> None:
+def runtimes(shared: SharedOptions, as_json: Json = False) -> None:
     """Show who runs each capture: our workers, an external runtime or Kafka Connect."""
     now = overview.snapshot(shared.admin.everything(), shared.admin.workers())
     if as_json:
@@ -42,7 +42,7 @@ def runtimes(shared: Shared, as_json: Json = False) -> None:
 
 @command("Commands", group)
 def status(
-    shared: Shared,
+    shared: SharedOptions,
     name: Annotated[str | None, typer.Argument(metavar="[CONNECTOR]")] = None,
     as_json: Json = False,
 ) -> None:
@@ -57,12 +57,12 @@ def status(
     if as_json:
         print_json({"connectors": now.pipelines})
     else:
-        views.show(status_view.of_others(now) if chosen else "No connector is declared.")
+        views.show(status_view.external_status(now) if chosen else "No connector is declared.")
 
 
 @command("Commands", group)
 def plan(
-    shared: Shared,
+    shared: SharedOptions,
     name: Name,
     action: Annotated[str, typer.Argument(help=", ".join(_HELP))] = "apply",
     as_json: Json = False,
@@ -80,7 +80,7 @@ def plan(
 
 
 def _register(action: Action) -> None:
-    def run(shared: Shared, name: Name, timeout: Timeout = 120, yes: Yes = False) -> None:
+    def run(shared: SharedOptions, name: Name, timeout: Timeout = 120, yes: Yes = False) -> None:
         connector = ManagedConnector(shared.cluster, name)
         found = connector.plan(action)
         _show(found)
@@ -101,7 +101,7 @@ for _action in _HELP:
 
 @command("Commands", group)
 def approve(
-    shared: Shared,
+    shared: SharedOptions,
     name: Name,
     fingerprint: Annotated[str | None, typer.Argument(help="Of the command that waits.")] = None,
     *,
@@ -130,7 +130,7 @@ def approve(
 
 
 @command("Commands", group)
-def journal(shared: Shared, name: Name, as_json: Json = False) -> None:
+def journal(shared: SharedOptions, name: Name, as_json: Json = False) -> None:
     """Show the latest commands: each attempt, its outcome, and who began it."""
     record = ManagedConnector(shared.cluster, name).record()
     if as_json:

@@ -14,7 +14,7 @@ from pumphouse.errors import PumphouseError
 from pumphouse.external.registry import by_service
 from pumphouse_ops.cli.app import (
     Json,
-    Shared,
+    SharedOptions,
     Yes,
     command,
     confirm,
@@ -47,7 +47,7 @@ Adopt = Annotated[
 
 @command(_PANEL)
 def check(
-    shared: Shared,
+    shared: SharedOptions,
     files: Files,
     sql: Annotated[bool, typer.Option("--sql", help="Print the fixes as SQL.")] = False,
     as_json: Json = False,
@@ -155,7 +155,7 @@ def _dialect(problem: Problem, file: File) -> str:
 
 @command(_PANEL)
 def apply(
-    shared: Shared,
+    shared: SharedOptions,
     files: Files,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only show what would change.")
@@ -180,7 +180,7 @@ def apply(
 
 
 def apply_files(
-    shared: Shared,
+    shared: SharedOptions,
     files: Sequence[Path],
     *,
     yes: bool,
@@ -272,7 +272,7 @@ def _say_outcome(name: str, is_new: bool, differs: bool) -> None:
 
 
 @command(_PANEL)
-def export(shared: Shared, as_json: Json = False) -> None:
+def export(shared: SharedOptions, as_json: Json = False) -> None:
     """Print the stored pipelines as a file that `apply` takes.
 
     A secret that was written into a file appears as `${inline:VAR}`. Set each such variable

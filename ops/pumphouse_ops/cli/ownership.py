@@ -7,7 +7,7 @@ import typer
 from pumphouse_ops.cli import views
 from pumphouse_ops.cli.app import (
     Json,
-    Shared,
+    SharedOptions,
     Yes,
     app,
     command,
@@ -32,7 +32,7 @@ app.add_typer(group_app, name="group", rich_help_panel=_PANEL)
 
 @command(_PANEL)
 def drain(
-    shared: Shared,
+    shared: SharedOptions,
     worker: Annotated[str, typer.Argument(metavar="WORKER")],
     undo: Annotated[bool, typer.Option("--undo", help="Let it take partitions again.")] = False,
     yes: Yes = False,
@@ -43,7 +43,7 @@ def drain(
 
 @command(_PANEL)
 def handoff(
-    shared: Shared,
+    shared: SharedOptions,
     partition: PartitionId,
     to: Annotated[str, typer.Option(metavar="WORKER", help="The new owner.")],
     yes: Yes = False,
@@ -53,20 +53,20 @@ def handoff(
 
 
 @command(_PANEL)
-def freeze(shared: Shared, partition: PartitionId, yes: Yes = False) -> None:
+def freeze(shared: SharedOptions, partition: PartitionId, yes: Yes = False) -> None:
     """End a partition's ownership, and refuse every claim until `thaw`."""
     say_each(shared.operator.freeze(partition))
 
 
 @command(_PANEL)
-def thaw(shared: Shared, partition: PartitionId, yes: Yes = False) -> None:
+def thaw(shared: SharedOptions, partition: PartitionId, yes: Yes = False) -> None:
     """Let a frozen partition be claimed again."""
     say_each(shared.operator.thaw(partition))
 
 
 @command(_PANEL)
 def move(
-    shared: Shared,
+    shared: SharedOptions,
     pattern: Pattern,
     group: Annotated[str, typer.Option(metavar="NAME", help="Where it is to live.")],
     yes: Yes = False,
@@ -77,7 +77,7 @@ def move(
 
 @command("Commands", group_app, "add")
 def add_group(
-    shared: Shared,
+    shared: SharedOptions,
     name: GroupName,
     url: Annotated[str, typer.Argument(metavar="URL", help="May hold ${VAR} and ${file:NAME}.")],
     yes: Yes = False,
@@ -91,7 +91,7 @@ def add_group(
 
 
 @command("Commands", group_app, "list")
-def list_groups(shared: Shared, as_json: Json = False) -> None:
+def list_groups(shared: SharedOptions, as_json: Json = False) -> None:
     """Show each group, whether it answers, and its pipelines."""
     groups = shared.admin.groups()
     if as_json:
@@ -102,7 +102,7 @@ def list_groups(shared: Shared, as_json: Json = False) -> None:
 
 @command("Commands", group_app, "remove")
 def remove_group(
-    shared: Shared,
+    shared: SharedOptions,
     name: GroupName,
     force: Annotated[
         bool, typer.Option("--force", help="It is down for good, with pipelines on it.")

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from pumphouse_ops.cli.app import Shared, Yes, command, confirm, say_each
+from pumphouse_ops.cli.app import SharedOptions, Yes, command, confirm, say_each
 from pumphouse_ops.operations import pause_resume
 
 _PANEL = "Controlling pipelines"
@@ -16,7 +16,7 @@ Sink = Annotated[str | None, typer.Option(metavar="NAME", help="Only this sink."
 
 
 @command(_PANEL)
-def pause(shared: Shared, pattern: Pattern, sink: Sink = None, yes: Yes = False) -> None:
+def pause(shared: SharedOptions, pattern: Pattern, sink: Sink = None, yes: Yes = False) -> None:
     """Pause a pipeline or one sink at a transaction boundary, until `resume`.
 
     The source keeps its log meanwhile, and `status` shows how much. A paused sink holds the others
@@ -26,20 +26,20 @@ def pause(shared: Shared, pattern: Pattern, sink: Sink = None, yes: Yes = False)
 
 
 @command(_PANEL)
-def resume(shared: Shared, pattern: Pattern, sink: Sink = None, yes: Yes = False) -> None:
+def resume(shared: SharedOptions, pattern: Pattern, sink: Sink = None, yes: Yes = False) -> None:
     """Resume a paused pipeline or sink."""
     say_each(shared.operator.resume(pattern, sink))
 
 
 @command(_PANEL)
-def retry(shared: Shared, pattern: Pattern, sink: Sink = None, yes: Yes = False) -> None:
+def retry(shared: SharedOptions, pattern: Pattern, sink: Sink = None, yes: Yes = False) -> None:
     """Restart blocked partitions, once you have fixed the cause."""
     say_each(shared.operator.retry(pattern, sink))
 
 
 @command(_PANEL)
 def remove(
-    shared: Shared,
+    shared: SharedOptions,
     pattern: Pattern,
     sink: Sink = None,
     force: Annotated[

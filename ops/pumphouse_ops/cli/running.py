@@ -14,7 +14,7 @@ from pumphouse.cluster import Cluster
 from pumphouse.coordination import jobs
 from pumphouse.coordination.presence import DEFAULT_LEASE_SECONDS
 from pumphouse.errors import BadInput, Blocked, Transient
-from pumphouse_ops.cli.app import Shared, Yes, command, out, say
+from pumphouse_ops.cli.app import SharedOptions, Yes, command, out, say
 from pumphouse_ops.cli.files import Adopt, Files, apply_files
 from pumphouse_ops.cli.serve import LogJson, ReadToken
 from pumphouse_ops.local.demo import run_demo
@@ -42,7 +42,7 @@ Imports = Annotated[
 
 @command(_PANEL)
 def demo(
-    shared: Shared,
+    shared: SharedOptions,
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="How long to write for.")] = 9,
 ) -> None:
     """Watch a copy stay exact while its workers are killed.
@@ -57,7 +57,7 @@ def demo(
 
 @command(_PANEL)
 def run(
-    shared: Shared,
+    shared: SharedOptions,
     files: Files,
     processes: Processes = 2,
     imports: Imports = None,
@@ -99,19 +99,19 @@ def run(
             say(f"For commands in another terminal: export PUMPHOUSE_REDIS_URL={shared.redis}")
             for line in leftovers.match_files(shared.cluster, file):
                 say(line, "yellow")
-            with _naming_state(folder):
+            with _suggesting_state_reset(folder):
                 apply_files(shared, files, yes=yes, adopt=adopt)
             # Those rows may have columns that the files now exclude.
             redis.compact()
         start_logging("run", shared.debug, log_json)
-        names = _names(default_worker_id(), processes)
-        _supervise(shared, names, _options(files, imports, log_json), lifelines)
+        names = _worker_ids(default_worker_id(), processes)
+        _supervise(shared, names, _child_options(files, imports, log_json), lifelines)
     say("Stopped. The source keeps its log until these pipelines run again or are removed.")
 
 
 @command(_PANEL)
 def worker(
-    shared: Shared,
+    shared: SharedOptions,
     worker_id: Annotated[
         str | None, typer.Option("--id", metavar="NAME", help="The default is HOST-PID.")
     ] = None,
@@ -151,7 +151,7 @@ def worker(
     )
     load.load(config or [], shared.secrets)
     start_logging(settings.id, shared.debug, log_json)
-    names = _names(settings.id, processes) if processes > 1 else [settings.id]
+    names = _worker_ids(settings.id, processes) if processes > 1 else [settings.id]
     with _probes(shared, http, read_token, names):
         # A container's health checks get their answers meanwhile.
         cluster = _wait_for_redis(shared)
@@ -160,7 +160,7 @@ def worker(
         if processes > 1:
             options = [f"--lease-seconds={lease_seconds}", f"--stuck-seconds={stuck_seconds}"]
             options += [f"--function-processes={function_processes}"]
-            _supervise(shared, names, options + _options(config, imports, log_json))
+            _supervise(shared, names, options + _child_options(config, imports, log_json))
             return
         # Batches are many small objects with no cycles, which the collector would scan for nothing.
         gc.freeze()
@@ -169,18 +169,18 @@ def worker(
             JobRunner(home, settings.id, environment, each)
             for each in (jobs.SHARED_QUEUE, jobs.own_queue(settings.id))
         ]
-        member = Worker(cluster, settings, runners, children)
-        on_ending(member.leave)
+        this_worker = Worker(cluster, settings, runners, children)
+        on_ending(this_worker.leave)
         if config:
             arguments = (cluster, config)
             threading.Thread(target=restore.keep_applied, args=arguments, daemon=True).start()
         if supervised:
-            parent.when_gone(member.leave)
-        member.run()
+            parent.when_gone(this_worker.leave)
+        this_worker.run()
 
 
 @contextmanager
-def _naming_state(folder: Path) -> Iterator[None]:
+def _suggesting_state_reset(folder: Path) -> Iterator[None]:
     """The usual remedy for a source that has changed is a command, which needs a running Redis."""
     try:
         yield
@@ -192,7 +192,7 @@ def _naming_state(folder: Path) -> Iterator[None]:
 
 
 def _probes(
-    shared: Shared, address: str | None, read_token: str | None, workers: list[str]
+    shared: SharedOptions, address: str | None, read_token: str | None, workers: list[str]
 ) -> AbstractContextManager[object]:
     if address is None:
         return nullcontext()
@@ -204,32 +204,34 @@ def _probes(
     return server.serving_probes(shared.connector(), access, host, port, workers)
 
 
-def _wait_for_redis(shared: Shared) -> Cluster:
-    stop, said = threading.Event(), None
+def _wait_for_redis(shared: SharedOptions) -> Cluster:
+    stop, logged_code = threading.Event(), None
     on_ending(stop.set)
     while not stop.is_set():
         try:
             return shared.cluster
         except Transient as error:
-            if error.code != said:
-                said = error.code
+            if error.code != logged_code:
+                logged_code = error.code
                 logging.getLogger(__name__).warning("%s", error)
         stop.wait(0.5)
     raise typer.Exit
 
 
-def _names(name: str, processes: int) -> list[str]:
+def _worker_ids(name: str, processes: int) -> list[str]:
     return [f"{name}-{number}" for number in range(1, processes + 1)]
 
 
-def _options(config: list[Path] | None, imports: list[str] | None, log_json: bool) -> list[str]:
+def _child_options(
+    config: list[Path] | None, imports: list[str] | None, log_json: bool
+) -> list[str]:
     options = [f"--config={each}" for each in config or ()]
     options += [f"--import={each}" for each in imports or ()]
     return [*options, "--log-json"] if log_json else options
 
 
 def _supervise(
-    shared: Shared, names: list[str], options: list[str], pass_fds: Sequence[int] = ()
+    shared: SharedOptions, names: list[str], options: list[str], pass_fds: Sequence[int] = ()
 ) -> None:
     stop = threading.Event()
     on_ending(stop.set)

@@ -7,7 +7,7 @@ import typer
 from pumphouse.monitoring.status import PipelineStatus
 from pumphouse.schema import SchemaChange, SchemaPlan, classify
 from pumphouse_ops.cli import views
-from pumphouse_ops.cli.app import Json, Shared, Yes, app, command, print_json, say, say_each
+from pumphouse_ops.cli.app import Json, SharedOptions, Yes, app, command, print_json, say, say_each
 from pumphouse_ops.cli.pause_resume import Sink
 from pumphouse_ops.cli.watching import Pattern, chosen_pipelines
 from pumphouse_ops.evidence import evolution
@@ -19,14 +19,16 @@ app.add_typer(schema_app, name="schema", rich_help_panel="Copies")
 
 
 def _waiting(
-    shared: Shared, pattern: str | None, sink: str | None
+    shared: SharedOptions, pattern: str | None, sink: str | None
 ) -> list[tuple[PipelineStatus, str, SchemaPlan]]:
     pipelines = chosen_pipelines(shared, pattern, sink)
     return [(each, *found) for each in pipelines for found in backfill.plans(each, sink)]
 
 
 @command("Commands", schema_app)
-def plan(shared: Shared, pattern: Pattern = None, sink: Sink = None, as_json: Json = False) -> None:
+def plan(
+    shared: SharedOptions, pattern: Pattern = None, sink: Sink = None, as_json: Json = False
+) -> None:
     """Show each change that a delivery is blocked on, with its DDL and how a dry run of it went."""
     waiting = _waiting(shared, pattern, sink)
     if as_json:
@@ -64,7 +66,7 @@ def _described(change: SchemaChange) -> dict[str, object]:
 
 @command("Commands", schema_app)
 def approve(
-    shared: Shared,
+    shared: SharedOptions,
     pattern: Pattern = None,
     ids: Annotated[
         list[str] | None, typer.Argument(metavar="[ID]...", help="The default is all that wait.")
@@ -80,15 +82,15 @@ def approve(
 
 @command("Commands", schema_app)
 def history(
-    shared: Shared, pattern: Pattern = None, sink: Sink = None, as_json: Json = False
+    shared: SharedOptions, pattern: Pattern = None, sink: Sink = None, as_json: Json = False
 ) -> None:
     """Show every schema change that the sinks have followed, and who approved it."""
     logged = []
     for chosen in chosen_pipelines(shared, pattern, sink):
         for name in chosen.spec.sinks if chosen.spec else ():
             if sink in (None, name):
-                with records.of(shared.cluster, chosen, name) as kept:
-                    logged += [(chosen.name, name, each) for each in kept.schema_log()]
+                with records.of(shared.cluster, chosen, name) as sink_records:
+                    logged += [(chosen.name, name, each) for each in sink_records.schema_log()]
     if as_json:
         changes = [
             {"pipeline": pipeline, "sink": name, "applied_at": each.applied_at}

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from pumphouse_ops.cli.app import Shared, command, say
+from pumphouse_ops.cli.app import SharedOptions, command, say
 from pumphouse_ops.process.logs import start_logging
 from pumphouse_ops.process.signals import on_ending
 
@@ -25,7 +25,7 @@ ReadToken = Annotated[
 
 @command("Watching")
 def serve(
-    shared: Shared,
+    shared: SharedOptions,
     host: Annotated[str, typer.Option(help="Any but loopback needs a token.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535)] = 8440,
     token: Token = None,

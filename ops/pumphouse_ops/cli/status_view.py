@@ -45,7 +45,7 @@ def status(snapshot: Snapshot, detailed: bool) -> Group:
     )
 
 
-def of_others(snapshot: Snapshot) -> Group:
+def external_status(snapshot: Snapshot) -> Group:
     """Render only the external runtimes and Kafka Connect connectors, and the problems."""
     return Group(*_external_services(snapshot), problems(snapshot))
 

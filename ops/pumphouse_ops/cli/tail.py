@@ -10,7 +10,7 @@ from pumphouse.changes import Batch
 from pumphouse.coordination.tail import staged_batches
 from pumphouse.errors import BadInput
 from pumphouse.specs import SinkSpec
-from pumphouse_ops.cli.app import Json, Shared, command, err, print_json_text
+from pumphouse_ops.cli.app import Json, SharedOptions, command, err, print_json_text
 from pumphouse_ops.operations import pause_resume, records
 from pumphouse_ops.process.logs import printable
 from pumphouse_workers.events import event as events
@@ -21,7 +21,7 @@ from pumphouse_workers.transforms.chain import TransformChain
 
 @command("Watching")
 def tail(
-    shared: Shared,
+    shared: SharedOptions,
     name: Annotated[str, typer.Argument(metavar="PIPELINE")],
     sink: Annotated[
         str | None, typer.Option(metavar="NAME", help="With this sink's `tables` and `mask`.")
@@ -35,7 +35,9 @@ def tail(
 
     Nothing waits for it. If it falls behind, it says what it has missed and goes on.
     """
-    pipeline, *others = pause_resume.our_own(pause_resume.matching(shared.admin, name, sink))
+    pipeline, *others = pause_resume.require_run_by_workers(
+        pause_resume.matching(shared.admin, name, sink)
+    )
     if others:
         raise BadInput("bad_name", f"{name} matches several pipelines.", "Name one.")
     spec = records.spec_of(pipeline).sinks[sink] if sink else SinkSpec(type="tail", url="-")

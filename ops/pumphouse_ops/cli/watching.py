@@ -14,7 +14,7 @@ from pumphouse.monitoring.overview import Snapshot
 from pumphouse.monitoring.status import PipelineStatus
 from pumphouse.monitoring.wait import wait_until_synced
 from pumphouse_ops.cli import status_view, views
-from pumphouse_ops.cli.app import Json, Shared, command, err, out, print_json, say
+from pumphouse_ops.cli.app import Json, SharedOptions, command, err, out, print_json, say
 from pumphouse_ops.operations import pause_resume
 
 _PANEL = "Watching"
@@ -25,19 +25,19 @@ Pattern = Annotated[
 
 
 def chosen_pipelines(
-    shared: Shared, pattern: str | None, sink: str | None = None
+    shared: SharedOptions, pattern: str | None, sink: str | None = None
 ) -> list[PipelineStatus]:
     if pattern or sink:
         found = pause_resume.matching(shared.admin, pattern or "*", sink)
         names = {each.name for each in found}
-        theirs = (each for each in shared.admin.services() if each.parent in names)
-        return found + [each for each in theirs if each.name not in names]
+        services = (each for each in shared.admin.services() if each.parent in names)
+        return found + [each for each in services if each.name not in names]
     return list(shared.admin.everything())
 
 
 @command(_PANEL)
 def status(
-    shared: Shared,
+    shared: SharedOptions,
     pattern: Pattern = None,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it up to date.")] = False,
     problems: Annotated[
@@ -50,11 +50,11 @@ def status(
     `retrying` will mend itself, and `blocked` needs you. Name a pipeline for its details.
     """
 
-    def look() -> Snapshot:
+    def take_snapshot() -> Snapshot:
         only = {each.name for each in chosen_pipelines(shared, pattern)} if pattern else None
         now = overview.snapshot(shared.admin.everything(), shared.admin.workers(), only)
-        troubled = [each for each in now.pipelines if each.causes]
-        return replace(now, pipelines=troubled) if problems else now
+        unhealthy = [each for each in now.pipelines if each.causes]
+        return replace(now, pipelines=unhealthy) if problems else now
 
     def view(now: Snapshot) -> RenderableType:
         return status_view.problems(now) if problems else status_view.status(now, bool(pattern))
@@ -62,10 +62,10 @@ def status(
     if watch and out.is_terminal and not as_json:
         with Live(console=out, auto_refresh=False) as live:
             while True:
-                live.update(view(look()), refresh=True)
+                live.update(view(take_snapshot()), refresh=True)
                 time.sleep(0.5)
     while True:
-        now = look()
+        now = take_snapshot()
         if as_json:
             print_json(vars(now) | {"partitions": now.partitions}, None if watch else 2)
         else:
@@ -79,7 +79,7 @@ def status(
 
 @command(_PANEL)
 def history(
-    shared: Shared,
+    shared: SharedOptions,
     pattern: Pattern = None,
     limit: Annotated[int, typer.Option(min=1, help="Show only the latest so many.")] = 1000,
     as_json: Json = False,
@@ -96,7 +96,7 @@ def history(
 
 @command(_PANEL)
 def wait(
-    shared: Shared,
+    shared: SharedOptions,
     pattern: Annotated[str, typer.Argument(metavar="PIPELINE", help="A name or a pattern.")],
     timeout: Annotated[
         float | None, typer.Option(min=0, metavar="SECONDS", help="The default is no limit.")
@@ -109,11 +109,14 @@ def wait(
     began = time.monotonic()
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
     for name in [
-        each.name for each in pause_resume.our_own(pause_resume.matching(shared.admin, pattern))
+        each.name
+        for each in pause_resume.require_run_by_workers(
+            pause_resume.matching(shared.admin, pattern)
+        )
     ]:
-        left = timeout and max(0.0, round(timeout - (time.monotonic() - began), 1))
+        remaining_seconds = timeout and max(0.0, round(timeout - (time.monotonic() - began), 1))
         with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as bars:
-            wait_until_synced(shared.admin, name, left, _Bars(bars).update)
+            wait_until_synced(shared.admin, name, remaining_seconds, _Bars(bars).update)
         say(f"{name} has caught up")
 
 

@@ -33,8 +33,8 @@ def old_values(cluster: Cluster, checked: Checked, stored: PipelineStatus | None
         )
         for table, columns in hidden.items():
             yield f"{label} still has the old values of {table}: {', '.join(map(spelt, columns))}."
-        with connector.records(stored.id, sink) as kept:
-            dead_letter_store = kept.dead_letter_store if kept else None
+        with connector.records(stored.id, sink) as sink_records:
+            dead_letter_store = sink_records.dead_letter_store if sink_records else None
             if dead_letter_store and (
                 count := sum(1 for _ in _cleared_letters(cluster, checked, sink, dead_letter_store))
             ):
@@ -44,12 +44,12 @@ def old_values(cluster: Cluster, checked: Checked, stored: PipelineStatus | None
 def clear(cluster: Cluster, checked: Checked, stored: PipelineStatus) -> None:
     """For a pipeline that has been applied. A sink's delivery erases its columns."""
     for sink in checked.spec.sinks:
-        with records.of(cluster, stored, sink) as kept:
-            if dead_letter_store := kept.dead_letter_store:
+        with records.of(cluster, stored, sink) as sink_records:
+            if dead_letter_store := sink_records.dead_letter_store:
                 for letter, event in _cleared_letters(cluster, checked, sink, dead_letter_store):
                     dead_letter_store.put(letter, event, plain.encode(checked.name, event)[1])
             if columns := filter_changes.hidden(checked, sink):
-                kept.store_commands([ClearColumns(columns)])
+                sink_records.store_commands([ClearColumns(columns)])
         backfill.restart(cluster.admin, checked.name, sink, "its old values are being cleared")
 
 

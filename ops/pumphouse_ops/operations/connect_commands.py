@@ -16,7 +16,7 @@ from pumphouse.polling import attempts
 
 T = TypeVar("T")
 
-_LOOK_SECONDS = 20
+_REFRESH_TIMEOUT_SECONDS = 20
 
 
 class ManagedConnector:
@@ -32,7 +32,7 @@ class ManagedConnector:
 
     def plan(self, action: Action) -> Plan:
         """From a look that its worker takes after this call."""
-        before, deadline = self.record().seen, time.monotonic() + _LOOK_SECONDS
+        before, deadline = self.record().seen, time.monotonic() + _REFRESH_TIMEOUT_SECONDS
         for _ in range(2):
             # The first may have begun before it.
             self._registry.wake(self._service)

@@ -21,7 +21,7 @@ from pumphouse_workers.events.event import Event
 
 
 @dataclass(frozen=True)
-class Held:
+class SinkDeadLetters:
     """Some of one delivery's dead letters."""
 
     cluster: Cluster
@@ -42,9 +42,11 @@ class Held:
         spec = records.spec_of(self.pipeline).sinks[self.sink]
         return connectors.for_sink(spec, self.cluster.secrets).capabilities.takes_events
 
-    def every(self) -> list[DeadLetter]:
-        with records.of(self.cluster, self.pipeline, self.sink) as kept:
-            return kept.dead_letter_store.letters() if kept.dead_letter_store else []
+    def stored_letters(self) -> list[DeadLetter]:
+        with records.of(self.cluster, self.pipeline, self.sink) as sink_records:
+            return (
+                sink_records.dead_letter_store.letters() if sink_records.dead_letter_store else []
+            )
 
     def changes(self) -> Iterator[tuple[DeadLetter, str]]:
         """Each with its event, as JSON."""
@@ -55,7 +57,7 @@ class Held:
         return [
             f"This copies all of {table} again for {self.label}, since its rows cannot be read "
             "one by one. That also retries its other dead letters, and any that were discarded."
-            for command in (() if self.takes_events else self._rereads)
+            for command in (() if self.takes_events else self._reread_commands)
             if not command.keys
             for table in command.tables or ()
         ]
@@ -73,10 +75,14 @@ class Held:
             self._check_rules()
             self._change([Resend(tuple(each.id for each in self.letters))], discard=False)
         else:
-            self._change(self._rereads, discard=True)
+            self._change(self._reread_commands, discard=True)
         wait_until_synced(self.cluster.admin, self.name, timeout_seconds)
         rows = {(each.table, key) for each in self.letters for key in each.keys or [()]}
-        return [e for e in self.every() if any((e.table, key) in rows for key in e.keys or [()])]
+        return [
+            letter
+            for letter in self.stored_letters()
+            if any((letter.table, key) in rows for key in letter.keys or [()])
+        ]
 
     def _check_rules(self) -> None:
         spec = records.spec_of(self.pipeline)
@@ -99,77 +105,99 @@ class Held:
                 )
 
     def _events(self) -> Iterator[tuple[DeadLetter, Event]]:
-        with records.of(self.cluster, self.pipeline, self.sink) as kept:
+        with records.of(self.cluster, self.pipeline, self.sink) as sink_records:
             for letter in self.letters:
-                if kept.dead_letter_store and (event := kept.dead_letter_store.event(letter.id)):
+                if sink_records.dead_letter_store and (
+                    event := sink_records.dead_letter_store.event(letter.id)
+                ):
                     yield letter, event
 
     @cached_property
-    def _rereads(self) -> list[BackfillCommand]:
+    def _reread_commands(self) -> list[BackfillCommand]:
         source = connectors.for_source(records.spec_of(self.pipeline).source, self.cluster.secrets)
         tables = source.check(self.pipeline.name).tables
-        keys_now = {each.qualified: each.key_names for each in tables if not each.relayed}
+        current_keys = {each.qualified: each.key_names for each in tables if not each.relayed}
         commands, by_table = [], defaultdict(list)
         for letter in self.letters:
             by_table[letter.table].append(letter)
         for name, letters in by_table.items():
-            if name not in keys_now:
+            if name not in current_keys:
                 raise BadInput(
                     "unknown_table",
                     f"{name} is not captured by Pumphouse, so its rows cannot be read again.",
                     f"Look at its dead letters, such as {letters[0].id}, and discard them.",
                 )
-            by_key = all(each.key_names and each.key_names == keys_now[name] for each in letters)
+            by_key = all(
+                each.key_names and each.key_names == current_keys[name] for each in letters
+            )
             keys = sorted({key for each in letters for key in each.keys}) if by_key else ()
             few = len(keys) <= MAX_KEYS_TO_REREAD
             commands.append(BackfillCommand(tables=(name,), keys=tuple(keys) if few else ()))
         return commands
 
     def _change(self, commands: Sequence[SinkCommand], discard: bool) -> None:
-        with records.of(self.cluster, self.pipeline, self.sink) as kept:
+        with records.of(self.cluster, self.pipeline, self.sink) as sink_records:
             if commands:
-                kept.store_commands(commands)
-            if discard and kept.dead_letter_store:
-                kept.dead_letter_store.discard([each.id for each in self.letters])
+                sink_records.store_commands(commands)
+            if discard and sink_records.dead_letter_store:
+                sink_records.dead_letter_store.discard([each.id for each in self.letters])
         backfill.restart(self.cluster.admin, self.name, self.sink, "its dead letters were changed")
 
 
-Found = Held | FailedCalls
-NONE = "There is no dead letter."
+DeadLetterSet = SinkDeadLetters | FailedCalls
+NONE_FOUND = "There is no dead letter."
 
 
-def described(held: Found, letter: DeadLetter) -> dict[str, object]:
+def described(letter_set: DeadLetterSet, letter: DeadLetter) -> dict[str, object]:
     """Without its keys, which are values."""
     fields = ("id", "table", "op", "position", "refused_at", "reason", "superseded")
-    copies_table = isinstance(held, Held) and not (held.takes_events or letter.key_names)
+    copies_table = isinstance(letter_set, SinkDeadLetters) and not (
+        letter_set.takes_events or letter.key_names
+    )
     return (
-        {"pipeline": held.name, "sink": held.sink}
+        {"pipeline": letter_set.name, "sink": letter_set.sink}
         | {name: getattr(letter, name) for name in fields}
         | {"retry_copies_table": copies_table}
     )
 
 
-def retry_consequences(found: Sequence[Found]) -> list[str]:
-    return [line for each in found if isinstance(each, Held) for line in each.retry_consequences()]
+def retry_consequences(found: Sequence[DeadLetterSet]) -> list[str]:
+    return [
+        line
+        for each in found
+        if isinstance(each, SinkDeadLetters)
+        for line in each.retry_consequences()
+    ]
 
 
 def find(
     cluster: Cluster, pipelines: Sequence[PipelineStatus], only_sink: str | None, ids: Sequence[str]
-) -> list[Found]:
+) -> list[DeadLetterSet]:
     """All of them, if no id is given."""
-    found: list[Found] = []
+    found: list[DeadLetterSet] = []
     for pipeline in pipelines:
         if pipeline.needs == pipeline.name:
             store = cluster.queues.store_of(cluster.queues.find(pipeline.name))
             calls = sorted(store.failed(), key=lambda call: call.submitted_at)
             found.append(
-                FailedCalls(pipeline.name, store, [e for e in calls if e.key in ids or not ids])
+                FailedCalls(
+                    pipeline.name,
+                    store,
+                    [call for call in calls if call.key in ids or not ids],
+                )
             )
         for sink in pipeline.spec.sinks if pipeline.spec else ():
             if only_sink in (None, sink):
-                held = Held(cluster, pipeline, sink, [])
+                letter_set = SinkDeadLetters(cluster, pipeline, sink, [])
                 found.append(
-                    replace(held, letters=[e for e in held.every() if e.id in ids or not ids])
+                    replace(
+                        letter_set,
+                        letters=[
+                            letter
+                            for letter in letter_set.stored_letters()
+                            if letter.id in ids or not ids
+                        ],
+                    )
                 )
     if unknown := set(ids) - {letter.id for each in found for letter in each.letters}:
         cause = f"There is no dead letter {min(unknown)[:80]!r}."

@@ -41,13 +41,13 @@ class FailedCalls:
         """Each joins the end of its entity's line. Returns those that fail again."""
         self.store.revive(list(map(afresh, self.calls)))
         for _ in attempts(timeout_seconds, 0.1):
-            calls = self._now()
+            calls = self._current_calls()
             if not any(call.state in QUEUED for call in calls):
                 return [self._letter(call) for call in calls if call.state == "dead"]
         cause = f"The calls of {self.name} are submitted again, and have not ended yet."
         raise PumphouseError("timeout", cause, "See `pumphouse status`.")
 
-    def _now(self) -> Sequence[Call]:
+    def _current_calls(self) -> Sequence[Call]:
         return [call for call in self.store.look([each.key for each in self.calls]) if call]
 
     def _letter(self, call: Call) -> DeadLetter:

@@ -20,7 +20,7 @@ from pumphouse_ops.operations import (
     remove,
 )
 from pumphouse_ops.operations.backfill import send_commands
-from pumphouse_ops.operations.dead_letters import Found
+from pumphouse_ops.operations.dead_letters import DeadLetterSet
 
 
 def check_person(name: str) -> str:
@@ -46,7 +46,7 @@ class Operator:
             self._admin.note(name, self.actor, _for_sink(what, sink))
 
     def pause(self, name: str, sink: str | None) -> list[str]:
-        pipelines = pause_resume.our_own(self.pipelines(name, sink))
+        pipelines = pause_resume.require_run_by_workers(self.pipelines(name, sink))
         partitions = self._partitions(name, sink, "pause")
         # At once, since a database that does not answer is often the reason for a pause.
         for partition in partitions:
@@ -67,7 +67,7 @@ class Operator:
 
     def retry(self, name: str, sink: str | None) -> list[str]:
         retried = pause_resume.retry(self._admin, self._partitions(name, sink, "retry"))
-        return list(map(_how_it_is, retried)) or ["Nothing is blocked or retrying."]
+        return list(map(_describe_state, retried)) or ["Nothing is blocked or retrying."]
 
     def remove(
         self, pipelines: Sequence[PipelineStatus], sink: str | None, force: bool
@@ -75,12 +75,12 @@ class Operator:
         lines = []
         for each in pipelines:
             if sink:
-                left = remove.remove_sink(self._cluster, each, sink, force)
+                notes = remove.remove_sink(self._cluster, each, sink, force)
             else:
-                left = remove.remove(self._cluster, each, force)
+                notes = remove.remove(self._cluster, each, force)
             self._admin.note_on_cluster(each.name, self.actor, _for_sink("remove", sink))
             lines.append(f"Removed sink {sink} of {each.name}" if sink else f"Removed {each.name}")
-            lines += left
+            lines += notes
         return lines
 
     def backfill(
@@ -104,51 +104,63 @@ class Operator:
         by, pipelines = check_person(by), {each.name: each for each in self.pipelines(name, sink)}
         chosen = defaultdict(list)
         for pipeline in pipelines.values():
-            for its_sink, plan in backfill.plans(pipeline, sink):
+            for sink_name, plan in backfill.plans(pipeline, sink):
                 for change in plan.changes:
                     if change.id in plan.waiting and change.id in (ids or plan.waiting):
-                        chosen[pipeline.name, its_sink].append(change)
+                        chosen[pipeline.name, sink_name].append(change)
         if unknown := set(ids) - {change.id for each in chosen.values() for change in each}:
             cause = f"No change with id {min(unknown)[:80]} waits."
             raise BadInput("unknown_change", cause, "See which do with: pumphouse schema plan")
         if not chosen:
             raise PumphouseError("nothing_waits", backfill.nothing_waits(self._admin))
         lines, restarted = [], []
-        for (its_name, its_sink), changes in chosen.items():
-            pipeline, approved = pipelines[its_name], [each.id for each in changes]
-            self.note([its_name], f"approval of {', '.join(approved)} by {by}", its_sink)
+        for (pipeline_name, sink_name), changes in chosen.items():
+            pipeline, approved = pipelines[pipeline_name], [each.id for each in changes]
+            self.note([pipeline_name], f"approval of {', '.join(approved)} by {by}", sink_name)
             send_commands(
-                self._cluster, pipeline, its_sink, [Approval(each, by) for each in approved]
+                self._cluster, pipeline, sink_name, [Approval(each, by) for each in approved]
             )
-            restarted += pause_resume.partitions_of([pipeline], its_sink)
-            lines += [f"{by} approved {each} for sink {its_sink} of {its_name}" for each in changes]
+            restarted += pause_resume.partitions_of([pipeline], sink_name)
+            lines += [
+                f"{by} approved {each} for sink {sink_name} of {pipeline_name}" for each in changes
+            ]
         attempted = pause_resume.until_attempted(self._admin, restarted)
-        return lines + [_how_it_is(each) for each in attempted if each.error]
+        return lines + [_describe_state(each) for each in attempted if each.error]
 
-    def dead_letters(self, name: str, sink: str | None, ids: Sequence[str]) -> list[Found]:
+    def dead_letters(self, name: str, sink: str | None, ids: Sequence[str]) -> list[DeadLetterSet]:
         return dead_letters.find(self._cluster, self.pipelines(name, sink), sink, ids)
 
-    def retry_letters(
+    def retry_dead_letters(
         self, name: str, sink: str | None, ids: Sequence[str], timeout_seconds: float
     ) -> tuple[list[str], bool]:
         """Also says whether none is left."""
         lines, cleared = [], True
-        for held in self.dead_letters(name, sink, ids):
-            self.note([held.name], f"retry of {len(held.letters):,} dead letters", held.sink)
-            lines.append(f"Retried {len(held.letters):,} for {held.label}")
-            for each in held.retry(timeout_seconds):
+        for letter_set in self.dead_letters(name, sink, ids):
+            self.note(
+                [letter_set.name],
+                f"retry of {len(letter_set.letters):,} dead letters",
+                letter_set.sink,
+            )
+            lines.append(f"Retried {len(letter_set.letters):,} for {letter_set.label}")
+            for each in letter_set.retry(timeout_seconds):
                 superseded = "It has had a later change, so discard this."
                 why = superseded if each.superseded else each.reason
                 lines.append(f"  {each.id} is still a dead letter. {why}")
                 cleared = False
-        return lines or [dead_letters.NONE], cleared
+        return lines or [dead_letters.NONE_FOUND], cleared
 
-    def discard_letters(self, found: Sequence[Found]) -> list[str]:
-        for held in found:
-            self.note([held.name], f"discard of {len(held.letters):,} dead letters", held.sink)
-            held.discard()
-        lines = [f"Discarded {len(held.letters):,} for {held.label}" for held in found]
-        return lines or [dead_letters.NONE]
+    def discard_dead_letters(self, found: Sequence[DeadLetterSet]) -> list[str]:
+        for letter_set in found:
+            self.note(
+                [letter_set.name],
+                f"discard of {len(letter_set.letters):,} dead letters",
+                letter_set.sink,
+            )
+            letter_set.discard()
+        lines = [
+            f"Discarded {len(letter_set.letters):,} for {letter_set.label}" for letter_set in found
+        ]
+        return lines or [dead_letters.NONE_FOUND]
 
     def drain(self, worker: str, undo: bool) -> list[str]:
         ownership.find_worker(self._admin, worker)
@@ -159,14 +171,14 @@ class Operator:
         names = [each.pipeline for each in ownership.owned_by(self._admin, worker)]
         if not names:
             self._admin.note_on_cluster("", self.actor, f"drain of {worker}")
-        with self._noting(names, f"drain of {worker}"):
+        with self._noting_failure(names, f"drain of {worker}"):
             moved = ownership.drain(self._admin, worker)
-        return [*map(_whose_it_is, moved), f"{worker} holds nothing, and can be stopped"]
+        return [*map(_describe_owner, moved), f"{worker} holds nothing, and can be stopped"]
 
     def handoff(self, partition: str, worker: str) -> list[str]:
         what = f"handoff of {partition} to {worker[:80]}"
-        with self._noting([self._pipeline_of(partition)], what):
-            return [_whose_it_is(ownership.handoff(self._admin, partition, worker))]
+        with self._noting_failure([self._pipeline_of(partition)], what):
+            return [_describe_owner(ownership.handoff(self._admin, partition, worker))]
 
     def freeze(self, partition: str) -> list[str]:
         pipeline = pause_resume.named(self._admin, self._pipeline_of(partition))
@@ -182,7 +194,7 @@ class Operator:
         warnings = decisions.decide(
             self._cluster, [pipeline], lambda: ownership.thaw(self._admin, partition)
         )
-        return [_whose_it_is(ownership.find_partition(self._admin, partition)), *warnings]
+        return [_describe_owner(ownership.find_partition(self._admin, partition)), *warnings]
 
     def move(self, name: str, group: str) -> list[str]:
         self._cluster.topology.group(group)
@@ -190,7 +202,7 @@ class Operator:
         for each in pipelines:
             if each.service:
                 raise BadInput("not_a_pipeline", f"{each.name} is no pipeline, and stays on home.")
-            with self._noting([each.name], f"move to group {group}"):
+            with self._noting_failure([each.name], f"move to group {group}"):
                 ownership.move(self._cluster, each.name, group)
         return [f"{each.name} is on group {group}" for each in pipelines]
 
@@ -200,7 +212,7 @@ class Operator:
         return pause_resume.partitions_of(pipelines, sink)
 
     @contextmanager
-    def _noting(self, names: Sequence[str], what: str) -> Iterator[None]:
+    def _noting_failure(self, names: Sequence[str], what: str) -> Iterator[None]:
         """For an action that may well be refused."""
         self.note(names, what)
         try:
@@ -218,11 +230,11 @@ def _for_sink(what: str, sink: str | None) -> str:
     return f"{what}, for sink {sink}" if sink else what
 
 
-def _how_it_is(partition: PartitionStatus) -> str:
+def _describe_state(partition: PartitionStatus) -> str:
     return f"{partition.id} is {partition.state}. {partition.error or ''}".rstrip()
 
 
-def _whose_it_is(partition: PartitionStatus) -> str:
+def _describe_owner(partition: PartitionStatus) -> str:
     if partition.owner is None:
         return f"{partition.id} is {partition.state}"
     return f"{partition.id} is held by {partition.owner} at epoch {partition.epoch}"

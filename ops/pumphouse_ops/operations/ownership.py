@@ -31,7 +31,7 @@ def find_worker(admin: Admin, name: str) -> WorkerStatus:
     return workers[name]
 
 
-def _can_hold(admin: Admin, worker: WorkerStatus, partition: PartitionStatus) -> bool:
+def _can_own(admin: Admin, worker: WorkerStatus, partition: PartitionStatus) -> bool:
     service = admin.find(partition.pipeline) if partition.kind == "shard" else None
     return not (service and service.needs) or service.needs in worker.functions
 
@@ -43,7 +43,7 @@ def handoff(admin: Admin, partition_id: str, worker: str) -> PartitionStatus:
         raise PumphouseError(
             "worker_drained", f"{worker} is drained or stopping.", "Choose another worker."
         )
-    if not _can_hold(admin, successor, partition):
+    if not _can_own(admin, successor, partition):
         cause = f"{worker} has not imported the function of {partition_id}."
         raise PumphouseError("function_missing", cause, "Choose another worker.")
     if partition.state == "frozen":
@@ -70,9 +70,9 @@ def drain(admin: Admin, worker: str) -> list[PartitionStatus]:
         raise PumphouseError(
             "last_worker", f"No other worker could take over from {worker}.", "Start one first."
         )
-    held = owned_by(admin, worker)
-    for partition in held:
-        if not any(_can_hold(admin, each, partition) for each in others):
+    owned = owned_by(admin, worker)
+    for partition in owned:
+        if not any(_can_own(admin, each, partition) for each in others):
             cause = f"No other worker has the function of {partition.id}."
             raise PumphouseError("last_worker", cause, "Start one with the same --import first.")
     admin.drain(worker)
@@ -80,7 +80,7 @@ def drain(admin: Admin, worker: str) -> list[PartitionStatus]:
     def left(now: PartitionStatus) -> bool:
         return now.owner != worker and now.state != "unowned"
 
-    moved = _until_or_force(admin, held, left)
+    moved = _until_or_force(admin, owned, left)
     # It may have been claiming one more just then.
     while late := owned_by(admin, worker):
         moved += _until_or_force(admin, late, left)

@@ -36,7 +36,7 @@ def matching(admin: Admin, pattern: str, sink: str | None = None) -> list[Pipeli
     return [pipeline for pipeline in found if partitions_of([pipeline], sink)]
 
 
-def our_own(pipelines: list[PipelineStatus]) -> list[PipelineStatus]:
+def require_run_by_workers(pipelines: list[PipelineStatus]) -> list[PipelineStatus]:
     """Return the pipelines, or raise if one is an external runtime or a Kafka Connect connector."""
     for each in pipelines:
         if each.kind in ("runtime", "connector"):

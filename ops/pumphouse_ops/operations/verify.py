@@ -20,7 +20,7 @@ from pumphouse_workers.verify.protocols import KeyRange
 
 
 @dataclass
-class Result:
+class TableResult:
     sink: str
     table: Table
     findings: Findings = field(default_factory=Findings)
@@ -47,13 +47,15 @@ class Verifier:
                 raise PumphouseError("not_running", cause, "Let it run first.")
         wait_until_synced(self._cluster.admin, self._pipeline.name, timeout_seconds)
 
-    def targets(self, written: Sequence[str], only_sink: str | None) -> list[Result]:
+    def targets(self, patterns: Sequence[str], only_sink: str | None) -> list[TableResult]:
         """Masked columns are left out. What cannot be compared at all is noted in `skipped`."""
         name = self._pipeline.name
         checked = check_one(name, self._spec, self._secrets)
         sinks = [sink for sink in self._spec.sinks if only_sink in (None, sink)]
         checked.require(sinks)
-        chosen = {each.qualified for each in backfill.chosen_tables(checked.source.tables, written)}
+        chosen = {
+            each.qualified for each in backfill.chosen_tables(checked.source.tables, patterns)
+        }
         results = []
         for sink in sinks:
             connector = connectors.for_sink(self._spec.sinks[sink], self._secrets)
@@ -66,10 +68,12 @@ class Verifier:
                     why = "not compared, since its key is masked"
                     self.skipped.append(f"{name}, sink {sink}, {table.qualified}: {why}")
                 else:
-                    results.append(Result(sink, table.without(masked)))
+                    results.append(TableResult(sink, table.without(masked)))
         return results
 
-    def compare(self, results: Sequence[Result], on_progress: Callable[[int, int], None]) -> None:
+    def compare(
+        self, results: Sequence[TableResult], on_progress: Callable[[int, int], None]
+    ) -> None:
         """Fills in `results`. Progress is in ranges: those done, and all."""
         by_name = {(each.sink, each.table.qualified): each for each in results}
         tasks = list(self._tasks(results))
@@ -83,27 +87,27 @@ class Verifier:
             )
             on_progress(done, len(tasks))
 
-    def repair(self, results: Sequence[Result]) -> None:
+    def repair(self, results: Sequence[TableResult]) -> None:
         """The rows are read again and placed in the stream, so they cannot undo a newer change."""
         for sink in {each.sink for each in results}:
             commands = [_repair_command(each) for each in results if each.sink == sink]
             send_commands(self._cluster, self._pipeline, sink, commands)
         self.catch_up()
 
-    def _tasks(self, results: Sequence[Result]) -> Iterator[Task]:
-        spans: dict[tuple[str, bool], list[KeyRange]] = {}
+    def _tasks(self, results: Sequence[TableResult]) -> Iterator[Task]:
+        ranges_by_table: dict[tuple[str, bool], list[KeyRange]] = {}
         for each in results:
             sink = connectors.for_sink(self._spec.sinks[each.sink], self._secrets)
-            alike = connectors.share_dialect(self._source.capabilities, sink.capabilities)
-            if (key := (each.table.qualified, alike)) not in spans:
+            same_dialect = connectors.share_dialect(self._source.capabilities, sink.capabilities)
+            if (key := (each.table.qualified, same_dialect)) not in ranges_by_table:
                 with self._source.reader(each.table) as reader:
-                    digests = comparison.digests_of(reader, each.table, alike)
-                    spans[key] = list(digests.ranges(comparison.ROWS_PER_RANGE))
-            for span in spans[key]:
-                yield Task(self._pipeline.name, each.sink, each.table, span)
+                    digests = comparison.digests_of(reader, each.table, same_dialect)
+                    ranges_by_table[key] = list(digests.ranges(comparison.ROWS_PER_RANGE))
+            for key_range in ranges_by_table[key]:
+                yield Task(self._pipeline.name, each.sink, each.table, key_range)
 
 
-def _repair_command(result: Result) -> BackfillCommand:
+def _repair_command(result: TableResult) -> BackfillCommand:
     """Key by key, unless the table has none or too many differ to have named them all."""
     findings = result.findings
     by_key = result.table.key and findings.by_key and len(findings.keys) == findings.differing

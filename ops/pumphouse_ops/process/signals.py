@@ -5,11 +5,11 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def on_ending(action: Callable[[], None]) -> None:
-    for number in _ENDING:
+    for number in _STOP_SIGNALS:
         signal.signal(number, lambda *_: action())
 
 
@@ -32,13 +32,15 @@ def cleaning_up() -> Iterator[ExitStack]:
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """A signal that comes meanwhile takes effect afterwards."""
-    came: list[int] = []
-    handled = _ENDING if threading.current_thread() is threading.main_thread() else ()
-    before = {each: signal.signal(each, lambda number, _: came.append(number)) for each in handled}
+    received: list[int] = []
+    handled = _STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    before = {
+        each: signal.signal(each, lambda number, _: received.append(number)) for each in handled
+    }
     try:
         yield
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-        if came:
-            signal.raise_signal(came[0])
+        if received:
+            signal.raise_signal(received[0])

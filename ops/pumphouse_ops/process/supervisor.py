@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 _RESTART_SECONDS = 1.0
 _STOP_SECONDS = 15
 # More than one, since a dead worker may keep its name for a lease period.
-_MOST_REFUSALS = 4
+_MAX_FAILED_STARTS = 4
 
 
 def start_worker(
@@ -72,7 +72,7 @@ def supervise(
                     continue
                 stop_workers([process])
                 refusals[name] = refusals[name] + 1 if process.returncode == 2 else 0
-                if refusals[name] == _MOST_REFUSALS:
+                if refusals[name] == _MAX_FAILED_STARTS:
                     raise BadInput("worker_failed", f"Worker {name} cannot start: see above.")
                 log.warning(
                     "Worker %s ended with status %s, and starts again", name, process.returncode

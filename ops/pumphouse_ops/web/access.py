@@ -58,13 +58,13 @@ class Access:
     def role(self, request: Request) -> Role:
         """Raises unless the request may at least read."""
         _check_origin(request)
-        scheme, _, shown = request.headers.get("authorization", "").partition(" ")
+        scheme, _, presented = request.headers.get("authorization", "").partition(" ")
         tokens: dict[Role, str | None] = {"operator": self.token, "reader": self.read_token}
         for role, token in tokens.items():
             if (
                 token
                 and scheme.lower() == "bearer"
-                and hmac.compare_digest(shown.encode(), token.encode())
+                and hmac.compare_digest(presented.encode(), token.encode())
             ):
                 return role
         if not self.open_reads:

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Depends, Header, Query, Request
 from pumphouse.errors import BadInput
 from pumphouse_ops.operations import dead_letters
 from pumphouse_ops.operations.operator import Operator, check_person
-from pumphouse_ops.web.reading import Watching
+from pumphouse_ops.web.reading import WatcherParam
 
 
 async def _no_body(request: Request) -> None:
@@ -32,7 +32,7 @@ class Done:
 
 
 def _operator(
-    watcher: Watching,
+    watcher: WatcherParam,
     pumphouse_actor: Annotated[
         str | None, Header(description="Your name, for the history.")
     ] = None,
@@ -44,7 +44,7 @@ def _operator(
         watcher.forget()
 
 
-Acting = Annotated[Operator, Depends(_operator, scope="function")]
+OperatorParam = Annotated[Operator, Depends(_operator, scope="function")]
 
 
 def _require(confirm: bool) -> None:
@@ -55,23 +55,23 @@ def _require(confirm: bool) -> None:
 
 
 @router.post("/pipelines/{name}/pause")
-def pause(operator: Acting, name: str, sink: str | None = None) -> Done:
+def pause(operator: OperatorParam, name: str, sink: str | None = None) -> Done:
     return Done(operator.pause(name, sink))
 
 
 @router.post("/pipelines/{name}/resume")
-def resume(operator: Acting, name: str, sink: str | None = None) -> Done:
+def resume(operator: OperatorParam, name: str, sink: str | None = None) -> Done:
     return Done(operator.resume(name, sink))
 
 
 @router.post("/pipelines/{name}/retry")
-def retry(operator: Acting, name: str, sink: str | None = None) -> Done:
+def retry(operator: OperatorParam, name: str, sink: str | None = None) -> Done:
     return Done(operator.retry(name, sink))
 
 
 @router.post("/pipelines/{name}/backfill")
 def backfill(
-    operator: Acting,
+    operator: OperatorParam,
     name: str,
     table: _Many = None,
     sink: str | None = None,
@@ -85,7 +85,7 @@ def backfill(
 
 @router.post("/pipelines/{name}/approve")
 def approve(
-    operator: Acting, name: str, by: str, id: _Many = None, sink: str | None = None
+    operator: OperatorParam, name: str, by: str, id: _Many = None, sink: str | None = None
 ) -> Done:
     """Approves the schema changes with these ids, or all that wait."""
     return Done(operator.approve(name, sink, id or [], by))
@@ -93,50 +93,62 @@ def approve(
 
 @router.post("/pipelines/{name}/dead-letters/retry")
 def retry_dead_letters(
-    operator: Acting, name: str, id: _Many = None, sink: str | None = None, confirm: bool = False
+    operator: OperatorParam,
+    name: str,
+    id: _Many = None,
+    sink: str | None = None,
+    confirm: bool = False,
 ) -> Done:
     consequences = dead_letters.retry_consequences(operator.dead_letters(name, sink, id or []))
     if consequences and not confirm:
         raise BadInput("unconfirmed", " ".join(consequences), "Add confirm=true.")
-    return Done(operator.retry_letters(name, sink, id or [], timeout_seconds=60)[0])
+    return Done(operator.retry_dead_letters(name, sink, id or [], timeout_seconds=60)[0])
 
 
 @router.post("/pipelines/{name}/dead-letters/discard")
 def discard_dead_letters(
-    operator: Acting, name: str, id: _Many = None, sink: str | None = None, confirm: bool = False
+    operator: OperatorParam,
+    name: str,
+    id: _Many = None,
+    sink: str | None = None,
+    confirm: bool = False,
 ) -> Done:
     _require(confirm)
-    return Done(operator.discard_letters(operator.dead_letters(name, sink, id or [])))
+    return Done(operator.discard_dead_letters(operator.dead_letters(name, sink, id or [])))
 
 
 @router.post("/pipelines/{name}/move")
-def move(operator: Acting, name: str, group: str) -> Done:
+def move(operator: OperatorParam, name: str, group: str) -> Done:
     return Done(operator.move(name, group))
 
 
 @router.delete("/pipelines/{name}")
 def remove(
-    operator: Acting, name: str, sink: str | None = None, force: bool = False, confirm: bool = False
+    operator: OperatorParam,
+    name: str,
+    sink: str | None = None,
+    force: bool = False,
+    confirm: bool = False,
 ) -> Done:
     _require(confirm)
     return Done(operator.remove(operator.pipelines(name, sink), sink, force))
 
 
 @router.post("/workers/{worker}/drain")
-def drain(operator: Acting, worker: str, undo: bool = False) -> Done:
+def drain(operator: OperatorParam, worker: str, undo: bool = False) -> Done:
     return Done(operator.drain(worker, undo))
 
 
 @router.post("/partitions/{partition:path}/handoff")
-def handoff(operator: Acting, partition: str, to: str) -> Done:
+def handoff(operator: OperatorParam, partition: str, to: str) -> Done:
     return Done(operator.handoff(partition, to))
 
 
 @router.post("/partitions/{partition:path}/freeze")
-def freeze(operator: Acting, partition: str) -> Done:
+def freeze(operator: OperatorParam, partition: str) -> Done:
     return Done(operator.freeze(partition))
 
 
 @router.post("/partitions/{partition:path}/thaw")
-def thaw(operator: Acting, partition: str) -> Done:
+def thaw(operator: OperatorParam, partition: str) -> Done:
     return Done(operator.thaw(partition))

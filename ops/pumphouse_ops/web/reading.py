@@ -24,7 +24,7 @@ def _watcher(request: Request) -> Watcher:
     return watcher
 
 
-Watching = Annotated[Watcher, Depends(_watcher)]
+WatcherParam = Annotated[Watcher, Depends(_watcher)]
 
 
 @dataclass(frozen=True)
@@ -88,20 +88,20 @@ class Summary:
 
 
 @router.get("/summary")
-def summary(watcher: Watching, request: Request) -> Summary:
+def summary(watcher: WatcherParam, request: Request) -> Summary:
     now = watcher.snapshot()
     return Summary(now.health, now.counts, len(now.workers), request.app.state.access.role(request))
 
 
 @router.get("/snapshot")
-def snapshot(watcher: Watching) -> Snapshot:
+def snapshot(watcher: WatcherParam) -> Snapshot:
     """Everything, from one look at the cluster."""
     return watcher.snapshot()
 
 
 @router.get("/pipelines")
 def pipelines(
-    watcher: Watching,
+    watcher: WatcherParam,
     filters: Annotated[Filters, Depends()],
     paging: Annotated[Paging, Depends()],
     order: Literal["worst", "name"] = "worst",
@@ -112,7 +112,7 @@ def pipelines(
 
 
 @router.get("/pipelines/{name}")
-def pipeline(watcher: Watching, name: str) -> PipelineView:
+def pipeline(watcher: WatcherParam, name: str) -> PipelineView:
     for view in watcher.snapshot().pipelines:
         if view.name == name:
             return view
@@ -121,16 +121,20 @@ def pipeline(watcher: Watching, name: str) -> PipelineView:
 
 @router.get("/pipelines/{name}/dead-letters")
 def dead_letters(
-    watcher: Watching, name: str, paging: Annotated[Paging, Depends()]
+    watcher: WatcherParam, name: str, paging: Annotated[Paging, Depends()]
 ) -> Page[dict[str, Any]]:
     """Without their values."""
     found = find(watcher.cluster, [pause_resume.named(watcher.cluster.admin, name)], None, ())
-    return paging.of([described(held, each) for held in found for each in held.letters])
+    return paging.of(
+        [described(letter_set, each) for letter_set in found for each in letter_set.letters]
+    )
 
 
 @router.get("/partitions")
 def partitions(
-    watcher: Watching, filters: Annotated[Filters, Depends()], paging: Annotated[Paging, Depends()]
+    watcher: WatcherParam,
+    filters: Annotated[Filters, Depends()],
+    paging: Annotated[Paging, Depends()],
 ) -> Page[PartitionStatus]:
     views = sorted(replace(filters, state=None).of(watcher.snapshot()), key=lambda view: view.name)
     return paging.of(
@@ -146,31 +150,31 @@ def partitions(
 
 def _health_of(partition: PartitionStatus, view: PipelineView) -> Health:
     """Return the worst severity of its own causes, and of those of what it depends on."""
-    places = {partition.id, partition.pipeline}
+    related = {partition.id, partition.pipeline}
     if partition.state == "waiting":
-        places.add(view.partitions[0].id)
+        related.add(view.partitions[0].id)
     if partition.sink:
         service = str(Service.of_sink(view.name, partition.sink))
-        places |= {service, *(each.id for each in view.partitions if each.pipeline == service)}
+        related |= {service, *(each.id for each in view.partitions if each.pipeline == service)}
     # A runtime's causes are placed by its captures' names.
-    concerning = (each for each in view.causes if view.runtime or each.where in places)
-    return next((each.severity for each in concerning), "ready")
+    causes = (each for each in view.causes if view.runtime or each.where in related)
+    return next((each.severity for each in causes), "ready")
 
 
 @router.get("/runtimes")
-def runtimes(watcher: Watching) -> dict[str, list[str]]:
+def runtimes(watcher: WatcherParam) -> dict[str, list[str]]:
     """Who runs what."""
     return watcher.snapshot().runtimes
 
 
 @router.get("/workers")
-def workers(watcher: Watching, paging: Annotated[Paging, Depends()]) -> Page[WorkerView]:
+def workers(watcher: WatcherParam, paging: Annotated[Paging, Depends()]) -> Page[WorkerView]:
     return paging.of(watcher.snapshot().workers)
 
 
 @router.get("/history")
 def history(
-    watcher: Watching, paging: Annotated[Paging, Depends()], pipeline: str | None = None
+    watcher: WatcherParam, paging: Annotated[Paging, Depends()], pipeline: str | None = None
 ) -> Page[HistoryEvent]:
     """Changes of ownership and operators' actions, newest first. `total` counts only those read."""
     admin = watcher.cluster.admin
@@ -179,6 +183,6 @@ def history(
 
 
 @router.get("/series")
-def series(watcher: Watching, pipeline: str = ALL) -> list[Sample]:
+def series(watcher: WatcherParam, pipeline: str = ALL) -> list[Sample]:
     """Up to ten minutes of [time, lag in seconds, changes a second], as this server saw them."""
     return watcher.series(pipeline)

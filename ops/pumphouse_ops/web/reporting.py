@@ -11,7 +11,7 @@ from pumphouse.external.runtimes import Report
 from pumphouse.external.specs import RuntimeSpec
 from pumphouse_ops.operations.load import runtime_token
 from pumphouse_ops.web.access import Access, Denied
-from pumphouse_ops.web.reading import Watching
+from pumphouse_ops.web.reading import WatcherParam
 from pumphouse_ops.web.watcher import Watcher
 
 router = APIRouter(prefix="/api", tags=["report"])
@@ -37,7 +37,7 @@ def check_reporter(watcher: Watcher, name: str, request: Request) -> None:
 
 
 @router.post("/runtimes/{name}/reports")
-def report(watcher: Watching, name: str, report: Report) -> Receipt:
+def report(watcher: WatcherParam, name: str, report: Report) -> Receipt:
     try:
         return Receipt("accepted" if watcher.cluster.registry.report(name, report) else "duplicate")
     finally:

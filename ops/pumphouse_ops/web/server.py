@@ -31,14 +31,14 @@ def serving_console(
     connect: Callable[[], Cluster], access: Access, host: str, port: int
 ) -> Iterator[str]:
     """Gives its address. With no token, that holds one which is made for this run."""
-    made = secrets.token_urlsafe(18) if access.open_reads else None
+    generated = secrets.token_urlsafe(18) if access.open_reads else None
     watcher, stop = Watcher(connect), threading.Event()
     with _serving(
-        app.console(watcher, replace(access, token=made or access.token)), host, port
+        app.console(watcher, replace(access, token=generated or access.token)), host, port
     ) as url:
         threading.Thread(target=watcher.keep_sampling, args=[stop], daemon=True).start()
         try:
-            yield f"{url}/#token={made}" if made else f"{url}/"
+            yield f"{url}/#token={generated}" if generated else f"{url}/"
         finally:
             stop.set()
 

@@ -30,7 +30,7 @@ class Watcher:
         self._connect = connect
         self._lock = threading.Lock()
         self._latest: Snapshot | PumphouseError | None = None
-        self._looked_at = 0.0
+        self._taken_at = 0.0
         self._series: dict[str, deque[Sample]] = {}
         self._sampled: Snapshot | None = None
 
@@ -41,13 +41,13 @@ class Watcher:
 
     def snapshot(self) -> Snapshot:
         with self._lock:
-            if self._latest is None or time.monotonic() - self._looked_at > _FRESH_SECONDS:
+            if self._latest is None or time.monotonic() - self._taken_at > _FRESH_SECONDS:
                 try:
                     admin = self.cluster.admin
                     self._latest = overview.snapshot(admin.everything(), admin.workers())
                 except PumphouseError as error:
                     self._latest = error
-                self._looked_at = time.monotonic()
+                self._taken_at = time.monotonic()
             if isinstance(self._latest, PumphouseError):
                 raise self._latest.with_traceback(None)
             return self._latest
