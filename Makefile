@@ -1,19 +1,25 @@
 # Each target sets up what it needs in .venv, at the versions in constraints.txt.
 PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
+# How many tests run at once.
+JOBS ?= 3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e
 
-.PHONY: demo test test-slow bench lint bundled-servers compiled clean
+.PHONY: demo test test-extended test-slow bench lint bundled-servers compiled clean
 
 demo: .venv/.product
 	$(BIN)/pumphouse demo
 
+# tests/suites.py divides the tests between these two.
 test: .venv/.test compiled
-	$(BIN)/pytest -n 3 --dist loadgroup
+	$(BIN)/pytest -m 'not slow and not extended' -n $(JOBS) --dist loadgroup
+
+test-extended: .venv/.test compiled
+	$(BIN)/pytest -m 'not slow and extended' -n $(JOBS) --dist loadgroup
 
 test-slow: .venv/.test compiled
-	$(BIN)/pytest -m slow -n 3 --dist worksteal
+	$(BIN)/pytest -m slow -n $(JOBS) --dist worksteal
 
 bench: .venv/.test
 	$(BIN)/python -m bench drain standard --all-peers

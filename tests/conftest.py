@@ -1,5 +1,6 @@
 import secrets
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -10,12 +11,21 @@ from pumphouse_ops.local.clickhouse import ClickHouse
 from pumphouse_ops.local.kafka import MockKafka
 from pumphouse_ops.local.receiver import Receiver
 from pumphouse_ops.local.servers import Postgres, Redis
+from tests import suites
 from tests.support.programs import missing
 from tests.support.rig import SERVER_SETTINGS, Rig
 from tests.support.warehouse import Warehouse
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_itemcollected(item):
+    """Mark the tests that `make test` leaves to `make test-extended`."""
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    names = [*item.fixturenames, *(value for value in parameters if isinstance(value, str))]
+    if not suites.is_core(item.path.relative_to(Path(__file__).parent), names):
+        item.add_marker("extended")
 
 
 @pytest.fixture(scope="session")
@@ -49,7 +59,7 @@ def cluster(redis_server, namespace):
 
 @pytest.fixture
 def make_rig(redis_server, source_server, sink_server, tmp_path_factory):
-    """Takes servers of the test's own in place of the shared ones, and starts and stops them."""
+    """Return a factory of rigs. It starts and stops any server passed to replace a shared one."""
     with ExitStack() as stack:
 
         def make(**own):
@@ -68,7 +78,7 @@ def rig(make_rig):
 
 @pytest.fixture(scope="session")
 def postgres_18():
-    """The folder of its programs."""
+    """Return the folder of PostgreSQL 18's programs."""
     try:
         return programs.bundled_postgres_folder()
     except Blocked:
@@ -83,7 +93,7 @@ def server_18(postgres_18):
 
 @pytest.fixture(params=["own", "18"])
 def any_rig(request, make_rig):
-    """On the machine's own PostgreSQL, and on 18."""
+    """Run the test on the machine's own PostgreSQL, and again on PostgreSQL 18."""
     if request.param == "own":
         return make_rig()
     server = request.getfixturevalue("server_18")
@@ -100,7 +110,7 @@ def clickhouse():
 def warehouse(clickhouse):
     warehouse = Warehouse(clickhouse)
     yield warehouse
-    # The front's log has the text of ClickHouse's errors.
+    # The server's log has the text of ClickHouse's errors.
     print((clickhouse.folder / "log").read_text()[-3000:])
     warehouse.run("drop database if exists $db sync")
 
