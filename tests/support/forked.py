@@ -24,7 +24,16 @@ _CONTEXT.set_forkserver_preload(
 _POLLING = threading.Lock()
 
 
+def _die_with_parent():
+    """Kill this process once the pytest that started it has gone."""
+    # Signals are for the threads of the program under test.
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    multiprocessing.parent_process().join()
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def _run(module, arguments, environment, paths):
+    threading.Thread(target=_die_with_parent, daemon=True).start()
     for number, (path, mode) in enumerate(zip(paths, ("r", "a", "a"), strict=True)):
         with path.open(mode) as file:
             os.dup2(file.fileno(), number)

@@ -116,6 +116,9 @@ class EmbeddedRedis(Redis):
                 pass_fds=[self._lock],
             )
 
+    def _start_watchdog(self, pid: int) -> None:
+        """Start none: if `run` is killed, this Redis must stay up until its workers finish."""
+
     def _failure(self) -> PumphouseError:
         failure = super()._failure()
         remedy = f"If its data is damaged, delete {self._data}: the sinks keep what they have."

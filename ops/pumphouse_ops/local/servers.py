@@ -18,6 +18,7 @@ from pumphouse.coordination import connection
 from pumphouse.errors import PumphouseError
 from pumphouse.polling import attempts
 from pumphouse_ops.local import programs
+from pumphouse_ops.local.watchdog import Watchdog
 from pumphouse_ops.process.signals import uninterrupted
 
 _START_SECONDS = 60
@@ -47,6 +48,7 @@ class Server:
         self.password = secrets.token_hex(12)
         self.process: subprocess.Popen[bytes] | None = None
         self._as_user: dict[str, Any] = {}
+        self._watchdog: Watchdog | None = None
 
     def __enter__(self) -> Self:
         self.folder = Path(tempfile.mkdtemp(prefix="pumphouse-"))
@@ -67,6 +69,7 @@ class Server:
         # Or it would be running with nobody to stop it.
         with uninterrupted():
             self.process = self._spawn(command)
+            self._start_watchdog(self.process.pid)
         for _ in attempts(_START_SECONDS, 0.02):
             if self._answers():
                 return
@@ -78,6 +81,7 @@ class Server:
         if self.process:
             self.process.send_signal(self._CRASH if crash else self._CLEAN_STOP)
             self.process.wait()
+        self._cancel_watchdog()
 
     def send(self, number: signal.Signals) -> None:
         if self.process:
@@ -86,6 +90,16 @@ class Server:
     def restart(self, crash: bool = False) -> None:
         self.stop(crash)
         self.start()
+
+    def _start_watchdog(self, pid: int) -> None:
+        # There is one already if the server ended without `stop`.
+        self._cancel_watchdog()
+        self._watchdog = Watchdog(pid, self._CRASH, self.folder)
+
+    def _cancel_watchdog(self) -> None:
+        if self._watchdog:
+            self._watchdog.cancel()
+            self._watchdog = None
 
     def _spawn(self, command: Sequence[str | Path]) -> "subprocess.Popen[bytes]":
         # In a session of its own, so that Ctrl-C reaches us first and we stop things in order.
