@@ -4,9 +4,9 @@ from hypothesis import strategies as st
 
 from pumphouse import PumphouseError
 from pumphouse.changes import DELETE, INSERT, PATCH, UNCHANGED, key_text, row_of, values_of
+from pumphouse.column_types import ColumnType
 from pumphouse_workers.sinks.clickhouse.column_types import twin_of
 from pumphouse_workers.sinks.clickhouse.versions import Newest
-from pumphouse_workers.value_types import ValueType
 from tests.support.rig import ROOT
 from tests.support.samples import ITEMS
 from tests.support.writers import writing
@@ -82,7 +82,7 @@ def test_a_value_that_does_not_fit_blocks_until_its_column_is_text(rig, warehous
 
 
 def test_an_older_server_is_never_given_a_date_that_it_would_clamp():
-    clickhouse_type = twin_of(ValueType("date"), wide_dates=False)
+    clickhouse_type = twin_of(ColumnType("date"), wide_dates=False)
     assert clickhouse_type.parse(b"2299-12-31") == 120529
     for text in (b"1899-12-31", b"2300-01-01", b"2000-01-01 BC", b"20000-01-01"):
         with pytest.raises(ValueError):

@@ -1,4 +1,4 @@
-"""Chaining, chunk planning and type widening."""
+"""Which batches a delivery takes, and which chunks capture reads."""
 
 from dataclasses import replace
 
@@ -6,7 +6,6 @@ import pytest
 
 from pumphouse import positions
 from pumphouse.changes import Batch, Chunk
-from pumphouse.column_types import holds
 from pumphouse.coordination.outbox import Entry, OutboxState
 from pumphouse.positions import ResumePoint
 from pumphouse.progress import BackfillCommand, Checkpoint, Copy, SinkReport
@@ -113,34 +112,3 @@ def test_a_table_is_copied_again_only_when_all_its_marks_change():
     assert not tracker.copying
     take(tracker, catalog("newer file", "new columns"), 3)
     assert tracker.copying == {NAME: Copy(at(3))}
-
-
-@pytest.mark.parametrize(
-    ("wide", "narrow"),
-    [
-        ("bigint", "integer"),
-        ("numeric(12,2)", "integer"),
-        ("numeric", "numeric(10,2)"),
-        ("numeric(12,3)", "numeric(10,2)"),
-        ("text", "character varying(4)"),
-        ("character varying(40)[]", "character varying(4)[]"),
-        ("timestamp without time zone", "timestamp(3) without time zone"),
-    ],
-)
-def test_widening_goes_one_way(wide, narrow):
-    assert holds(wide, narrow)
-    assert not holds(narrow, wide)
-
-
-@pytest.mark.parametrize(
-    "pair",
-    [
-        ("numeric(10,3)", "numeric(10,2)"),
-        ("character(4)", "character(8)"),
-        ("timestamp with time zone", "timestamp without time zone"),
-        ("integer[]", "integer"),
-    ],
-)
-def test_some_types_hold_neither_the_other(pair):
-    assert not holds(*pair)
-    assert not holds(*reversed(pair))

@@ -1,53 +1,19 @@
 """Reads the text of values. Every source spells its types and values as PostgreSQL does."""
 
 import re
-from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
 from typing import TypeAlias
 
-from pumphouse.tables import Table
-
 Nested: TypeAlias = "list[Nested] | str | None"
 
 DAY_MICROSECONDS = 86_400 * 10**6
-_MODIFIER = re.compile(r"\((\d+)(?:,(-?\d+))?\)")
 _ARRAY_TOKEN = re.compile(r'[{}]|"(?:[^"\\]++|\\.)*+"|[^{},]+', re.DOTALL)
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 _CLOCK = re.compile(r"(\d+):(\d\d):(\d\d)(?:\.(\d+))?")
 _DATE = re.compile(r"(\d+)-(\d\d)-(\d\d)")
 _EPOCH = date(1970, 1, 1).toordinal()
 DAYS_IN_400_YEARS = 146_097
-
-
-@dataclass(frozen=True)
-class ValueType:
-    """A column's type, through any domains."""
-
-    #: Without its modifiers. "enum" for every enum.
-    name: str
-    precision: int | None = None
-    scale: int = 0
-    array: bool = False
-    labels: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, table: Table, written: str, array: bool = False) -> "ValueType":
-        if written.endswith("[]"):
-            # An array of a domain over an array has no form but its text.
-            return cls("text") if array else cls.of(table, written[:-2], array=True)
-        domain = f"create domain {written} as "
-        for each in table.types:
-            if each.definition.startswith(domain):
-                return cls.of(table, each.definition.removeprefix(domain), array)
-            if each.definition.startswith(f"create type {written} as enum"):
-                return cls("enum", array=array, labels=tuple(one.name for one in each.members))
-        if written == "box":
-            # Its arrays have another delimiter.
-            return cls("text")
-        found = _MODIFIER.search(written)
-        precision, scale = (int(found[1]), int(found[2] or 0)) if found else (None, 0)
-        return cls(_MODIFIER.sub("", written), precision, scale, array)
 
 
 def parse_array(text: str) -> list[Nested]:

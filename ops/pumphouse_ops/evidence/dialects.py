@@ -5,6 +5,8 @@ A name that is not known here stays as it is, and a change to or from it counts 
 
 import re
 
+from pumphouse.column_types import ColumnType
+
 _SAME = {
     "int2": "smallint",
     "int": "integer",
@@ -18,6 +20,8 @@ _SAME = {
     "nvarchar": "character varying",
     "nvarchar2": "character varying",
     "datetime2": "timestamp",
+    "timestamptz": "timestamp with time zone",
+    "timetz": "time with time zone",
     "ntext": "text",
     "longtext": "text",
     "clob": "text",
@@ -30,10 +34,16 @@ _MYSQL = {
     "datetime": "timestamp",
     "timestamp": "mysql timestamp",
 }
+_SQLSERVER = {"timestamp": "rowversion"}
 _BITS = {"tinyint": 8, "smallint": 16, "mediumint": 24, "integer": 32, "bigint": 64}
 #: What a type means when it is written with no size, where that is not "no limit".
 _SIZES = {"numeric": "(10,0)", "character varying": "(1)", "time": "(0)", "timestamp": "(0)"}
-_SQLSERVER_SIZES = {"numeric": "(18,0)", "character varying": "(1)"}
+_SQLSERVER_SIZES = {
+    "numeric": "(18,0)",
+    "character varying": "(1)",
+    "time": "(7)",
+    "timestamp": "(7)",
+}
 _SIZE = re.compile(r" ?\((max|\d{1,9}(?:,-?\d{1,9})?)(?: (?:char|byte))?\)")
 
 
@@ -42,7 +52,7 @@ def comparable(source: str, old: str, new: str) -> tuple[str, str]:
     if was_range and now_range:
         wider = now_range.start <= was_range.start and was_range.stop <= now_range.stop
         return ("integer", "bigint") if wider else ("bigint", "integer")
-    if now.startswith("character varying"):
+    if ColumnType.parse(now).name == "character varying":
         was = re.sub(r"^n?char\(", "character varying(", was)
     if was.startswith("varbinary") and now.startswith("varbinary"):
         was, now = (
@@ -59,7 +69,8 @@ def _standard(source: str, written: str) -> tuple[str, range | None]:
     found, is_mysql = _SIZE.search(text), source in ("mysql", "mariadb")
     is_sqlserver = source in ("mssql", "sqlserver")
     name = _SIZE.sub("", text).removesuffix(" unsigned")
-    standard = (_SAME | _MYSQL if is_mysql else _SAME).get(name, name)
+    own_names = _MYSQL if is_mysql else _SQLSERVER if is_sqlserver else {}
+    standard = (_SAME | own_names).get(name, name)
     if bits := _BITS.get(standard):
         unsigned = text.endswith(" unsigned") or (is_sqlserver and bits == 8)
         span = range(2**bits) if unsigned else range(-(2 ** (bits - 1)), 2 ** (bits - 1))

@@ -10,12 +10,12 @@ from typing import Any
 
 from pumphouse import __version__, positions
 from pumphouse.changes import NULL, UNCHANGED, Row, values_of
+from pumphouse.column_types import ColumnType
 from pumphouse.errors import RowRefused
 from pumphouse.tables import Table, decode_table
 from pumphouse_workers.events.debezium_types import field_of
 from pumphouse_workers.events.event import MESSAGE_OPS, Event
 from pumphouse_workers.events.plain import binary, columns
-from pumphouse_workers.value_types import ValueType
 
 _OPS = {"read": "r", "insert": "c", "update": "u", "delete": "d", "truncate": "t"}
 
@@ -92,7 +92,7 @@ class Layout:
         self._pipeline = pipeline
         self._table = table
         self._names = [string(column.name) for column in table.columns]
-        self._fields = [field_of(ValueType.of(table, column.type)) for column in table.columns]
+        self._fields = [field_of(ColumnType.of(table, column.type)) for column in table.columns]
         self._required = [
             column.not_null or at in table.key for at, column in enumerate(table.columns)
         ]

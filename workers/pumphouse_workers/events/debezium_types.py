@@ -8,10 +8,10 @@ from functools import partial
 from json.encoder import encode_basestring as string
 from typing import Any
 
+from pumphouse.column_types import ColumnType
 from pumphouse_workers.events.plain import Encoder, binary, boolean, bytea, floating
 from pumphouse_workers.value_types import (
     DAY_MICROSECONDS,
-    ValueType,
     clock_microseconds,
     days,
     microseconds,
@@ -58,33 +58,38 @@ class Field:
         return f"[{Field(self.schema['items'], str).unavailable}]"
 
 
-def field_of(kind: ValueType) -> Field:
-    element = _scalar(kind)
-    if not kind.array:
+def field_of(column_type: ColumnType) -> Field:
+    element = _scalar(column_type)
+    if not column_type.array:
         return element
     schema = {"type": "array", "items": element.schema | {"optional": True}}
     return Field(schema, partial(_array, element.encode))
 
 
-def _scalar(kind: ValueType) -> Field:
-    coarse = kind.precision is not None and kind.precision <= 3
-    match kind.name:
-        case "numeric" if kind.precision:
-            sizes = {"scale": str(kind.scale), "connect.decimal.precision": str(kind.precision)}
-            return Field(_decimal_schema(sizes), partial(_decimal, kind.scale))
+def _scalar(column_type: ColumnType) -> Field:
+    coarse = column_type.precision is not None and column_type.precision <= 3
+    match column_type.name:
+        case "numeric" if column_type.precision:
+            sizes = {
+                "scale": str(column_type.scale),
+                "connect.decimal.precision": str(column_type.precision),
+            }
+            return Field(_decimal_schema(sizes), partial(_decimal, column_type.scale))
         case "timestamp without time zone" if coarse:
             return Field(_named("int64", "time.Timestamp"), lambda t: str(_timestamp(t) // 1000))
         case "time without time zone" if coarse:
             return Field(_named("int32", "time.Time"), lambda t: str(clock_microseconds(t) // 1000))
         case "enum":
-            return Field(_named("string", "data.Enum", allowed=",".join(kind.labels)), string)
-        case "bit" if kind.precision == 1:
+            return Field(
+                _named("string", "data.Enum", allowed=",".join(column_type.labels)), string
+            )
+        case "bit" if column_type.precision == 1:
             return Field({"type": "boolean"}, lambda text: "true" if text == "1" else "false")
         case "bit" | "bit varying":
             return Field(
-                _named("bytes", "data.Bits", length=str(kind.precision or 2**31 - 1)), _bits
+                _named("bytes", "data.Bits", length=str(column_type.precision or 2**31 - 1)), _bits
             )
-    return _SIMPLE.get(kind.name) or Field({"type": "string"}, string)
+    return _SIMPLE.get(column_type.name) or Field({"type": "string"}, string)
 
 
 def _named(base: str, name: str, **parameters: str) -> dict[str, Any]:

@@ -9,10 +9,11 @@ from json.encoder import encode_basestring as string
 from typing import TypeAlias
 
 from pumphouse.changes import NULL, UNCHANGED, Row, values_of
+from pumphouse.column_types import ColumnType
 from pumphouse.tables import Table, decode_table
 from pumphouse_workers.events.columns import ColumnChanges, old_values
 from pumphouse_workers.events.event import Event
-from pumphouse_workers.value_types import Nested, ValueType, parse_array
+from pumphouse_workers.value_types import Nested, parse_array
 
 Encoder: TypeAlias = Callable[[str], str]
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -78,9 +79,9 @@ class _Layout:
         self.all = range(len(table.columns))
         self._encoders = []
         for column in table.columns:
-            kind = ValueType.of(table, column.type)
-            encoder = _ENCODERS.get(kind.name, string)
-            self._encoders.append(partial(_array, encoder) if kind.array else encoder)
+            column_type = ColumnType.of(table, column.type)
+            encoder = _ENCODERS.get(column_type.name, string)
+            self._encoders.append(partial(_array, encoder) if column_type.array else encoder)
 
     def object(self, row: Row, indexes: Iterable[int]) -> str:
         values, names, encoders = values_of(row), self.names, self._encoders

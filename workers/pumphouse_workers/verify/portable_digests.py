@@ -7,29 +7,29 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from pumphouse.changes import NULL, Row, key_text, row_of, values_of
+from pumphouse.column_types import INTEGER_DIGITS, ColumnType
 from pumphouse.progress import KeyText
 from pumphouse.tables import Table
-from pumphouse_workers.value_types import ValueType
 from pumphouse_workers.verify.protocols import LARGE_BYTES, KeyRange, RowDigest, RowReader
 
 _FLOATS = {"real": "f", "double precision": "d"}
 
 
 def has_ranges(table: Table) -> bool:
-    """Integers are the one kind of key that every database orders alike."""
-    kinds = {ValueType.of(table, table.columns[at].type) for at in table.key}
-    return bool(kinds) and kinds <= set(map(ValueType, ("smallint", "integer", "bigint")))
+    """Integers are the one column_type of key that every database orders alike."""
+    types = [ColumnType.of(table, table.columns[at].type) for at in table.key]
+    return bool(types) and all(each.name in INTEGER_DIGITS and not each.array for each in types)
 
 
 class PortableDigests:
     def __init__(self, reader: RowReader, table: Table) -> None:
         self._reader = reader
         self._table = table
-        kinds = [ValueType.of(table, column.type) for column in table.columns]
+        types = [ColumnType.of(table, column.type) for column in table.columns]
         self._floats = [
-            (at, _FLOATS[kind.name])
-            for at, kind in enumerate(kinds)
-            if kind.name in _FLOATS and not kind.array
+            (at, _FLOATS[column_type.name])
+            for at, column_type in enumerate(types)
+            if column_type.name in _FLOATS and not column_type.array
         ]
 
     def ranges(self, rows_each: int) -> Iterator[KeyRange]:

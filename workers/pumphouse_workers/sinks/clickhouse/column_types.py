@@ -7,8 +7,9 @@ from datetime import date, datetime, timedelta
 from functools import partial
 from typing import Any
 
+from pumphouse.column_types import ColumnType
 from pumphouse_workers.sinks.clickhouse.server import literal
-from pumphouse_workers.value_types import ValueType, float_text
+from pumphouse_workers.value_types import float_text
 
 _EPOCH, _MICROSECOND = datetime(1970, 1, 1), timedelta(microseconds=1)
 _INTEGER_DIGITS = {"Int16": 5, "Int32": 10, "UInt32": 10, "Int64": 19}
@@ -42,26 +43,28 @@ class ClickHouseType:
 TEXT = ClickHouseType("String", zero=b"")
 
 
-def twin_of(kind: ValueType, wide_dates: bool) -> ClickHouseType:
+def twin_of(column_type: ColumnType, wide_dates: bool) -> ClickHouseType:
     years = (b"0001", b"9999") if wide_dates else (b"1900", b"2299")
-    if kind.array:
+    if column_type.array:
         # ClickHouse's arrays have one fixed depth, and cannot be NULL.
         return TEXT
-    match kind.name:
-        case "numeric" if kind.precision and 0 <= kind.scale <= kind.precision <= 76:
-            name = f"Decimal({kind.precision}, {kind.scale})"
-            return ClickHouseType(name, _decimal, partial(_with_scale, kind.scale))
+    match column_type.name:
+        case "numeric" if (
+            column_type.precision and 0 <= column_type.scale <= column_type.precision <= 76
+        ):
+            name = f"Decimal({column_type.precision}, {column_type.scale})"
+            return ClickHouseType(name, _decimal, partial(_with_scale, column_type.scale))
         case "date":
             return ClickHouseType("Date32", partial(_days, years), zero=b"1970-01-01")
         case "timestamp without time zone" | "timestamp with time zone":
-            zone = b"" if "without" in kind.name else b"+00"
+            zone = b"" if "without" in column_type.name else b"+00"
             return ClickHouseType(
                 "DateTime64(6, 'UTC')",
                 partial(_microseconds, years),
                 lambda text: text.rstrip(b"0").rstrip(b".") + zone,
                 b"1970-01-01 00:00:00",
             )
-    return _SIMPLE.get(kind.name, TEXT)
+    return _SIMPLE.get(column_type.name, TEXT)
 
 
 def as_stored(natural: ClickHouseType, stored: str) -> ClickHouseType:

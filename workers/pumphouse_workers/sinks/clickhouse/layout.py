@@ -4,6 +4,7 @@ import secrets
 
 from pydantic import Field
 
+from pumphouse.column_types import ColumnType
 from pumphouse.errors import Blocked
 from pumphouse.names import ColumnPattern, TargetTemplate
 from pumphouse.specs import DEFAULT_TARGET, ColumnName, SinkSpec, Spec
@@ -13,7 +14,6 @@ from pumphouse_workers.sinks.clickhouse.checkpoint_store import StateTable
 from pumphouse_workers.sinks.clickhouse.column_types import TEXT, twin_of
 from pumphouse_workers.sinks.clickhouse.server import Server
 from pumphouse_workers.sinks.clickhouse.targets import DELETED, VERSION, Name, Owner, Target
-from pumphouse_workers.value_types import ValueType
 
 
 class Options(Spec):
@@ -38,7 +38,7 @@ class Layout:
         twins = [
             TEXT
             if any(each.takes(table, column.name) for each in self._as_text)
-            else twin_of(ValueType.of(table, column.type), server.has_wide_dates)
+            else twin_of(ColumnType.of(table, column.type), server.has_wide_dates)
             for column in table.columns
         ]
         return ddl.Shape(self.name_of(owner.pipeline, table), table, twins, owner)
