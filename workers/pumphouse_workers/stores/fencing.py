@@ -1,4 +1,4 @@
-"""What sinks of every kind share."""
+"""Helpers that every sink needs: to identify itself, and to report that it was fenced out."""
 
 import hashlib
 
@@ -6,9 +6,10 @@ from pumphouse.errors import Transient
 
 
 def fingerprint(*facts: object) -> tuple[str, ...]:
-    """For `SinkCheck.fingerprints`."""
+    """Return a value for `SinkCheck.fingerprints`: a hash of the facts that identify a sink."""
     return (hashlib.sha256(repr(facts).encode()).hexdigest()[:16],)
 
 
 def fenced() -> Transient:
+    """Return the error for a commit that finds another fencing token or position in the sink."""
     return Transient("fenced", "The sink has another owner, or another checkpoint.")

@@ -1,4 +1,4 @@
-"""The `CallStore` in PostgreSQL. Each method is one statement, so threads share a connection."""
+"""Keeps function calls in PostgreSQL, so that they survive a loss of Redis."""
 
 import os
 import threading
@@ -20,11 +20,11 @@ from pumphouse_workers.stores.postgres.server import open_connection
 
 _CALLS = "pumphouse.calls where queue = $1"
 _lock = threading.Lock()
-#: By process too, since a caller may fork.
+#: Keyed by process id as well as URL, since a forked child must not use its parent's connection.
 _connections: dict[tuple[int, str], Connection] = {}
 
 
-def _connection(url: str, secrets: Secrets) -> Connection:
+def _shared_connection(url: str, secrets: Secrets) -> Connection:
     with _lock:
         connection = _connections.get((os.getpid(), url))
         if connection is None or connection.closed:
@@ -35,6 +35,8 @@ def _connection(url: str, secrets: Secrets) -> Connection:
 
 
 class PostgresCallStore:
+    """The `CallStore` of one queue. Each method is one statement, so threads share a connection."""
+
     def __init__(
         self, queue: Queue, secrets: Secrets, wake: Callable[[Iterable[int]], None]
     ) -> None:
@@ -44,15 +46,15 @@ class PostgresCallStore:
 
     def submit(self, calls: Sequence[Call]) -> int | None:
         rows = [
-            (each.key, each.shard, each.kept_until, len(each.argument), each.encode())
-            for each in calls
+            (call.key, call.shard, call.kept_until, len(call.argument), call.encode())
+            for call in calls
         ]
         bounds = limits.MAX_PENDING_CALLS, limits.MAX_PENDING_BYTES, limits.MAX_DEAD_CALLS
-        ((enough, shards),) = self._run(
+        ((accepted, shards),) = self._run(
             query(__package__, "submit_calls"), *_columns(rows), *bounds, limits.MAX_KEPT_BYTES
         )
         self._wake(shards)
-        return 0 if enough else None
+        return 0 if accepted else None
 
     def look(self, keys: Sequence[str]) -> list[Call | None]:
         found = dict(self._run(f"select key, record from {_CALLS} and key = any($2)", list(keys)))
@@ -91,8 +93,8 @@ class PostgresCallStore:
 
     def record(self, shard: int, token: Token, calls: Sequence[Call]) -> None:
         rows = [
-            (each.key, each.state in QUEUED, each.state in FAILED, each.kept_until, each.encode())
-            for each in calls
+            (call.key, call.state in QUEUED, call.state in FAILED, call.kept_until, call.encode())
+            for call in calls
         ]
         statement = query(__package__, "record_calls")
         if not self._run(statement, shard, token.epoch, token.nonce, *_columns(rows))[0][0]:
@@ -130,10 +132,12 @@ class PostgresCallStore:
         retry=retry_if_exception_type(OperationalError), stop=stop_after_attempt(2), reraise=True
     )
     def _run(self, statement: str, *parameters: object) -> list[Any]:
-        connection = _connection(self._queue.store or "", self._secrets)
+        """Run a statement whose $1 is the queue's id, and return its rows."""
+        connection = _shared_connection(self._queue.store or "", self._secrets)
         cursor = connection.execute(statement, [self._queue.id, *parameters])
         return cursor.fetchall() if cursor.description else []
 
 
 def _columns(rows: Sequence[Sequence[object]]) -> list[list[object]]:
+    """Transpose rows into one array for each column, for `unnest`."""
     return list(map(list, zip(*rows, strict=True)))

@@ -1,4 +1,4 @@
-"""The fence and the checkpoint, in the sink's own schema `pumphouse`."""
+"""Keeps a sink's fencing token and checkpoint in the PostgreSQL schema `pumphouse`."""
 
 import hashlib
 import json
@@ -34,27 +34,33 @@ _MINE = "pipeline_id = $1 and sink = $2"
 
 
 class Owner(NamedTuple):
+    """The sink that writes to a target. If its table is retired, another may take the target."""
+
     #: The names of the pipeline, the sink and the source's table.
     writer: tuple[str, str, str]
     retired: bool
 
 
 def installed(connection: Connection, table: str = "tables") -> bool:
+    """Return whether this table exists in the schema `pumphouse`."""
     return bool(one(connection, "select to_regclass($1) is not null", f"pumphouse.{table}"))
 
 
 def lock_for_ddl(connection: Connection) -> None:
-    """IF NOT EXISTS still fails when two transactions race."""
+    """Serialise DDL until the transaction ends, since IF NOT EXISTS fails when two race."""
     connection.execute("select pg_advisory_xact_lock($1)", [_DDL_LOCK])
 
 
 def notes_table(target: str) -> str:
-    """Where a copy in progress notes the rows to keep, or in a table with no key, to remove."""
+    """Return the name of the scratch table for a target's backfill.
+
+    It lists the keys to keep at the end, or for a table with no key, the rows to remove.
+    """
     return f"pumphouse.copy_{hashlib.sha256(target.encode()).hexdigest()[:24]}"
 
 
 def owners(connection: Connection) -> dict[str, Owner]:
-    """By target."""
+    """Return each target's owner, by the target's name."""
     rows = connection.execute(
         "select target, pipeline, sink, source, retired from pumphouse.tables"
         " join pumphouse.checkpoints using (pipeline_id, sink)"
@@ -75,6 +81,7 @@ def target_taken(target: str, owner: Owner) -> Blocked:
 def install(
     connection: Connection, last_table: str = "dead_letters", script: str = "create_bookkeeping"
 ) -> None:
+    """Run the SQL script, unless the last table that it creates exists."""
     if installed(connection, last_table):
         return
     with connection.transaction():
@@ -106,7 +113,7 @@ def schema_log(connection: Connection, pipeline_id: str, sink: str) -> list[Logg
 
 
 def forget(connection: Connection, pipeline_id: str, sink: str) -> None:
-    """The record of schema changes stays, and so do dead letters."""
+    """Delete a sink's checkpoint, commands and calls. Its schema history and dead letters stay."""
     with connection.transaction():
         for table in ("checkpoints", "orders"):
             connection.execute(f"delete from pumphouse.{table} where {_MINE}", [pipeline_id, sink])
@@ -121,6 +128,11 @@ def forget(connection: Connection, pipeline_id: str, sink: str) -> None:
 
 
 class CheckpointRow:
+    """One sink's row in `pumphouse.checkpoints`, with its tables' states and its commands.
+
+    It works on the caller's connection, so the checkpoint can commit together with the data.
+    """
+
     def __init__(
         self, connection: Connection, context: ConnectorContext, target_of: Callable[[Table], str]
     ) -> None:
@@ -133,7 +145,10 @@ class CheckpointRow:
         self._position: Position | None = None
 
     def fence(self) -> Checkpoint:
-        """Writes our token, after which no earlier owner can commit, and reads the checkpoint."""
+        """Store our fencing token, so that no earlier owner can commit, and return the checkpoint.
+
+        Raises `FencedOut` if the row has a later owner's token.
+        """
         install(self._connection)
         execute = self._connection.execute
         with self._connection.transaction():
@@ -152,7 +167,7 @@ class CheckpointRow:
                 raise UnknownFormat("The sink's checkpoint", version, CHECKPOINT_FORMAT)
             if not self._context.token.may_replace(Token(*stored)):
                 raise FencedOut(Token(*stored))
-            # A removed sink's last owner must not put its row back.
+            # The last owner of a sink that was removed must not create its row again.
             self._context.confirm()
             execute(
                 "update pumphouse.checkpoints set placement = $3, epoch = $4, nonce = $5"
@@ -168,7 +183,7 @@ class CheckpointRow:
             )
 
     def _tables(self) -> dict[str, TableState]:
-        """A table whose `target` has changed is new again."""
+        """Return the stored table states, and delete each one whose `target` has changed."""
         tables, execute = {}, self._connection.execute
         for target, text in execute(
             f"select target, state from pumphouse.tables where {_MINE}", self._key
@@ -182,12 +197,16 @@ class CheckpointRow:
         return tables
 
     def others_use(self, user_type: UserType) -> bool:
+        """Return whether another sink in this database has a table that uses the type."""
         mention = {"table": {"types": [{"schema": user_type.schema, "name": user_type.name}]}}
         select = f"select from pumphouse.tables where not ({_MINE}) and state::jsonb @> $3 limit 1"
         return bool(self._connection.execute(select, [*self._key, json.dumps(mention)]).rowcount)
 
     def advance(self, position: Position, delta: CheckpointDelta) -> None:
-        """Compare-and-set, inside the transaction that holds the data."""
+        """Store the position and the delta in the open transaction.
+
+        Raises if the row's fencing token or position is not the one that we last saw.
+        """
         moved = self._connection.execute(
             f"update pumphouse.checkpoints set position = $7, resume = $8 where {_MINE}"
             " and (placement, epoch, nonce) = ($3, $4, $5) and position is not distinct from $6",
@@ -202,7 +221,7 @@ class CheckpointRow:
         execute = self._connection.execute
         # Retired ones first, since another table may be taking their target.
         for state in sorted(
-            delta.tables.values(), key=lambda each: each.phase is not Phase.RETIRED
+            delta.tables.values(), key=lambda state: state.phase is not Phase.RETIRED
         ):
             self._store(state)
         for command_id in delta.finished_commands:

@@ -1,4 +1,4 @@
-"""Operators' decisions, in the schema `pumphouse` of a sink or a store."""
+"""Stores operators' decisions in the schema `pumphouse` of a sink or a store."""
 
 from pumphouse.decisions import DECISIONS, Decisions
 from pumphouse_workers.drivers.postgres.errors import explained
@@ -24,6 +24,7 @@ def read(url: str, pipeline: str, sink: str) -> list[Decisions]:
 
 @explained("sink")
 def write(url: str, decided: Decisions, sink: str) -> bool:
+    """Store the decisions, unless the same pipeline id has a later revision there."""
     body = DECISIONS.dump_text(decided)
     with open_connection(url) as connection:
         checkpoints.install(connection, "decisions", "create_decisions")

@@ -1,4 +1,4 @@
-"""What an operator reads and writes in the schema `pumphouse`: orders, history, dead letters."""
+"""Operators' commands, the schema history and dead letters, in the schema `pumphouse`."""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +17,10 @@ _MINE = "pumphouse.dead_letters where pipeline_id = $1 and sink = $2"
 
 
 class PostgresDeadLetterStore:
-    """On a sink's own connection, a letter commits with the checkpoint that passes it."""
+    """One sink's dead letters.
+
+    On the sink's own connection, a dead letter commits with the checkpoint that passes its change.
+    """
 
     def __init__(self, connection: Connection, pipeline_id: str, sink: str | None) -> None:
         self._connection = connection
@@ -62,6 +65,8 @@ class PostgresDeadLetterStore:
 
 
 class PostgresRecords:
+    """The `SinkRecords` of a PostgreSQL sink, or of a sink with a `store`."""
+
     def __init__(self, connection: Connection, pipeline_id: str, sink: str) -> None:
         self._connection = connection
         self._key = pipeline_id, sink

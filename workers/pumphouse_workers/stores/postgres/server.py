@@ -1,4 +1,4 @@
-"""Connects to the server of a sink or a store, and checks that it can be one."""
+"""Connects to the PostgreSQL server of a sink or a store, and checks that it can be written to."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -24,10 +24,10 @@ HELD_TO_THE_INDEX = {"enable_seqscan": "off", "enable_hashjoin": "off", "enable_
 
 
 def open_connection(url: str, name: str = "pumphouse") -> Connection:
-    """Connects to write durably, with triggers and foreign keys off if the user may do that."""
+    """Connect for durable writes, with triggers and foreign keys off if the user may do that."""
     connection = connect(url, "sink", name, HELD_TO_THE_INDEX)
     with explained("sink"):
-        # The one stronger setting is kept.
+        # Only remote_apply is stronger than "on".
         if one(connection, "show synchronous_commit") != "remote_apply":
             connection.pin({"synchronous_commit": "on"})
         # As in PostgreSQL's own replication, triggers and foreign keys have run at the source.
@@ -37,15 +37,15 @@ def open_connection(url: str, name: str = "pumphouse") -> Connection:
 
 
 def check(connection: Connection, pipeline: str, sink: str, schemas: set[str]) -> SinkCheck:
-    """`schemas` are those in which tables will be made."""
-    held = None
+    """Find the stored checkpoint, and whatever would stop tables being created in `schemas`."""
+    stored = None
     if checkpoints.installed(connection):
-        held = connection.execute(
+        stored = connection.execute(
             "select pipeline_id, placement, position, resume from pumphouse.checkpoints"
             " where pipeline = $1 and sink = $2 order by position desc nulls last",
             [pipeline, sink],
         ).fetchone()
-    pipeline_id, placement, position, resume = held or (None, 1, None, "")
+    pipeline_id, placement, position, resume = stored or (None, 1, None, "")
     problems = list(_server_problems(connection, {"pumphouse", *schemas}))
     database_id, fingerprints = database_id_of(connection), _fingerprints(connection)
     return SinkCheck(
@@ -77,9 +77,10 @@ def _server_problems(connection: Connection, schemas: set[str]) -> Iterator[Bloc
 
 
 def _fingerprints(connection: Connection) -> tuple[str, ...]:
-    """A physical clone has the same system id, so the address counts too.
+    """Return the database's fingerprints.
 
-    Ours survives a failover, and the server's own survives a proxy.
+    A physical clone has the same system id, so each includes an address. The address that we
+    connected to survives a failover, and the one that the server reports survives a new proxy.
     """
     system_id, *own_address = connection.execute(
         "select system_identifier, host(inet_server_addr()), inet_server_port()"

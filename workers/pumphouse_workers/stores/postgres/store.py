@@ -1,4 +1,4 @@
-"""A `store`: the PostgreSQL database that keeps the books of a sink that can keep none."""
+"""A sink's `store` key: a PostgreSQL database for a sink that cannot keep state itself."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
@@ -18,6 +18,8 @@ from pumphouse_workers.stores.postgres.records import PostgresDeadLetterStore, o
 
 
 class Store:
+    """Keeps an event sink's checkpoint, dead letters and decisions in PostgreSQL."""
+
     def __init__(self, url: str) -> None:
         self._url = url
         try:
@@ -46,17 +48,20 @@ class Store:
     def checkpoint_store(
         self, context: ConnectorContext
     ) -> Iterator[tuple[CheckpointStore, DeadLetterStore]]:
+        """Open the checkpoint store and the dead letter store, on one connection."""
         key = context.pipeline_id, context.sink
         with closing(server.open_connection(self._url, application_name(*key))) as connection:
             yield _CheckpointStore(connection, context), PostgresDeadLetterStore(connection, *key)
 
 
 class _CheckpointStore:
+    """A `CheckpointRow` that commits by itself, since the data goes elsewhere."""
+
     def __init__(self, connection: Connection, context: ConnectorContext) -> None:
         self._connection = connection
         self._context = context
         self._name = name = application_name(context.pipeline_id, context.sink)
-        # It has no targets there, so each table gets a name that is this sink's alone.
+        # The store has no targets, so each table is listed under a name unique to this sink.
         self._row = CheckpointRow(connection, context, lambda table: f"{name} {table.qualified}")
 
     @explained("sink")

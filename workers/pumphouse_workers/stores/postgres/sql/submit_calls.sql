@@ -1,4 +1,5 @@
--- Adds the calls that are new to queue $1, unless it is full. Returns whether it was, and their shards.
+-- Adds the calls that are new to queue $1, unless it is full.
+-- Returns whether it had room, and the shards of the calls.
 with new as (
   select * from unnest($2::text[], $3::int[], $4::text[], $5::int[], $6::bytea[])
     with ordinality as given (key, shard, mark, size, record, place)
