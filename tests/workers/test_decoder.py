@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from pumphouse import Blocked, changes, positions
 from pumphouse.changes import INSERT, NULL, PATCH, UNCHANGED, UPDATE, row_of
 from pumphouse_workers.drivers.postgres.copy_text import copy_block, parse_lines
-from pumphouse_workers.sources.postgres.decoder import MAX_BATCH_BYTES, Decoder
+from pumphouse_workers.sources.batch_builder import MAX_BATCH_BYTES
+from pumphouse_workers.sources.postgres.decoder import Decoder
 from pumphouse_workers.sources.postgres.snapshot import Snapshot
 from tests.support.samples import ITEMS, at
 

@@ -14,10 +14,10 @@ from pumphouse.errors import Blocked
 from pumphouse.positions import ResumePoint
 from pumphouse.tables import Table
 from pumphouse.upstream_offsets import UPSTREAM_OFFSETS, PartitionOffset
+from pumphouse_workers.sources.batch_builder import MAX_BATCH_BYTES
 from pumphouse_workers.sources.debezium.envelope import Decoded, Decoder, Unreadable
 from pumphouse_workers.sources.debezium.lanes import Record
 from pumphouse_workers.sources.read_only import offsets
-from pumphouse_workers.sources.read_only.assembler import MAX_BATCH_BYTES
 
 _HOLD_SECONDS = 0.5
 _MOVES_KEPT = 100

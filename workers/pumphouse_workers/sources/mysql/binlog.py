@@ -5,6 +5,7 @@ import ssl
 import time
 from collections.abc import Callable
 
+from pumphouse_workers.sources.batch_builder import MAX_BATCH_BYTES
 from pumphouse_workers.sources.listener import Listener
 from pumphouse_workers.sources.mysql.catalog import Catalog
 from pumphouse_workers.sources.mysql.connection import Connection
@@ -12,7 +13,7 @@ from pumphouse_workers.sources.mysql.decoder import Decoder
 from pumphouse_workers.sources.mysql.dump import CANNOT_READ_LOG, HEARTBEAT_SECONDS, request_log
 from pumphouse_workers.sources.mysql.gtids import MySqlGtids
 from pumphouse_workers.sources.mysql.server import Server
-from pumphouse_workers.sources.read_only.assembler import MAX_BATCH_BYTES, Assembler, HistoryLost
+from pumphouse_workers.sources.read_only.assembler import Assembler, HistoryLost
 
 _DEAD_SECONDS = 60
 _FULL_PACKET = 2**24 - 1

@@ -10,6 +10,7 @@ from pumphouse.changes import DELETE, INSERT, TRUNCATE, UPDATE, Change
 from pumphouse.errors import Transient
 from pumphouse.names import qualified
 from pumphouse.tables import Table
+from pumphouse_workers.sources.batch_builder import MAX_BATCH_BYTES
 from pumphouse_workers.sources.mysql import compressed, statements, table_map
 from pumphouse_workers.sources.mysql.catalog import Catalog
 from pumphouse_workers.sources.mysql.fingerprints import (
@@ -26,7 +27,7 @@ from pumphouse_workers.sources.mysql.server import file_number
 from pumphouse_workers.sources.mysql.statements import Name
 from pumphouse_workers.sources.mysql.table_map import Cursor, Layout
 from pumphouse_workers.sources.read_only import texts
-from pumphouse_workers.sources.read_only.assembler import MAX_BATCH_BYTES, Assembler, HistoryLost
+from pumphouse_workers.sources.read_only.assembler import Assembler, HistoryLost
 from pumphouse_workers.sources.read_only.queries import Unsupported
 from pumphouse_workers.sources.read_only.selection import unreadable
 

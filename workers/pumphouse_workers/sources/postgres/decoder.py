@@ -15,7 +15,6 @@ from pumphouse.changes import (
     UNCHANGED,
     UPDATE,
     Batch,
-    Change,
     Row,
     Transaction,
     check_row_size,
@@ -25,6 +24,7 @@ from pumphouse.changes import (
 from pumphouse.names import qualified
 from pumphouse.positions import Position
 from pumphouse.tables import Table
+from pumphouse_workers.sources.batch_builder import MAX_BATCH_BYTES, BatchBuilder
 from pumphouse_workers.sources.postgres.commits import Commits
 from pumphouse_workers.sources.postgres.pgoutput import (
     Relation,
@@ -33,8 +33,6 @@ from pumphouse_workers.sources.postgres.pgoutput import (
     parse_row,
     parse_string,
 )
-
-MAX_BATCH_BYTES = 1024 * 1024
 
 # A pgoutput message follows 25 bytes of header, which end with the time at which it was sent.
 _KIND = 25
@@ -64,36 +62,32 @@ class TableSchemas(Protocol):
     def types_changed(self, tables: Collection[Table]) -> bool: ...
 
 
-class Decoder:
+class Decoder(BatchBuilder):
+    """Decodes one replication stream. `feed` runs for every change, so it avoids calls."""
+
     def __init__(
         self, start: Position, marker_prefix: str, shapes: TableSchemas, server_run: str = ""
     ) -> None:
+        super().__init__(start)
         self.lag_seconds = self.age_seconds = 0.0
         #: The xid of every transaction begun. The caller removes those it knows to be visible.
         self.xids: list[int] = []
         self.commits = Commits(start, server_run)
-        self._era = positions.era_of(start)
         self._marker_prefix = marker_prefix
         self._shapes = shapes
         self._described: dict[int, Relation] = {}
         #: A partition's Relation message comes straight after its root's.
         self._just_described: tuple[Relation, tuple[object, int]] | None = None
-        self._unlogged: set[str] = set()
-        self._numbers: dict[str, int] = {}
-        self._tables: dict[int, Table] = {}
+        #: The tables with user-defined types, which can change without a Relation message.
         self._typed: dict[int, Table] = {}
         #: From an oid's four bytes to the table's number, width and key.
         self._relations: dict[bytes, tuple[int, int, tuple[int, ...]]] = {}
-        self._out: list[Decoded] = []
-        self._emitted = start
         self._boundary_lsn = positions.offset_of(start)
-        self._whole: list[Transaction] = []
-        self._open: tuple[Position, int, int] | None = None
         self._commit_lsn = 0
-        self._changes: list[Change] = []
-        self._open_bytes = 0
         self._ordinal = 0
+        #: The open transaction's marker, and those of emitted batches, by where each batch ends.
         self._marker: bytes | None = None
+        self._markers: dict[Position, bytes] = {}
 
     def feed(self, messages: Sequence[bytes]) -> list[Decoded]:
         """Returns every transaction that is complete, and pieces of one that outgrows a batch."""
@@ -129,18 +123,22 @@ class Decoder:
             if self._open_bytes >= MAX_BATCH_BYTES:
                 check_row_size(self._tables[number], len(message))
                 self._emit_piece()
-        if self._whole:
-            self._emit_whole()
+        if self._committed:
+            self._emit_committed()
         self.commits.advance(self._boundary_lsn)
-        out, self._out = self._out, []
-        return out
+        return self._take_decoded()
 
     def idle_progress(self) -> list[Decoded]:
         """An empty batch, if the log has moved with nothing in it for us."""
         if self._open is None:
-            self._emit_whole()
-        out, self._out = self._out, []
-        return out
+            self._emit_committed()
+        return self._take_decoded()
+
+    def _take_decoded(self) -> list[Decoded]:
+        decoded = []
+        for batch in self._take_batches():
+            decoded.append(Decoded(batch, self._markers.pop(batch.through, None)))
+        return decoded
 
     def _keepalive(self, message: bytes) -> None:
         if self._open is None:
@@ -153,7 +151,7 @@ class Decoder:
             start = positions.boundary(self._era, commit_lsn)
             self._open = (start, xid, committed_at + _POSTGRES_EPOCH_MICROSECONDS)
             self._commit_lsn = commit_lsn
-            self._ordinal = self._open_bytes = 0
+            self._ordinal = 0
             self.xids.append(xid)
             self.age_seconds = max(0, _UINT64(message, 17)[0] - committed_at) / 1e6
             self.lag_seconds = self.age_seconds
@@ -176,15 +174,18 @@ class Decoder:
     def _commit(self, end_lsn: int) -> None:
         if self._marker is not None:
             # A marker has a batch to itself.
-            self._emit_whole()
+            self._emit_committed()
         if self._open and (self._ordinal or self._marker is not None):
             self.commits.add(self._commit_lsn, self._open[2])
-        if self._open and self._changes:
-            self._whole.append((*self._open, self._changes))
-            self._changes = []
-        self._open, self._boundary_lsn = None, end_lsn
-        if self._marker is not None or not positions.is_boundary(self._emitted):
-            self._emit_whole()
+        self._close_transaction()
+        self._boundary_lsn = end_lsn
+        if self._marker is not None:
+            if (through := self._boundary()) > self._emitted:
+                self._markers[through] = self._marker
+            self._marker = None
+            self._emit_committed()
+        elif not positions.is_boundary(self._emitted):
+            self._emit_committed()
 
     def _relation(self, relation: Relation) -> None:
         place = (self._open, self._ordinal)
@@ -198,43 +199,29 @@ class Decoder:
 
     def _describe(self, relation: Relation) -> None:
         table = self._shapes.shape(relation)
-        number = self._numbers.setdefault(table.qualified, len(self._numbers))
-        if self._tables.get(number) != table:
-            # What came before can then be delivered, even if this shape has to wait for approval.
-            self._emit_whole()
-            if number in self._tables:
-                self._emit_piece()
-        self._tables[number], self._described[number] = table, relation
+        if table.qualified not in self._numbers:
+            # What came before can then be delivered, even if this table has to wait for approval.
+            self._emit_committed()
+        number = self.number_of(table)
+        self._described[number] = relation
         if table.types:
             self._typed[number] = table
         self._relations[relation.oid.to_bytes(4)] = (number, len(table.columns), table.key)
 
-    def _emit_whole(self) -> None:
-        marker = None
-        if self._open is None:
-            marker, self._marker = self._marker, None
-        self._emit(positions.boundary(self._era, self._boundary_lsn), self._whole, marker)
-        self._whole = []
+    def _boundary(self) -> Position:
+        return positions.boundary(self._era, self._boundary_lsn)
+
+    def _resume_token(self, through: Position) -> str:
+        return self.commits.token(through)
+
+    def _reports_unlogged(self, transactions: list[Transaction]) -> bool:
+        return bool(transactions)
 
     def _emit_piece(self) -> None:
-        self._emit_whole()
         if self._open and self._changes:
+            # A piece's resume token names its own transaction.
             self.commits.add(self._commit_lsn, self._open[2])
-            through = positions.with_ordinal(self._open[0], self._ordinal)
-            self._emit(through, [(*self._open, self._changes)], None)
-            self._changes, self._open_bytes = [], 0
-
-    def _emit(self, through: Position, taken: list[Transaction], marker: bytes | None) -> None:
-        if through <= self._emitted:
-            return
-        unlogged = tuple(self._unlogged) if taken else ()
-        self._unlogged.difference_update(unlogged)
-        used = {change[1] for transaction in taken for change in transaction[3]}
-        tables = {number: self._tables[number] for number in used}
-        resume = self.commits.token(through)
-        batch = Batch(self._emitted, through, tables, taken, unlogged=unlogged, resume=resume)
-        self._out.append(Decoded(batch, marker))
-        self._emitted = through
+        super()._emit_piece()
 
 
 def _update_with_old_row(message: bytes, width: int, key: tuple[int, ...]) -> tuple[int, Row, Row]:

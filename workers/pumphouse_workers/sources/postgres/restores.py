@@ -8,9 +8,10 @@ from pumphouse import positions
 from pumphouse.errors import Blocked
 from pumphouse.positions import ResumePoint
 from pumphouse_workers.drivers.postgres.connection import Connection
+from pumphouse_workers.sources.batch_builder import MAX_BATCH_BYTES
 from pumphouse_workers.sources.postgres import continuity
 from pumphouse_workers.sources.postgres.commits import OtherHistory, first_lsn_needed
-from pumphouse_workers.sources.postgres.decoder import MAX_BATCH_BYTES, Decoder
+from pumphouse_workers.sources.postgres.decoder import Decoder
 from pumphouse_workers.sources.postgres.log_schemas import LogSchemas
 from pumphouse_workers.sources.postgres.markers import Markers
 from pumphouse_workers.sources.postgres.publication import Publication

@@ -18,13 +18,14 @@ from pumphouse_workers.drivers.postgres.connection import Connection, connect, o
 from pumphouse_workers.drivers.postgres.errors import explained
 from pumphouse_workers.drivers.postgres.eviction import application_name, evict
 from pumphouse_workers.protocols import ConnectorContext, Retention, Source, StartPoints
+from pumphouse_workers.sources.batch_builder import MAX_BATCH_BYTES
 from pumphouse_workers.sources.gap import history_lost
 from pumphouse_workers.sources.postgres import continuity
 from pumphouse_workers.sources.postgres.acknowledging import AcknowledgementLimit
 from pumphouse_workers.sources.postgres.catalog import CatalogReader, SourceTable
 from pumphouse_workers.sources.postgres.commits import OtherHistory, first_lsn_needed
 from pumphouse_workers.sources.postgres.copier import AWAITS_CATALOG, Copier, take_snapshot
-from pumphouse_workers.sources.postgres.decoder import MAX_BATCH_BYTES, Decoded, Decoder
+from pumphouse_workers.sources.postgres.decoder import Decoded, Decoder
 from pumphouse_workers.sources.postgres.log_schemas import LogSchemas
 from pumphouse_workers.sources.postgres.markers import Markers
 from pumphouse_workers.sources.postgres.publication import (
