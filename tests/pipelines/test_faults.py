@@ -104,7 +104,7 @@ def test_a_checkpoint_beyond_the_end_of_the_log_blocks(rig):
     rig.start_worker()
     assert "ahead of the source" in rig.cli("wait", "shop", expect=1).stderr
     rig.source.run("insert into items values (2, 'b')")
-    assert "present end" in rig.cli("backfill", "shop").stdout
+    assert "end of its log" in rig.cli("backfill", "shop").stdout
     rig.assert_copied()
 
 

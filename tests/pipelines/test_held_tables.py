@@ -1,4 +1,4 @@
-"""A table that a pattern picks up, and that has a ruled column's name."""
+"""A table that a pattern picks up, and that has a column named like an excluded or masked one."""
 
 import pytest
 

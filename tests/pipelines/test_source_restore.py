@@ -151,7 +151,7 @@ def test_one_backfill_is_enough_before_any_worker_has_seen_the_source(rig, resto
         grow_log_past(rig, restore(rig))
     else:
         rig.source.server.restart(crash=True)
-    assert ("present end" in rig.cli("backfill", "shop").stdout) == restored
+    assert ("end of its log" in rig.cli("backfill", "shop").stdout) == restored
     rig.start_worker()
     rig.wait()
     assert rig.sink.value(COUNT) == rig.source.value(COUNT)

@@ -34,7 +34,7 @@ _SHARED = "Shared options"
 _ESCAPED_IN_STRINGS = {code: f"\\u{code:04x}" for code in UNPRINTABLE if code >= 0x7F}
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before destroying anything.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")]
 _Redis = Annotated[
     str | None,
     typer.Option(
@@ -94,6 +94,8 @@ err = Terminal(soft_wrap=True, stderr=True)
 
 @dataclass
 class SharedOptions:
+    """The options that every command takes, and the cluster and secrets that they point to."""
+
     redis: _Redis = None
     namespace: _Namespace = DEFAULT_NAMESPACE
     secrets_dir: _SecretsDir = None
@@ -108,7 +110,7 @@ class SharedOptions:
         if not self.redis:
             raise BadInput(
                 "no_redis",
-                "No Redis is named.",
+                "No Redis URL was given.",
                 "Give --redis URL or set PUMPHOUSE_REDIS_URL. `pumphouse run` starts its own.",
             )
         return self.redis
@@ -131,19 +133,23 @@ class SharedOptions:
         return Secrets(self.secrets_dir)
 
     def secret(self, written: str | None) -> str | None:
+        """Return an option's value with its `${VAR}` and `${file:NAME}` filled in."""
         try:
             return written and self.secrets.fill(written).strip()
         except Blocked as error:
             raise BadInput(error.code, error.cause, error.remedy) from None
 
     def connector(self) -> Callable[[], Cluster]:
-        """For a server, which checks the settings now and starts even while Redis is down."""
+        """Validate the Redis settings now, and return a function that connects later.
+
+        This lets a server start while Redis is down.
+        """
         connection.connect(self.redis_url).close()
         check_name("namespace", self.namespace)
         return lambda: self.cluster
 
     def environment(self) -> dict[str, str]:
-        """The same settings, for a child process."""
+        """Return these options as environment variables, for a child process."""
         settings = {
             "PUMPHOUSE_REDIS_URL": self.redis,
             "PUMPHOUSE_NAMESPACE": self.namespace,
@@ -178,12 +184,12 @@ def _root(
     *,
     context: typer.Context,
 ) -> None:
-    """Copies every committed change from a database to its sinks, on workers that you can kill.
+    """Copy every committed change from a database to its sinks, on workers that you can kill.
 
     See it work with `pumphouse demo`. Then describe a pipeline in a TOML file, and `run` it on
     one machine, or `apply` it and start a `worker` on each machine of a cluster.
 
-    Exit status: 0 done, 1 the answer is no, 2 wrong usage or a bad file.
+    Exit status: 0 for success, 1 for a failure or a failed check, 2 for wrong usage or a bad file.
     """
     _before_command.update(_given_options(context))
     # A driver's own warnings may quote a row.
@@ -191,7 +197,7 @@ def _root(
 
 
 def _given_options(context: typer.Context) -> dict[str, Any]:
-    """The shared options that were on the command line, which beat the environment."""
+    """Return the shared options given on the command line, which override the environment."""
     return {
         parameter.name: context.params[parameter.name]
         for parameter in _SHARED_PARAMETERS
@@ -202,7 +208,10 @@ def _given_options(context: typer.Context) -> dict[str, Any]:
 def command(
     panel: str, group: typer.Typer = app, name: str | None = None
 ) -> Callable[[Callable[..., None]], None]:
-    """Registers a function whose first parameter is `SharedOptions`."""
+    """Register a function as a command, listed under `panel` in the help.
+
+    Its first parameter receives the `SharedOptions`, and its docstring is its help text.
+    """
 
     def register(function: Callable[..., None]) -> None:
         def run(*, context: typer.Context, **given: Any) -> None:
@@ -223,6 +232,7 @@ def command(
 
 
 def _report_errors(action: Callable[[], None], debug: bool) -> None:
+    """Run `action`, and turn any error into a message and an exit status."""
     try:
         action()
     except (typer.Exit, typer.Abort, BrokenPipeError):
@@ -252,7 +262,7 @@ def print_json(value: object, indent: int | None = 2) -> None:
 
 
 def print_json_text(text: str) -> None:
-    """JSON that holds users' values, which must not be able to steer the terminal."""
+    """Print JSON that holds users' values, with terminal control characters escaped."""
     print(text.translate(_ESCAPED_IN_STRINGS), flush=True)
 
 
@@ -261,16 +271,17 @@ def print_toml_text(text: str) -> None:
 
 
 def confirm(consequences: list[str], yes: bool) -> None:
+    """Show the consequences, and raise unless the user agrees or gave `--yes`."""
     if not consequences or yes:
         return
     for line in consequences:
         err.print(line, style="yellow")
-    err.print("Go on? [y/N] ", end="")
+    err.print("Continue? [y/N] ", end="")
     answer = sys.stdin.readline() if sys.stdin else ""
     if not answer:
         err.print()
         raise BadInput(
-            "unconfirmed", "Nothing was changed: nobody answered.", "Add --yes to agree."
+            "unconfirmed", "Nothing was changed: nobody answered.", "Add --yes to confirm."
         )
     if answer.strip().lower() not in ("y", "yes"):
         raise PumphouseError("declined", "Nothing was changed.")

@@ -11,31 +11,35 @@ from pumphouse.functions.calls import MAX_VALUE_BYTES
 from pumphouse.functions.client import Caller
 from pumphouse_ops.cli.app import Json, SharedOptions, command, print_json, print_json_text
 
-#: For a worker that was started a moment ago to register its functions.
+#: How long to wait for a worker that has just started to register its functions.
 _START_SECONDS = 5
 
 
 @command("Functions")
 def call(
     shared: SharedOptions,
-    name: Annotated[str, typer.Argument(metavar="FUNCTION", help="As MODULE.NAME.")],
+    name: Annotated[str, typer.Argument(metavar="FUNCTION", help="The function, as MODULE.NAME.")],
     argument: Annotated[
-        str | None, typer.Argument(metavar="[JSON]", help="Or - to read it from standard input.")
+        str | None,
+        typer.Argument(metavar="[JSON]", help="Its argument, or - to read standard input."),
     ] = None,
     key: Annotated[
-        str | None, typer.Option(help="A call with this key runs once. The default is a new one.")
+        str | None,
+        typer.Option(help="Idempotency key: calls that share it run once. Default: a new key."),
     ] = None,
     entity: Annotated[
-        str | None, typer.Option(help="Calls for one entity run in order. The default is the key.")
+        str | None, typer.Option(help="Calls for the same entity run in order. Default: the key.")
     ] = None,
     wait: Annotated[bool, typer.Option(help="Wait for the result, or only print the key.")] = True,
-    timeout: Annotated[float, typer.Option(min=0, metavar="SECONDS")] = 300,
+    timeout: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="How long to wait.")
+    ] = 300,
     as_json: Json = False,
 ) -> None:
     """Call a durable function on the workers, and print its result as JSON.
 
     With a known `--key` and no argument, it prints that call's result.
-    It exits 1 for a dead letter.
+    Exits 1 if the call ends as a dead letter.
     """
     queues = shared.cluster.queues
     caller = Caller(queues, queues.find(check_function_name(name), min(timeout, _START_SECONDS)))

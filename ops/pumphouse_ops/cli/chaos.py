@@ -24,35 +24,39 @@ from pumphouse_ops.process.signals import cleaning_up
 def chaos(
     shared: SharedOptions,
     seconds: Annotated[
-        float | None, typer.Option(min=0, help="How long to go on. The default is each fault once.")
+        float | None,
+        typer.Option(min=0, help="How long to run. By default, each fault is injected once."),
     ] = None,
-    seed: Annotated[int | None, typer.Option(help="Repeats a schedule.")] = None,
+    seed: Annotated[
+        int | None, typer.Option(help="Repeat the faults of the run with this seed.")
+    ] = None,
     faults: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="KIND,...", help=f"Only these, of: {', '.join(f'`{each}`' for each in KINDS)}."
+            metavar="KIND,...",
+            help=f"Only these faults: {', '.join(f'`{each}`' for each in KINDS)}.",
         ),
     ] = None,
     sinks: Annotated[
         list[str] | None,
         typer.Option(
             metavar="TYPE,...",
-            help=f"Beside PostgreSQL, only these, of: {', '.join(chaos_sinks.KINDS)}. "
-            "The default is each whose extra is installed.",
+            help=f"Sinks to test besides PostgreSQL: {', '.join(chaos_sinks.KINDS)}. "
+            "The default is all whose packages are installed.",
         ),
     ] = None,
     source: Annotated[
-        str, typer.Option(metavar="TYPE", help=f"One of: {', '.join(sources.KINDS)}.")
+        str, typer.Option(metavar="TYPE", help=f"The source to test: {', '.join(sources.KINDS)}.")
     ] = "postgres",
     report: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write FILE.json and FILE.html.")
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Do real harm to a throwaway cluster, and judge whether every promise held.
+    """Inject real faults into a throwaway cluster, and check that every guarantee held.
 
-    It starts its own servers and workers, and touches nothing else. It exits 0 if it passed, and 1
-    if it failed or if no fault hit anything.
+    This starts its own servers and workers, and touches nothing else. Exits 0 if the run passed,
+    and 1 if it failed or no fault had any effect.
     """
     start_logging("chaos", shared.debug)
     names = _chosen(faults, list(KINDS), "fault")
@@ -78,7 +82,7 @@ def chaos(
     )
 
     def show(fault: Fault) -> None:
-        note = fault.trouble or ("" if fault.bit else "(did not bite)")
+        note = fault.trouble or ("" if fault.bit else "(had no effect)")
         progress.print(f"  {fault.kind:<19}{fault.detail} {note}".rstrip())
 
     with cleaning_up() as stack:
@@ -115,7 +119,7 @@ def _chosen(given: list[str] | None, valid: list[str], what: str) -> list[str]:
 
 
 def _report_paths(path: Path) -> tuple[Path, Path]:
-    """Fails now, not after the run."""
+    """Return the JSON and HTML paths, or raise now if they could not be written after the run."""
     if path.is_dir() or not path.parent.is_dir():
         raise BadInput(
             "bad_path", f"{path} cannot be written.", "Name a file in a folder that exists."
@@ -125,7 +129,7 @@ def _report_paths(path: Path) -> tuple[Path, Path]:
 
 
 def _print(result: Report) -> None:
-    table = views.new_table("FAULT", "INJECTED", "BIT", "MEDIAN STALL", "LONGEST")
+    table = views.new_table("FAULT", "INJECTED", "TOOK EFFECT", "MEDIAN STALL", "LONGEST")
     for kind, each in result.stalls.items():
         stalls = f"{each.median_seconds:.2f} s", f"{each.longest_seconds:.2f} s"
         table.add_row(kind, str(each.injected), str(each.bit), *stalls)
@@ -139,7 +143,7 @@ def _print(result: Report) -> None:
         else:
             say(f"  {result.state_of(code):<12}{rule}")
     if result.outcome == "inconclusive":
-        say("Inconclusive: no fault hit anything. Give it more --seconds.", "bold yellow")
+        say("Inconclusive: no fault had any effect. Give it more --seconds.", "bold yellow")
     else:
         colour = "green" if result.outcome == "passed" else "red"
         say(f"{result.outcome.capitalize()}, with seed {result.seed}.", f"bold {colour}")

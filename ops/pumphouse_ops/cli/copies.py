@@ -23,7 +23,7 @@ from pumphouse_ops.cli.pause_resume import Pattern, Sink
 from pumphouse_ops.operations import pause_resume
 from pumphouse_ops.operations.verify import TableResult, Verifier
 
-_PANEL = "Copies"
+_PANEL = "Data in the sinks"
 _KEYS_SHOWN = 20
 
 Tables = Annotated[
@@ -37,13 +37,14 @@ def backfill(
     pattern: Pattern,
     tables: Tables = None,
     sink: Sink = None,
-    reset: Annotated[bool, typer.Option("--reset", help="Empty each target first.")] = False,
+    reset: Annotated[bool, typer.Option("--reset", help="Empty each target table first.")] = False,
     yes: Yes = False,
 ) -> None:
-    """Copy tables again while changes flow, then remove the rows that the source no longer has.
+    """Copy tables again while changes flow, and delete rows that the source no longer has.
 
-    With no table named it is the way out of a gap, and makes a new slot if one is needed.
-    It returns once the sinks have the order. `wait` returns once the copy is done.
+    With no table named, this also recovers from a gap in the log, and creates a new replication
+    slot if one is needed. It returns once the sinks have the command. Use `wait` to wait for the
+    copy itself.
     """
     pipelines = pause_resume.matching(shared.admin, pattern, sink)
     if reset:
@@ -61,14 +62,14 @@ def verify(
     tables: Tables = None,
     sink: Sink = None,
     repair: Annotated[
-        bool, typer.Option("--repair", help="Make the rows that differ equal, and compare again.")
+        bool, typer.Option("--repair", help="Fix the rows that differ, and compare again.")
     ] = False,
     as_json: Json = False,
     yes: Yes = False,
 ) -> None:
-    """Compare source and sinks while both keep changing, and name the keys that differ.
+    """Compare the sinks with the source while both keep changing, and list keys that differ.
 
-    The databases compute the checksums, as jobs on the workers. It exits 1 if a row differs.
+    The databases compute the checksums, as jobs on the workers. Exits 1 if a row differs.
     """
     reports, skipped = [], []
     for pipeline in pause_resume.matching(shared.admin, pattern, sink):
@@ -103,13 +104,13 @@ def verify(
     if as_json:
         print_json({"equal": equal, "tables": reports, "skipped": skipped})
     elif not equal and not repair:
-        say(f"To make them equal, run: pumphouse verify {pattern} --repair")
+        say(f"To fix them, run: pumphouse verify {pattern} --repair")
     if not equal:
         raise typer.Exit(1)
 
 
 def _confirm_removals(yes: bool) -> None:
-    """Making a copy equal is what these commands are for, so only a person is asked."""
+    """Ask before overwriting rows. A script is not asked, since that is what it ran this for."""
     warning = "This overwrites or deletes rows at the sink that differ from the source's."
     confirm([warning], yes or not sys.stdin.isatty())
 

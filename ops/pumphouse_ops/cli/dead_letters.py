@@ -26,10 +26,14 @@ from pumphouse_ops.operations import dead_letters
 from pumphouse_ops.operations.dead_letters import DeadLetterSet
 from pumphouse_ops.process.logs import printable
 
-group = typer.Typer(no_args_is_help=True, help="Look at, retry and discard what a sink refused.")
-app.add_typer(group, name="dead-letters", rich_help_panel="Copies")
+group = typer.Typer(
+    no_args_is_help=True, help="Inspect, retry and discard rows that a sink refused."
+)
+app.add_typer(group, name="dead-letters", rich_help_panel="Data in the sinks")
 
-Ids = Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="The default is all.")]
+Ids = Annotated[
+    list[str] | None, typer.Argument(metavar="[ID]...", help="The default is every dead letter.")
+]
 
 
 def _find(
@@ -43,7 +47,7 @@ def _find(
 def list_letters(
     shared: SharedOptions, pattern: AnyPattern = None, sink: Sink = None, as_json: Json = False
 ) -> None:
-    """List them with the reason for each, and without their values."""
+    """List dead letters with the reason for each, but not their values."""
     found = [
         (letter_set, each)
         for letter_set in _find(shared, pattern, sink, None)
@@ -70,7 +74,7 @@ def show(
     sink: Sink = None,
     as_json: Json = False,
 ) -> None:
-    """Print each with its change, values included."""
+    """Print dead letters in full, with their values."""
     found = _find(shared, pattern, sink, ids)
     entries = []
     for letter_set in found:
@@ -98,12 +102,14 @@ def retry(
     pattern: Pattern,
     ids: Ids = None,
     sink: Sink = None,
-    timeout: Annotated[float, typer.Option(min=0, metavar="SECONDS")] = 600,
+    timeout: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for the outcome.")
+    ] = 600,
     yes: Yes = False,
 ) -> None:
-    """Offer them to the sink again. A retry never overwrites a newer row.
+    """Send dead letters to the sink again. A retry never overwrites a newer row.
 
-    It asks first if a table has to be copied whole, and exits 1 if any is still a dead letter.
+    Asks first if a whole table has to be copied. Exits 1 if any dead letter remains.
     """
     confirm(dead_letters.retry_consequences(_find(shared, pattern, sink, ids)), yes)
     lines, cleared = shared.operator.retry_dead_letters(pattern, sink, ids or [], timeout)
@@ -116,9 +122,9 @@ def retry(
 def discard(
     shared: SharedOptions, pattern: Pattern, ids: Ids = None, sink: Sink = None, yes: Yes = False
 ) -> None:
-    """Delete them for good."""
+    """Delete dead letters permanently."""
     found = _find(shared, pattern, sink, ids)
     labels = [f"{len(each.letters):,} for {each.label}" for each in found]
-    after = "Their rows come only with a later change, or a new copy of their table."
+    after = "Their rows reach the sink only with a later change or a backfill."
     confirm([f"This deletes dead letters, {label}. {after}" for label in labels], yes)
     say_each(shared.operator.discard_dead_letters(found))

@@ -5,7 +5,7 @@ import hashlib
 import time
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import typer
 
@@ -41,8 +41,10 @@ from pumphouse_ops.evidence.report import (
 from pumphouse_ops.operations import check, decisions, pause_resume, records
 from pumphouse_ops.process.logs import printable
 
-group = typer.Typer(no_args_is_help=True, help="Certify a route, and gate its promotion.")
-app.add_typer(group, name="evidence", rich_help_panel="Copies")
+group = typer.Typer(
+    no_args_is_help=True, help="Write reports for a release review, and promote a pipeline."
+)
+app.add_typer(group, name="evidence", rich_help_panel="Data in the sinks")
 
 P = TypeVar("P", bound=Policy)
 _FILES, _LIVE = "From files", "From a live pipeline"
@@ -54,12 +56,30 @@ class Format(StrEnum):
     json = "json"
 
 
-Name = Annotated[str, typer.Option(metavar="NAME")]
-File = Annotated[Path, typer.Option(metavar="FILE")]
-PolicyFile = Annotated[Path | None, typer.Option(metavar="FILE", help="In place of the defaults.")]
-Folder = Annotated[Path, typer.Option(metavar="FOLDER")]
-Printed = Annotated[Format, typer.Option("--format", case_sensitive=False, help="What to print.")]
-Pipeline = Annotated[str, typer.Argument(metavar="PIPELINE")]
+def _name(text: str) -> Any:
+    return typer.Option(metavar="NAME", help=text)
+
+
+def _file(text: str) -> Any:
+    return typer.Option(metavar="FILE", help=text)
+
+
+Source = Annotated[str, _name("The source's name, for the report.")]
+Sink = Annotated[str, _name("The sink's name, for the report.")]
+SourceDataset = Annotated[str, _name("The table that is read.")]
+TargetDataset = Annotated[str, _name("The table that is written.")]
+Strategy = Annotated[str, _name("The replication strategy's name, for the report.")]
+CertificationFile = Annotated[Path, _file("The report of `apply-certification`.")]
+HandoffFile = Annotated[Path, _file("The report of `handoff`.")]
+ObservabilityFile = Annotated[Path, _file("The report of `observability`.")]
+RecoveryFile = Annotated[Path, _file("The report of `recovery`.")]
+PolicyFile = Annotated[Path | None, _file("A policy to use instead of the default one.")]
+Folder = Annotated[Path, typer.Option(metavar="FOLDER", help="Where to write the reports.")]
+Printed = Annotated[
+    Format,
+    typer.Option("--format", case_sensitive=False, help="Print the report as Markdown or as JSON."),
+]
+Pipeline = Annotated[str, typer.Argument(metavar="PIPELINE", help="The pipeline's name.")]
 
 
 def _stream(*names: str) -> Stream:
@@ -88,12 +108,12 @@ def _finish(report: Report, folder: Path, printed: Format, json: bool) -> None:
 @command(_FILES, group, "apply-certification")
 def apply_certification(
     shared: SharedOptions,
-    source: Name,
-    sink: Name,
-    source_dataset: Name,
-    target_dataset: Name,
-    fixture_json: File,
-    strategy: Name = "cdc",
+    source: Source,
+    sink: Sink,
+    source_dataset: SourceDataset,
+    target_dataset: TargetDataset,
+    fixture_json: Annotated[Path, _file("The events, and the rows expected after them.")],
+    strategy: Strategy = "cdc",
     output_dir: Folder = _FOLDER,
     printed: Printed = Format.md,
     json: Json = False,
@@ -110,17 +130,19 @@ def apply_certification(
 @command(_FILES, group, "handoff")
 def hand_off(
     shared: SharedOptions,
-    source: Name,
-    sink: Name,
-    source_dataset: Name,
-    target_dataset: Name,
-    artifact: Annotated[list[str] | None, typer.Option(metavar="NAME=FILE")] = None,
-    strategy: Name = "cdc",
+    source: Source,
+    sink: Sink,
+    source_dataset: SourceDataset,
+    target_dataset: TargetDataset,
+    artifact: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=FILE", help="An artifact. Give one for each.")
+    ] = None,
+    strategy: Strategy = "cdc",
     output_dir: Folder = _FOLDER,
     printed: Printed = Format.md,
     json: Json = False,
 ) -> None:
-    """Check that the seven artifacts of a certification are there, and green."""
+    """Check that the seven artifacts of a certification are present and have passed."""
     paths: dict[str, Path] = {}
     for name, _, path in (each.partition("=") for each in artifact or ()):
         if name not in handoff.ARTIFACTS:
@@ -129,7 +151,7 @@ def hand_off(
             )
         if not path or name in paths:
             raise BadInput(
-                "bad_name", f"{name} has no file, or two.", f"Write --artifact {name}=FILE once."
+                "bad_name", f"{name} needs exactly one file.", f"Write --artifact {name}=FILE once."
             )
         paths[name] = Path(path)
     stream = _stream(source, sink, strategy, source_dataset, target_dataset)
@@ -139,17 +161,23 @@ def hand_off(
 @command(_FILES, group, "observability")
 def observe(
     shared: SharedOptions,
-    apply_certification_json: File,
-    handoff_json: File,
-    metrics_json: File,
+    apply_certification_json: CertificationFile,
+    handoff_json: HandoffFile,
+    metrics_json: Annotated[Path, _file("The stream's measured figures.")],
     slo_json: Annotated[
-        Path | None, typer.Option("--slo-json", "--policy-json", metavar="FILE")
+        Path | None,
+        typer.Option(
+            "--slo-json",
+            "--policy-json",
+            metavar="FILE",
+            help="Objectives to use instead of the defaults.",
+        ),
     ] = None,
     output_dir: Folder = _FOLDER,
     printed: Printed = Format.md,
     json: Json = False,
 ) -> None:
-    """Hold a stream's figures against its service levels."""
+    """Compare a stream's metrics with its service level objectives."""
     upstream = _upstream(apply_certification_json, handoff_json)
     metrics = inputs.load(metrics_json, observability.Metrics)
     slo = _policy(slo_json, observability.Slo())
@@ -159,16 +187,16 @@ def observe(
 @command(_FILES, group, "recovery")
 def recover(
     shared: SharedOptions,
-    apply_certification_json: File,
-    handoff_json: File,
-    observability_json: File,
-    scenario_json: File,
+    apply_certification_json: CertificationFile,
+    handoff_json: HandoffFile,
+    observability_json: ObservabilityFile,
+    scenario_json: Annotated[Path, _file("The fault, and what followed it.")],
     policy_json: PolicyFile = None,
     output_dir: Folder = _FOLDER,
     printed: Printed = Format.md,
     json: Json = False,
 ) -> None:
-    """Judge what followed a fault."""
+    """Assess how a stream recovered from a fault."""
     upstream = _upstream(apply_certification_json, handoff_json, observability_json)
     scenario = inputs.load(scenario_json, recovery.Scenario)
     policy = _policy(policy_json, recovery.RecoveryPolicy())
@@ -178,17 +206,17 @@ def recover(
 @command(_FILES, group, "schema-evolution")
 def evolve(
     shared: SharedOptions,
-    apply_certification_json: File,
-    handoff_json: File,
-    observability_json: File,
-    recovery_json: File,
-    schema_change_json: File,
+    apply_certification_json: CertificationFile,
+    handoff_json: HandoffFile,
+    observability_json: ObservabilityFile,
+    recovery_json: RecoveryFile,
+    schema_change_json: Annotated[Path, _file("The schema change and its plan.")],
     policy_json: PolicyFile = None,
     output_dir: Folder = _FOLDER,
     printed: Printed = Format.md,
     json: Json = False,
 ) -> None:
-    """Judge a schema change and its plan, or all that `schema plan --json` printed."""
+    """Assess a schema change and its plan, or the output of `schema plan --json`."""
     upstream = _upstream(apply_certification_json, handoff_json, observability_json, recovery_json)
     changes = evolution.load(schema_change_json)
     policy = _policy(policy_json, evolution.SchemaPolicy())
@@ -198,16 +226,16 @@ def evolve(
 @command(_FILES, group, "promotion-gate")
 def promotion_gate(
     shared: SharedOptions,
-    apply_certification_json: File,
-    handoff_json: File,
-    observability_json: File,
-    recovery_json: File,
-    schema_evolution_json: File,
+    apply_certification_json: CertificationFile,
+    handoff_json: HandoffFile,
+    observability_json: ObservabilityFile,
+    recovery_json: RecoveryFile,
+    schema_evolution_json: Annotated[Path, _file("The report of `schema-evolution`.")],
     output_dir: Folder = _FOLDER,
     printed: Printed = Format.md,
     json: Json = False,
 ) -> None:
-    """Green only if the five other reports are, and are about one stream."""
+    """Pass only if the five other reports have passed and are about the same stream."""
     upstream = _upstream(
         apply_certification_json,
         handoff_json,
@@ -224,17 +252,21 @@ def collect(
     name: Pipeline,
     output_dir: Folder = _FOLDER,
     drill: Annotated[
-        bool, typer.Option("--drill", help="Hand every partition over, and check what follows.")
+        bool, typer.Option("--drill", help="Hand over every partition, and check the recovery.")
     ] = False,
     chaos_report: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="In place of a drill.")
+        Path | None,
+        typer.Option(metavar="FILE", help="A report of `chaos`, to use instead of a drill."),
     ] = None,
-    seconds: Annotated[float, typer.Option(min=0, max=86_400, help="How long to watch it.")] = 5,
+    seconds: Annotated[
+        float, typer.Option(min=0, max=86_400, help="How long to watch the pipeline.")
+    ] = 5,
     timeout: Annotated[
-        float, typer.Option(min=0, metavar="SECONDS", help="For it to catch up.")
+        float,
+        typer.Option(min=0, metavar="SECONDS", help="How long the pipeline may take to catch up."),
     ] = 300,
     max_changing_rows: Annotated[
-        int, typer.Option(min=0, help="How many may change too often to compare.")
+        int, typer.Option(min=0, help="How many rows may change too often to compare.")
     ] = 0,
     slo_json: PolicyFile = None,
     recovery_policy_json: PolicyFile = None,
@@ -245,7 +277,7 @@ def collect(
 ) -> None:
     """Measure a pipeline, and write all six reports and one page for a reviewer.
 
-    What was not measured is missing, and never green.
+    Anything that was not measured counts as missing, and never passes.
     """
     rules = collecting.Rules(
         _policy(slo_json, observability.Slo()),
@@ -254,7 +286,9 @@ def collect(
     )
     chaos = inputs.load(chaos_report, collecting.ChaosReport) if chaos_report else None
     if drill and chaos:
-        raise BadInput("bad_option", "--drill and --chaos-report answer one question.", "Give one.")
+        raise BadInput(
+            "bad_option", "--drill and --chaos-report are alternatives.", "Give only one."
+        )
     pipeline = pause_resume.named(shared.admin, name)
     spec = records.spec_of(pipeline)
     sinks = check.comparable_sinks(spec, shared.secrets) or list(spec.sinks)
@@ -283,12 +317,12 @@ def promote(
             "--promotion-gate-json",
             "--output-dir",
             metavar="PATH",
-            help="The gate that `collect` wrote, or its folder.",
+            help="The gate report that `collect` wrote, or its folder.",
         ),
     ] = _FOLDER,
     yes: Yes = False,
 ) -> None:
-    """Record a green live gate, which lifts the hold of `require_promotion`."""
+    """Promote a pipeline whose `collect` passed, so that `require_promotion` releases its log."""
     path = gate_json / f"{GATE.file}.json" if gate_json.is_dir() else gate_json
     written, pipeline = Written.load(path, GATE), pause_resume.named(shared.admin, name)
     collecting.check_gate(written, pipeline)

@@ -1,4 +1,4 @@
-"""Commands on what others run: runtimes, and Kafka Connect's connectors."""
+"""Commands on captures that run outside Pumphouse: external runtimes and Kafka Connect."""
 
 from datetime import UTC, datetime
 from typing import Annotated
@@ -14,22 +14,24 @@ from pumphouse_ops.operations.connect_commands import ManagedConnector
 from pumphouse_ops.operations.operator import check_person
 
 group = typer.Typer(no_args_is_help=True, help="Watch and operate Kafka Connect's connectors.")
-app.add_typer(group, name="connectors", rich_help_panel="Debezium")
+app.add_typer(group, name="connectors", rich_help_panel="External captures")
 
-Name = Annotated[str, typer.Argument(metavar="CONNECTOR")]
-Timeout = Annotated[float, typer.Option(min=0, metavar="SECONDS")]
+Name = Annotated[str, typer.Argument(metavar="CONNECTOR", help="Its name in the pipeline file.")]
+Timeout = Annotated[
+    float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for the outcome.")
+]
 _HELP: dict[Action, str] = {
-    "apply": "Create it, or give it its declared config.",
-    "pause": "Pause it and its tasks.",
-    "resume": "Let it go on.",
-    "restart": "Restart what has failed, or with nothing failed, all of it.",
-    "delete": "Delete it from Kafka Connect. This always needs approval.",
+    "apply": "Create a connector, or update it to its declared config.",
+    "pause": "Pause a connector and its tasks.",
+    "resume": "Resume a paused connector.",
+    "restart": "Restart whatever has failed in a connector, or all of it if nothing has.",
+    "delete": "Delete a connector from Kafka Connect. This always needs approval.",
 }
 
 
-@command("Debezium")
+@command("External captures")
 def runtimes(shared: SharedOptions, as_json: Json = False) -> None:
-    """Show who runs each capture: our workers, an external runtime or Kafka Connect."""
+    """Show who runs each capture: Pumphouse's workers, an external runtime or Kafka Connect."""
     now = overview.snapshot(shared.admin.everything(), shared.admin.workers())
     if as_json:
         print_json({"runtimes": now.runtimes})
@@ -43,10 +45,12 @@ def runtimes(shared: SharedOptions, as_json: Json = False) -> None:
 @command("Commands", group)
 def status(
     shared: SharedOptions,
-    name: Annotated[str | None, typer.Argument(metavar="[CONNECTOR]")] = None,
+    name: Annotated[
+        str | None, typer.Argument(metavar="[CONNECTOR]", help="The default is all.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Show each connector's state and drift, and the next actions in order."""
+    """Show each connector's state and drift, and what to do next."""
     only = shared.cluster.registry.find(name, "connector").name if name else None
     chosen = [
         each
@@ -67,7 +71,7 @@ def plan(
     action: Annotated[str, typer.Argument(help=", ".join(_HELP))] = "apply",
     as_json: Json = False,
 ) -> None:
-    """Show what a command would do. It exits 1 if it would be refused."""
+    """Show what a command would do. Exits 1 if it would be refused."""
     if action not in _HELP:
         raise BadInput("bad_name", f"There is no command {action[:80]!r}.", suggest(action, _HELP))
     found = ManagedConnector(shared.cluster, name).plan(action)
@@ -103,17 +107,21 @@ for _action in _HELP:
 def approve(
     shared: SharedOptions,
     name: Name,
-    fingerprint: Annotated[str | None, typer.Argument(help="Of the command that waits.")] = None,
+    fingerprint: Annotated[
+        str | None, typer.Argument(help="The waiting command's fingerprint.")
+    ] = None,
     *,
     by: Annotated[str, typer.Option(metavar="NAME", help="Who approves. The journal records it.")],
     automation: Annotated[
         bool,
-        typer.Option("--automation", help="Let automatic restarts go on with a short journal."),
+        typer.Option(
+            "--automation", help="Allow automatic restarts before the journal covers an hour."
+        ),
     ] = False,
     timeout: Timeout = 120,
     yes: Yes = False,
 ) -> None:
-    """Approve the command that waits, exactly as it was shown."""
+    """Approve the waiting command, exactly as it was shown."""
     connector = ManagedConnector(shared.cluster, name)
     if automation == bool(fingerprint):
         raise BadInput(
@@ -126,18 +134,18 @@ def approve(
         _await(connector, name, fingerprint, timeout)
     else:
         connector.vouch(check_person(by))
-        say("Automatic restarts may go on.")
+        say("Automatic restarts are allowed.")
 
 
 @command("Commands", group)
 def journal(shared: SharedOptions, name: Name, as_json: Json = False) -> None:
-    """Show the latest commands: each attempt, its outcome, and who began it."""
+    """Show the latest commands: each attempt, its outcome, and who started it."""
     record = ManagedConnector(shared.cluster, name).record()
     if as_json:
         print_json(record.model_dump(include={"journal", "whole_since"}))
         return
     table = views.new_table(
-        "TIME (UTC)", "COMMAND", "FINGERPRINT", "BEGUN BY", "ATTEMPT", "OUTCOME", "DETAIL"
+        "TIME (UTC)", "COMMAND", "FINGERPRINT", "STARTED BY", "ATTEMPT", "OUTCOME", "DETAIL"
     )
     for each in record.journal:
         cells = (
@@ -164,7 +172,7 @@ def _await(
     ended = connector.outcome(fingerprint, timeout_seconds)
     if ended.state == "awaiting_approval":
         approval = f"pumphouse connectors approve {name} {fingerprint} --by NAME"
-        say(f"Nothing was sent. To go on: {approval}")
+        say(f"Nothing was sent. To approve it: {approval}")
     else:
         say(f"{ended.action}: {ended.state}. {ended.detail}".strip())
     if ended.state != "done":

@@ -54,7 +54,7 @@ def check(
 ) -> None:
     """Test each source and sink, and print the fix for each problem.
 
-    It changes nothing and needs no Redis. To hand the fixes to a DBA:
+    This changes nothing and needs no Redis. To hand the fixes to a DBA:
     `pumphouse check shop.toml --sql > fixes.sql`
     """
     file = load.load(files, shared.secrets)

@@ -1,4 +1,4 @@
-"""Commands that change who owns what, and on which Redis."""
+"""Commands that change which worker owns a partition, and which Redis holds a pipeline."""
 
 from typing import Annotated
 
@@ -19,12 +19,12 @@ from pumphouse_ops.cli.app import (
 from pumphouse_ops.cli.pause_resume import Pattern
 from pumphouse_ops.operations import ownership
 
-_PANEL = "ConnectorContext"
+_PANEL = "Ownership"
 
 PartitionId = Annotated[
     str, typer.Argument(metavar="PARTITION", help="PIPELINE/capture or PIPELINE/delivery/SINK.")
 ]
-GroupName = Annotated[str, typer.Argument(metavar="NAME")]
+GroupName = Annotated[str, typer.Argument(metavar="NAME", help="The group's name.")]
 
 group_app = typer.Typer(no_args_is_help=True, help="Spread pipelines over more than one Redis.")
 app.add_typer(group_app, name="group", rich_help_panel=_PANEL)
@@ -33,8 +33,10 @@ app.add_typer(group_app, name="group", rich_help_panel=_PANEL)
 @command(_PANEL)
 def drain(
     shared: SharedOptions,
-    worker: Annotated[str, typer.Argument(metavar="WORKER")],
-    undo: Annotated[bool, typer.Option("--undo", help="Let it take partitions again.")] = False,
+    worker: Annotated[str, typer.Argument(metavar="WORKER", help="Its id, as `status` shows it.")],
+    undo: Annotated[
+        bool, typer.Option("--undo", help="Let the worker take partitions again.")
+    ] = False,
     yes: Yes = False,
 ) -> None:
     """Move every partition off a worker. It keeps running, and takes none until it restarts."""
@@ -54,7 +56,7 @@ def handoff(
 
 @command(_PANEL)
 def freeze(shared: SharedOptions, partition: PartitionId, yes: Yes = False) -> None:
-    """End a partition's ownership, and refuse every claim until `thaw`."""
+    """Take a partition from its owner, and let no worker claim it until `thaw`."""
     say_each(shared.operator.freeze(partition))
 
 
@@ -68,10 +70,10 @@ def thaw(shared: SharedOptions, partition: PartitionId, yes: Yes = False) -> Non
 def move(
     shared: SharedOptions,
     pattern: Pattern,
-    group: Annotated[str, typer.Option(metavar="NAME", help="Where it is to live.")],
+    group: Annotated[str, typer.Option(metavar="NAME", help="The Redis group to move to.")],
     yes: Yes = False,
 ) -> None:
-    """Move a running pipeline to another group. If this is interrupted, a worker finishes it."""
+    """Move a running pipeline to another Redis group. If interrupted, a worker finishes it."""
     say_each(shared.operator.move(pattern, group))
 
 
@@ -79,7 +81,12 @@ def move(
 def add_group(
     shared: SharedOptions,
     name: GroupName,
-    url: Annotated[str, typer.Argument(metavar="URL", help="May hold ${VAR} and ${file:NAME}.")],
+    url: Annotated[
+        str,
+        typer.Argument(
+            metavar="URL", help="Its Redis URL, which may contain ${VAR} and ${file:NAME}."
+        ),
+    ],
     yes: Yes = False,
 ) -> None:
     """Add a Redis that pipelines can be moved to, or give a group a new URL."""
@@ -105,7 +112,8 @@ def remove_group(
     shared: SharedOptions,
     name: GroupName,
     force: Annotated[
-        bool, typer.Option("--force", help="It is down for good, with pipelines on it.")
+        bool,
+        typer.Option("--force", help="Remove a group that is down for good, even with pipelines."),
     ] = False,
     yes: Yes = False,
 ) -> None:

@@ -31,7 +31,7 @@ from pumphouse_workers.runtime.worker import Worker
 
 _PANEL = "Running"
 
-Processes = Annotated[int, typer.Option(min=1, max=256, help="How many workers to run.")]
+Processes = Annotated[int, typer.Option(min=1, max=256, help="How many worker processes to run.")]
 
 
 Imports = Annotated[
@@ -47,8 +47,8 @@ def demo(
 ) -> None:
     """Watch a copy stay exact while its workers are killed.
 
-    It starts its own servers and three workers, and leaves nothing behind.
-    It exits 0 only if the copy matches.
+    This starts its own servers and three workers, and leaves nothing behind. Exits 0 only if the
+    copy matches.
     """
     start_logging("demo", shared.debug)
     if not run_demo(out, seconds):
@@ -66,7 +66,7 @@ def run(
         Path | None,
         typer.Option(
             metavar="FOLDER",
-            help="Where its own Redis keeps its data. The default is a folder for these files "
+            help="Where the built-in Redis keeps data. The default is a folder for these files "
             "in ~/.local/state/pumphouse.",
         ),
     ] = None,
@@ -75,8 +75,8 @@ def run(
 ) -> None:
     """Apply pipelines and run them on this machine, until Ctrl-C.
 
-    With no Redis named it starts its own, which keeps its data in a private folder. The next `run`
-    of the same files goes on where this one stopped.
+    Without `--redis`, this starts its own Redis, which keeps its data in a private folder. The next
+    `run` of the same files resumes where this one stopped.
     """
     file = load.load(files, shared.secrets)
     pool.describe(imports or ())
@@ -101,7 +101,7 @@ def run(
                 say(line, "yellow")
             with _suggesting_state_reset(folder):
                 apply_files(shared, files, yes=yes, adopt=adopt)
-            # Those rows may have columns that the files now exclude.
+            # Rows in Redis's files on disk may have columns that the files now exclude.
             redis.compact()
         start_logging("run", shared.debug, log_json)
         names = _worker_ids(default_worker_id(), processes)
@@ -113,11 +113,15 @@ def run(
 def worker(
     shared: SharedOptions,
     worker_id: Annotated[
-        str | None, typer.Option("--id", metavar="NAME", help="The default is HOST-PID.")
+        str | None,
+        typer.Option("--id", metavar="NAME", help="The worker's id. The default is HOST-PID."),
     ] = None,
     processes: Processes = 1,
     lease_seconds: Annotated[
-        float, typer.Option(min=0.5, max=600, help="How long a silent worker keeps its partitions.")
+        float,
+        typer.Option(
+            min=0.5, max=600, help="How long an unresponsive worker keeps its partitions."
+        ),
     ] = DEFAULT_LEASE_SECONDS,
     stuck_seconds: Annotated[
         float, typer.Option(min=1, help="How long one call to a source or sink may take.")
@@ -128,7 +132,7 @@ def worker(
     ] = None,
     imports: Imports = None,
     function_processes: Annotated[
-        int, typer.Option(min=1, max=256, help="How many calls this worker may run at once.")
+        int, typer.Option(min=1, max=256, help="How many function calls may run at once.")
     ] = 4,
     http: Annotated[
         str | None,
@@ -153,7 +157,7 @@ def worker(
     start_logging(settings.id, shared.debug, log_json)
     names = _worker_ids(settings.id, processes) if processes > 1 else [settings.id]
     with _probes(shared, http, read_token, names):
-        # A container's health checks get their answers meanwhile.
+        # Inside the block, so that health checks are answered while Redis is down.
         cluster = _wait_for_redis(shared)
         home, environment = cluster.topology.home, shared.environment()
         children = pool.Pool(home, settings.id, imports or (), function_processes, environment)
@@ -181,7 +185,7 @@ def worker(
 
 @contextmanager
 def _suggesting_state_reset(folder: Path) -> Iterator[None]:
-    """The usual remedy for a source that has changed is a command, which needs a running Redis."""
+    """Replace the remedy for a changed source, since the usual one needs a running Redis."""
     try:
         yield
     except Blocked as error:
@@ -194,6 +198,7 @@ def _suggesting_state_reset(folder: Path) -> Iterator[None]:
 def _probes(
     shared: SharedOptions, address: str | None, read_token: str | None, workers: list[str]
 ) -> AbstractContextManager[object]:
+    """Return a context that serves the metrics and health checks, if there is an address."""
     if address is None:
         return nullcontext()
     from pumphouse_ops.web import server

@@ -15,7 +15,7 @@ from pumphouse_ops.operations import backfill, records
 from pumphouse_ops.process.logs import printable
 
 schema_app = typer.Typer(no_args_is_help=True, help="Review and approve schema changes.")
-app.add_typer(schema_app, name="schema", rich_help_panel="Copies")
+app.add_typer(schema_app, name="schema", rich_help_panel="Data in the sinks")
 
 
 def _waiting(
@@ -29,7 +29,7 @@ def _waiting(
 def plan(
     shared: SharedOptions, pattern: Pattern = None, sink: Sink = None, as_json: Json = False
 ) -> None:
-    """Show each change that a delivery is blocked on, with its DDL and how a dry run of it went."""
+    """Show each schema change that blocks a delivery, with its DDL and its dry run's result."""
     waiting = _waiting(shared, pattern, sink)
     if as_json:
         print_json(
@@ -55,7 +55,7 @@ def plan(
             say(f"    {statement};")
         say(f"  Dry run: {f'failed. {each.dry_run_error}' if each.dry_run_error else 'passed'}")
         say(f"  Backfill: {'the table is copied again' if each.backfill else 'none needed'}")
-        say(f"  To go on: pumphouse schema approve {pipeline.name} --by NAME")
+        say(f"  To approve: pumphouse schema approve {pipeline.name} --by NAME")
     if not waiting:
         say(backfill.nothing_waits(shared.admin))
 
@@ -69,14 +69,15 @@ def approve(
     shared: SharedOptions,
     pattern: Pattern = None,
     ids: Annotated[
-        list[str] | None, typer.Argument(metavar="[ID]...", help="The default is all that wait.")
+        list[str] | None,
+        typer.Argument(metavar="[ID]...", help="The default is all waiting changes."),
     ] = None,
     *,
     by: Annotated[str, typer.Option(metavar="NAME", help="Who approves. The sink records it.")],
     sink: Sink = None,
     yes: Yes = False,
 ) -> None:
-    """Approve the changes that `schema plan` shows, and go on."""
+    """Approve the changes that `schema plan` shows, and resume delivery."""
     say_each(shared.operator.approve(pattern or "*", sink, ids or [], by))
 
 
@@ -84,7 +85,7 @@ def approve(
 def history(
     shared: SharedOptions, pattern: Pattern = None, sink: Sink = None, as_json: Json = False
 ) -> None:
-    """Show every schema change that the sinks have followed, and who approved it."""
+    """Show every schema change that the sinks have applied, and who approved it."""
     logged = []
     for chosen in chosen_pipelines(shared, pattern, sink):
         for name in chosen.spec.sinks if chosen.spec else ():
@@ -106,4 +107,4 @@ def history(
         table.add_row(
             f"{each.applied_at:%Y-%m-%d %H:%M:%S}", pipeline, name, *map(printable, texts)
         )
-    views.show(table if logged else "No schema change has been followed yet.")
+    views.show(table if logged else "No schema change has been applied yet.")

@@ -11,33 +11,39 @@ from pumphouse_ops.process.signals import on_ending
 
 LogJson = Annotated[
     bool,
-    typer.Option("--log-json", envvar="PUMPHOUSE_LOG_JSON", help="Log one JSON object to a line."),
+    typer.Option("--log-json", envvar="PUMPHOUSE_LOG_JSON", help="Log one JSON object per line."),
 ]
 Token = Annotated[
     str | None,
-    typer.Option(envvar="PUMPHOUSE_TOKEN", metavar="SECRET", help="Lets its bearer act."),
+    typer.Option(
+        envvar="PUMPHOUSE_TOKEN", metavar="SECRET", help="A token that allows reads and changes."
+    ),
 ]
 ReadToken = Annotated[
     str | None,
-    typer.Option(envvar="PUMPHOUSE_READ_TOKEN", metavar="SECRET", help="Lets its bearer read."),
+    typer.Option(
+        envvar="PUMPHOUSE_READ_TOKEN", metavar="SECRET", help="A token that allows only reads."
+    ),
 ]
 
 
 @command("Watching")
 def serve(
     shared: SharedOptions,
-    host: Annotated[str, typer.Option(help="Any but loopback needs a token.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535)] = 8440,
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. Any but loopback needs a token.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")] = 8440,
     token: Token = None,
     read_token: ReadToken = None,
     log_json: LogJson = False,
 ) -> None:
     """Serve the console, the HTTP API, the metrics and the health checks.
 
-    With no token, anyone on this machine can read, and the printed address lets you act.
+    With no token, anyone on this machine can read, and the printed URL also allows changes.
     A token may be written as `${file:NAME}`.
     """
-    # Here, since FastAPI takes a while to import and most commands do not need it.
+    # Imported here, since FastAPI takes a while to import and most commands do not need it.
     from pumphouse_ops.web import server
     from pumphouse_ops.web.access import Access
 

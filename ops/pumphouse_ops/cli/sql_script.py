@@ -1,4 +1,4 @@
-"""Rewrites SQL for a terminal: it has no control character, and still names the same things."""
+"""Rewrites SQL so that it has no control characters and still names the same objects."""
 
 import re
 from collections.abc import Callable
@@ -14,7 +14,7 @@ _POSTGRES_TOKEN = re.compile(rf"{_COMMENT}|\b[eE]{_ESCAPED_LITERAL}|{_LITERAL}|{
 
 
 def printable_sql(sql: str, dialect: str) -> str:
-    """`dialect` is the type of the source or sink that is to run it."""
+    """Return SQL that is safe to print. `dialect` is the type of the source or sink to run it."""
     if dialect == "postgres":
         return _POSTGRES_TOKEN.sub(lambda found: _postgres_token(found[0]), sql)
     if dialect not in _INDIRECT:
@@ -60,7 +60,7 @@ def _oracle(statement: str) -> str:
 
 
 def _for_unknown_dialect(sql: str) -> str:
-    """Without its quoting rules, an escape might name something else."""
+    """Comment the SQL out if it needs escapes, since a wrong escape could name another object."""
     if not _UNPRINTABLE.search(re.sub("[\n\t]", "", sql)):
         return sql
     return f"-- Not runnable as printed. `pumphouse check --json` has it: {printable(sql)}"

@@ -22,18 +22,18 @@ from pumphouse_workers.transforms.chain import TransformChain
 @command("Watching")
 def tail(
     shared: SharedOptions,
-    name: Annotated[str, typer.Argument(metavar="PIPELINE")],
+    name: Annotated[str, typer.Argument(metavar="PIPELINE", help="The pipeline's name.")],
     sink: Annotated[
-        str | None, typer.Option(metavar="NAME", help="With this sink's `tables` and `mask`.")
+        str | None, typer.Option(metavar="NAME", help="Apply this sink's `tables` and `mask`.")
     ] = None,
     count: Annotated[
-        int | None, typer.Option("--count", "-n", min=1, help="Stop after so many.")
+        int | None, typer.Option("--count", "-n", min=1, help="Stop after this many events.")
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Print changes as they pass, one JSON event to a line.
+    """Print changes as they are captured, one JSON event per line.
 
-    Nothing waits for it. If it falls behind, it says what it has missed and goes on.
+    This never slows the pipeline. If it falls behind, it reports what it missed and continues.
     """
     pipeline, *others = pause_resume.require_run_by_workers(
         pause_resume.matching(shared.admin, name, sink)
@@ -53,6 +53,7 @@ def tail(
 
 
 def _in_order(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Yield the batches without repeated changes, and report any that were missed."""
     seen = ""
     for batch in batches:
         if seen and batch.after > seen:

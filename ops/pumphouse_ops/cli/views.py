@@ -1,4 +1,4 @@
-"""Tables for people. When piped, they have no colour and no line is wrapped."""
+"""Renders tables for a terminal. When piped, they have no colour and no line is wrapped."""
 
 from collections.abc import Sequence
 

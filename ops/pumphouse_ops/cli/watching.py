@@ -1,4 +1,4 @@
-"""Commands that look: status, history and wait."""
+"""Read-only commands: status, history and wait."""
 
 import time
 from dataclasses import replace
@@ -27,6 +27,7 @@ Pattern = Annotated[
 def chosen_pipelines(
     shared: SharedOptions, pattern: str | None, sink: str | None = None
 ) -> list[PipelineStatus]:
+    """Return the matching pipelines with their services, or everything if there is no filter."""
     if pattern or sink:
         found = pause_resume.matching(shared.admin, pattern or "*", sink)
         names = {each.name for each in found}
@@ -39,15 +40,16 @@ def chosen_pipelines(
 def status(
     shared: SharedOptions,
     pattern: Pattern = None,
-    watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it up to date.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep refreshing.")] = False,
     problems: Annotated[
-        bool, typer.Option("--problems", help="Only what is wrong. Exits 1 if anything is.")
+        bool, typer.Option("--problems", help="Show only problems. Exits 1 if there are any.")
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Show what is wrong and what to do, who owns each partition, and how far behind it is.
+    """Show problems and their fixes, who owns each partition, and how far behind it is.
 
-    `retrying` will mend itself, and `blocked` needs you. Name a pipeline for its details.
+    A `retrying` partition recovers by itself, and a `blocked` one needs you. Name a pipeline for
+    its details.
     """
 
     def take_snapshot() -> Snapshot:
@@ -81,7 +83,9 @@ def status(
 def history(
     shared: SharedOptions,
     pattern: Pattern = None,
-    limit: Annotated[int, typer.Option(min=1, help="Show only the latest so many.")] = 1000,
+    limit: Annotated[
+        int, typer.Option(min=1, help="How many of the latest events to show.")
+    ] = 1000,
     as_json: Json = False,
 ) -> None:
     """Show every change of ownership with its cause, and who did what."""
@@ -99,12 +103,13 @@ def wait(
     shared: SharedOptions,
     pattern: Annotated[str, typer.Argument(metavar="PIPELINE", help="A name or a pattern.")],
     timeout: Annotated[
-        float | None, typer.Option(min=0, metavar="SECONDS", help="The default is no limit.")
+        float | None,
+        typer.Option(min=0, metavar="SECONDS", help="How long to wait. The default is no limit."),
     ] = None,
 ) -> None:
-    """Wait until the backfill is done and all that is committed now is in every sink.
+    """Wait until the backfill is done and everything committed so far is in every sink.
 
-    It exits 1 at the timeout, or at once if the pipeline is blocked.
+    Exits 1 on timeout, or at once if the pipeline is blocked.
     """
     began = time.monotonic()
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
@@ -121,6 +126,8 @@ def wait(
 
 
 class _Bars:
+    """One progress bar for each sink's backfill."""
+
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._tasks: dict[str, TaskID] = {}

@@ -1,1 +1,1 @@
-"""What an operator can do. The command line and the API both call these."""
+"""The actions that an operator can take. The command line and the API both call these."""

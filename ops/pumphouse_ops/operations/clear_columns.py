@@ -1,4 +1,4 @@
-"""Erases what sinks and their dead letters got of a column before it had a rule."""
+"""Erases the values that sinks and dead letters got before a column rule hid them."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,7 +20,7 @@ from pumphouse_workers.transforms.column_rules import ColumnRules
 
 
 def old_values(cluster: Cluster, checked: Checked, stored: PipelineStatus | None) -> Iterator[str]:
-    """Yield a line for each place that keeps values which the file newly hides."""
+    """Yield a line for each table or dead letter store that keeps values the file newly hides."""
     if not (stored and stored.spec and checked.changes_settings):
         return
     for sink in sorted(checked.spec.sinks.keys() & stored.spec.sinks.keys()):
@@ -42,7 +42,7 @@ def old_values(cluster: Cluster, checked: Checked, stored: PipelineStatus | None
 
 
 def clear(cluster: Cluster, checked: Checked, stored: PipelineStatus) -> None:
-    """For a pipeline that has been applied. A sink's delivery erases its columns."""
+    """Clear the dead letters of an applied pipeline, and tell each sink to erase its columns."""
     for sink in checked.spec.sinks:
         with records.of(cluster, stored, sink) as sink_records:
             if dead_letter_store := sink_records.dead_letter_store:

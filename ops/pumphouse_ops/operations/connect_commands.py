@@ -1,4 +1,4 @@
-"""An operator's commands to a Kafka Connect connector. Each goes through its worker."""
+"""An operator's commands to a Kafka Connect connector, which the worker that owns it sends."""
 
 import time
 from collections.abc import Callable
@@ -20,6 +20,8 @@ _REFRESH_TIMEOUT_SECONDS = 20
 
 
 class ManagedConnector:
+    """Plans, requests and approves commands for one declared connector."""
+
     def __init__(self, cluster: Cluster, name: str) -> None:
         self._cluster = cluster
         self._registry = cluster.registry
@@ -31,10 +33,10 @@ class ManagedConnector:
         return parse_record(self._registry.find(self._service, "connector"), ConnectorRecord)
 
     def plan(self, action: Action) -> Plan:
-        """From a look that its worker takes after this call."""
+        """Plan an action against the connector's state, as its worker reads it after this call."""
         before, deadline = self.record().seen, time.monotonic() + _REFRESH_TIMEOUT_SECONDS
         for _ in range(2):
-            # The first may have begun before it.
+            # Twice, since the worker's first read may have begun before this call.
             self._registry.wake(self._service)
             while (seen := self.record().seen) == before:
                 if time.monotonic() > deadline or not self._cluster.admin.workers():
@@ -44,17 +46,18 @@ class ManagedConnector:
         return connect.plan(self._spec, before, action, before.at if before else 0)
 
     def request(self, plan: Plan, by: str) -> bool:
-        """False if it is a duplicate."""
+        """Store a command for the worker to send. Return False if it is a duplicate."""
         return self._change(lambda each: commands.request(self._spec, each, plan, by, time.time()))
 
     def approve(self, fingerprint: str, by: str) -> None:
         self._change(lambda each: commands.approve(each, fingerprint, by, time.time()))
 
     def vouch(self, by: str) -> None:
+        """Allow automatic restarts, although the journal is too short to count earlier ones."""
         self._change(lambda each: commands.vouch(each, by, time.time()))
 
     def outcome(self, fingerprint: str, timeout_seconds: float) -> Command:
-        """Once it is over, or waits for approval."""
+        """Wait until the command has ended or needs approval, and return it."""
         for _ in attempts(timeout_seconds, 0.05):
             command = self.record().command
             if command is None or command.fingerprint != fingerprint:
@@ -63,7 +66,9 @@ class ManagedConnector:
                 return command
         name = plain_name(self._service)
         raise PumphouseError(
-            "timeout", "Its end was not seen.", f"See: pumphouse connectors journal {name}"
+            "timeout",
+            "The command was not seen to finish.",
+            f"See: pumphouse connectors journal {name}",
         )
 
     def _change(self, edit: Callable[[ConnectorRecord], T]) -> T:

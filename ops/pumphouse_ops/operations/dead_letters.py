@@ -1,4 +1,4 @@
-"""An operator's actions on dead letters."""
+"""Finds, retries and discards dead letters."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ from pumphouse_workers.events.event import Event
 
 @dataclass(frozen=True)
 class SinkDeadLetters:
-    """Some of one delivery's dead letters."""
+    """A selection of one sink's dead letters."""
 
     cluster: Cluster
     pipeline: PipelineStatus
@@ -43,17 +43,18 @@ class SinkDeadLetters:
         return connectors.for_sink(spec, self.cluster.secrets).capabilities.takes_events
 
     def stored_letters(self) -> list[DeadLetter]:
+        """Return all of the sink's dead letters, whether selected or not."""
         with records.of(self.cluster, self.pipeline, self.sink) as sink_records:
             return (
                 sink_records.dead_letter_store.letters() if sink_records.dead_letter_store else []
             )
 
     def changes(self) -> Iterator[tuple[DeadLetter, str]]:
-        """Each with its event, as JSON."""
+        """Yield each dead letter with its event as JSON."""
         return ((letter, plain.encode(self.name, event)[1]) for letter, event in self._events())
 
     def retry_consequences(self) -> list[str]:
-        """What a person must agree to first: each table that a retry copies whole."""
+        """Return a warning to confirm for each table that a retry would copy in full."""
         return [
             f"This copies all of {table} again for {self.label}, since its rows cannot be read "
             "one by one. That also retries its other dead letters, and any that were discarded."
@@ -66,10 +67,10 @@ class SinkDeadLetters:
         self._change([], discard=True)
 
     def retry(self, timeout_seconds: float) -> list[DeadLetter]:
-        """A sink with tables gets the rows as the source has them now, so none is put back in time.
+        """Retry the dead letters, and return those that the same rows have afterwards.
 
-        A sink for events gets each event again, unless it has had a later one for that row.
-        Returns the letters that the same rows have afterwards.
+        A table sink gets the rows as the source has them now, so none goes back to an older
+        version. An event sink gets each event again, unless it has had a later one for that row.
         """
         if self.takes_events:
             self._check_rules()
@@ -85,6 +86,7 @@ class SinkDeadLetters:
         ]
 
     def _check_rules(self) -> None:
+        """Raise if a retry would send a value that is now excluded or masked."""
         spec = records.spec_of(self.pipeline)
         excluded = list(map(ColumnPattern, spec.source.exclude_columns))
         masked = list(map(ColumnPattern, spec.sinks[self.sink].mask))
@@ -114,6 +116,7 @@ class SinkDeadLetters:
 
     @cached_property
     def _reread_commands(self) -> list[BackfillCommand]:
+        """The commands that read these rows from the source again, by key where possible."""
         source = connectors.for_source(records.spec_of(self.pipeline).source, self.cluster.secrets)
         tables = source.check(self.pipeline.name).tables
         current_keys = {each.qualified: each.key_names for each in tables if not each.relayed}
@@ -145,11 +148,11 @@ class SinkDeadLetters:
 
 
 DeadLetterSet = SinkDeadLetters | FailedCalls
-NONE_FOUND = "There is no dead letter."
+NONE_FOUND = "There are no dead letters."
 
 
 def described(letter_set: DeadLetterSet, letter: DeadLetter) -> dict[str, object]:
-    """Without its keys, which are values."""
+    """Return a dead letter's fields for a listing. Its keys are left out, since they are data."""
     fields = ("id", "table", "op", "position", "refused_at", "reason", "superseded")
     copies_table = isinstance(letter_set, SinkDeadLetters) and not (
         letter_set.takes_events or letter.key_names
@@ -173,7 +176,7 @@ def retry_consequences(found: Sequence[DeadLetterSet]) -> list[str]:
 def find(
     cluster: Cluster, pipelines: Sequence[PipelineStatus], only_sink: str | None, ids: Sequence[str]
 ) -> list[DeadLetterSet]:
-    """All of them, if no id is given."""
+    """Return the dead letters with these ids, or all of them, grouped by sink or function."""
     found: list[DeadLetterSet] = []
     for pipeline in pipelines:
         if pipeline.needs == pipeline.name:
@@ -201,5 +204,5 @@ def find(
                 )
     if unknown := set(ids) - {letter.id for each in found for letter in each.letters}:
         cause = f"There is no dead letter {min(unknown)[:80]!r}."
-        raise BadInput("unknown_letter", cause, "See which there are: pumphouse dead-letters list")
+        raise BadInput("unknown_letter", cause, "List them with: pumphouse dead-letters list")
     return [each for each in found if each.letters]

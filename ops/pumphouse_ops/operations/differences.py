@@ -10,7 +10,7 @@ _SHOWN = {*SinkSpec.model_fields, "exclude_columns", "format", "function", "topi
 
 
 def differences(old: PipelineSpec | None, new: PipelineSpec) -> Iterator[str]:
-    """One line each. None shows a credential."""
+    """Yield one line for each difference, starting with `+`, `-` or `~`."""
     yield from _endpoint_difference("source", old.source if old else None, new.source)
     old_tables = old.source.tables if old else []
     yield from (f"+ tables {each}" for each in new.source.tables if each not in old_tables)
@@ -44,5 +44,5 @@ def _endpoint_difference(
 
 
 def _is_plain(value: object) -> bool:
-    """A connector's own text may be a secret."""
+    """Return whether a value is safe to show. The text of a connector's option may be a secret."""
     return isinstance(value, int | float)

@@ -1,4 +1,4 @@
-"""The dead letters of a function's own calls. Each has its call's key for an id."""
+"""The dead letters of a durable function: its failed calls, each identified by the call's key."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -13,6 +13,8 @@ from pumphouse_workers.dead_letters.store import DeadLetter
 
 @dataclass(frozen=True)
 class FailedCalls:
+    """A selection of one function's failed calls, with the interface of `SinkDeadLetters`."""
+
     name: str
     store: CallStore
     calls: list[Call]
@@ -27,6 +29,7 @@ class FailedCalls:
         return [self._letter(call) for call in self.calls]
 
     def changes(self) -> Iterator[tuple[DeadLetter, str]]:
+        """Yield each dead letter with its call's entity and argument as JSON."""
         for call in self.calls:
             argument = call.argument.replace("\n", " ")
             yield (
@@ -38,13 +41,13 @@ class FailedCalls:
         self.store.forget([call.key for call in self.calls])
 
     def retry(self, timeout_seconds: float) -> list[DeadLetter]:
-        """Each joins the end of its entity's line. Returns those that fail again."""
+        """Queue each call again, behind its entity's other calls. Return those that fail again."""
         self.store.revive(list(map(afresh, self.calls)))
         for _ in attempts(timeout_seconds, 0.1):
             calls = self._current_calls()
             if not any(call.state in QUEUED for call in calls):
                 return [self._letter(call) for call in calls if call.state == "dead"]
-        cause = f"The calls of {self.name} are submitted again, and have not ended yet."
+        cause = f"The calls of {self.name} were submitted again, and have not finished yet."
         raise PumphouseError("timeout", cause, "See `pumphouse status`.")
 
     def _current_calls(self) -> Sequence[Call]:

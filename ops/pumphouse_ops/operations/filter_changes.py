@@ -1,4 +1,4 @@
-"""What a new pipeline file lets in, or shuts out, that the one before did not."""
+"""Works out which tables and columns a new pipeline file adds or hides, compared with the last."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""For `run`: stops what its state folder has from an earlier run, and its files no longer name."""
+"""For `run`: stops the pipelines in its state folder that its files no longer declare."""
 
 from collections.abc import Iterator
 
@@ -8,20 +8,20 @@ from pumphouse.external.registry import by_service
 
 
 def match_files(cluster: Cluster, file: File) -> Iterator[str]:
-    """Freezes the pipelines that were left out, and thaws those that are back. Yields the news.
+    """Freeze pipelines that the files dropped, thaw those that are back, and yield messages.
 
-    A frozen pipeline keeps its checkpoints, and `remove` can still drop its slot.
+    A frozen pipeline keeps its checkpoints, and `remove` can still drop its replication slot.
     """
     admin, home = cluster.admin, cluster.topology.home
     # The partitions that were frozen here, and not by an operator.
     key = f"{home.scripts.keys.prefix}left-out"
-    ours = {each.decode() for each in home.command("SMEMBERS", key)}
+    frozen_here = {each.decode() for each in home.command("SMEMBERS", key)}
     for pipeline in list(admin.pipelines()):
         wanted = pipeline.name in file.pipelines
         if not pipeline.stored_spec:
             continue
         for partition in pipeline.partitions:
-            if wanted and partition.id in ours:
+            if wanted and partition.id in frozen_here:
                 admin.thaw(partition.id)
                 home.command("SREM", key, partition.id)
             elif not wanted and partition.state != "frozen":

@@ -1,4 +1,4 @@
-"""Loads pipeline files, and refuses what is wrong with them before any server is asked."""
+"""Loads and validates pipeline files, without contacting any server."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -20,14 +20,14 @@ _KEY_AT_FAULT = {"unknown_type": ".type: ", "bad_url": ".url: ", "bad_option": "
 
 
 def load(paths: Sequence[Path], secrets: Secrets) -> File:
-    """As one. Also refuses an unknown type, a missing variable and a malformed URL."""
+    """Load the files as one. Raise for an unknown type, a missing variable or a malformed URL."""
     whole = File()
     for path in paths:
         file = pipeline_file.load(path)
         for section in File.model_fields:
             if twice := getattr(whole, section).keys() & getattr(file, section).keys():
                 cause = f"{path}: {section[:-1]} {min(twice)} is also in an earlier file."
-                raise BadInput("bad_file", cause, "Keep one.")
+                raise BadInput("bad_file", cause, "Remove or rename one of them.")
             getattr(whole, section).update(getattr(file, section))
         for name, spec in file.pipelines.items():
             key = f"{path}: pipelines.{name}"
@@ -44,6 +44,7 @@ def load(paths: Sequence[Path], secrets: Secrets) -> File:
 
 
 def runtime_token(spec: RuntimeSpec, secrets: Secrets) -> str:
+    """Return the token with which an external runtime reports, or raise if it is too short."""
     token = secrets.fill(spec.token).strip()
     if len(token) < MIN_TOKEN_LENGTH:
         cause = f"token is shorter than {MIN_TOKEN_LENGTH} characters."
@@ -52,6 +53,7 @@ def runtime_token(spec: RuntimeSpec, secrets: Secrets) -> str:
 
 
 def _construct(key: str, make: Callable[..., object], spec: Spec, secrets: Secrets) -> None:
+    """Build a connector only to validate its settings, and name the key at fault if that fails."""
     try:
         make(spec, secrets)
     except Blocked as error:
@@ -62,7 +64,7 @@ def _construct(key: str, make: Callable[..., object], spec: Spec, secrets: Secre
 
 
 def _check_secrets(key: str, spec: Spec, secrets: Secrets) -> None:
-    """Names the setting whose secret is missing."""
+    """Raise an error that names the setting whose secret is missing."""
     for name, value in spec.model_dump().items():
         try:
             secrets.fill(str(value))

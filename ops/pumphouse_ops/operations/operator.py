@@ -1,7 +1,4 @@
-"""What an operator can do, from the command line or the API.
-
-Each action goes into the history, and returns lines that say how it ended.
-"""
+"""The entry point for an operator's actions, from the command line or the API."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,12 +21,19 @@ from pumphouse_ops.operations.dead_letters import DeadLetterSet
 
 
 def check_person(name: str) -> str:
+    """Return a person's name, trimmed, or raise if it cannot go into the history."""
     if not name.strip() or len(name) > 200 or not name.isprintable():
         raise BadInput("bad_name", "A person's name is 1 to 200 printable characters.")
     return name.strip()
 
 
 class Operator:
+    """Carries out one person's actions.
+
+    Each action is recorded in the history under `actor`, and returns lines that describe its
+    outcome. With `patterns=False`, a pipeline must be given by its exact name.
+    """
+
     def __init__(self, cluster: Cluster, actor: str, patterns: bool = True) -> None:
         self._cluster = cluster
         self._admin = cluster.admin
@@ -42,13 +46,14 @@ class Operator:
         return pause_resume.matching(self._admin, name, sink)
 
     def note(self, names: Iterable[str], what: str, sink: str | None = None) -> None:
+        """Record an action in the history of each named pipeline."""
         for name in sorted(set(names)):
             self._admin.note(name, self.actor, _for_sink(what, sink))
 
     def pause(self, name: str, sink: str | None) -> list[str]:
         pipelines = pause_resume.require_run_by_workers(self.pipelines(name, sink))
         partitions = self._partitions(name, sink, "pause")
-        # At once, since a database that does not answer is often the reason for a pause.
+        # Pause before contacting any database, since one that hangs is often why a person pauses.
         for partition in partitions:
             self._admin.pause(partition.id)
         warnings = decisions.decide(
@@ -92,15 +97,16 @@ class Operator:
             renewed = backfill.backfill(self._cluster, each, tables, sink, reset)
             self.note([each.name], noted, sink)
             if renewed:
-                lines.append(f"The source of {each.name} is read from its present end.")
+                lines.append(f"The source of {each.name} is now read from the end of its log.")
                 if sink and len(each.partitions) > 2:
                     lines[-1] += " Each other sink needs a backfill too."
             lines.append(
-                f"{each.name} copies {what} again. Follow it with: pumphouse wait {each.name}"
+                f"{each.name} is copying {what} again. Follow it with: pumphouse wait {each.name}"
             )
         return lines
 
     def approve(self, name: str, sink: str | None, ids: Sequence[str], by: str) -> list[str]:
+        """Approve the waiting schema changes with these ids, or all of them."""
         by, pipelines = check_person(by), {each.name: each for each in self.pipelines(name, sink)}
         chosen = defaultdict(list)
         for pipeline in pipelines.values():
@@ -109,8 +115,8 @@ class Operator:
                     if change.id in plan.waiting and change.id in (ids or plan.waiting):
                         chosen[pipeline.name, sink_name].append(change)
         if unknown := set(ids) - {change.id for each in chosen.values() for change in each}:
-            cause = f"No change with id {min(unknown)[:80]} waits."
-            raise BadInput("unknown_change", cause, "See which do with: pumphouse schema plan")
+            cause = f"No change with id {min(unknown)[:80]} is waiting for approval."
+            raise BadInput("unknown_change", cause, "List them with: pumphouse schema plan")
         if not chosen:
             raise PumphouseError("nothing_waits", backfill.nothing_waits(self._admin))
         lines, restarted = [], []
@@ -133,7 +139,7 @@ class Operator:
     def retry_dead_letters(
         self, name: str, sink: str | None, ids: Sequence[str], timeout_seconds: float
     ) -> tuple[list[str], bool]:
-        """Also says whether none is left."""
+        """Retry dead letters. Return the outcome's lines, and whether all of them succeeded."""
         lines, cleared = [], True
         for letter_set in self.dead_letters(name, sink, ids):
             self.note(
@@ -143,7 +149,7 @@ class Operator:
             )
             lines.append(f"Retried {len(letter_set.letters):,} for {letter_set.label}")
             for each in letter_set.retry(timeout_seconds):
-                superseded = "It has had a later change, so discard this."
+                superseded = "Its row has had a later change, so discard it."
                 why = superseded if each.superseded else each.reason
                 lines.append(f"  {each.id} is still a dead letter. {why}")
                 cleared = False
@@ -201,19 +207,23 @@ class Operator:
         pipelines = self.pipelines(name)
         for each in pipelines:
             if each.service:
-                raise BadInput("not_a_pipeline", f"{each.name} is no pipeline, and stays on home.")
+                raise BadInput(
+                    "not_a_pipeline",
+                    f"{each.name} is not a pipeline, so it stays on home.",
+                )
             with self._noting_failure([each.name], f"move to group {group}"):
                 ownership.move(self._cluster, each.name, group)
         return [f"{each.name} is on group {group}" for each in pipelines]
 
     def _partitions(self, name: str, sink: str | None, what: str) -> list[PartitionStatus]:
+        """Record the action `what`, and return the partitions that it applies to."""
         pipelines = self.pipelines(name, sink)
         self.note((each.name for each in pipelines), what, sink)
         return pause_resume.partitions_of(pipelines, sink)
 
     @contextmanager
     def _noting_failure(self, names: Sequence[str], what: str) -> Iterator[None]:
-        """For an action that may well be refused."""
+        """Record an action in the history, and also its failure if the block raises."""
         self.note(names, what)
         try:
             yield

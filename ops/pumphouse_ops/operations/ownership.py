@@ -1,4 +1,7 @@
-"""Planned changes of ownership. Each returns once it has happened, and forces a silent owner."""
+"""Planned changes of ownership: handoff, drain, freeze, thaw and move.
+
+Each returns once it has taken effect. An owner that does not respond has its epoch revoked.
+"""
 
 import time
 from collections.abc import Callable, Sequence
@@ -37,6 +40,7 @@ def _can_own(admin: Admin, worker: WorkerStatus, partition: PartitionStatus) -> 
 
 
 def handoff(admin: Admin, partition_id: str, worker: str) -> PartitionStatus:
+    """Pin a partition to a worker, and return its status once that worker owns it."""
     partition = find_partition(admin, partition_id)
     successor = find_worker(admin, worker)
     if not successor.takes_partitions:
@@ -63,7 +67,7 @@ def handoff(admin: Admin, partition_id: str, worker: str) -> PartitionStatus:
 
 
 def drain(admin: Admin, worker: str) -> list[PartitionStatus]:
-    """Returns the partitions that it had, under their new owners."""
+    """Move every partition off a worker, and return their status under their new owners."""
     find_worker(admin, worker)
     others = [each for each in admin.workers() if each.takes_partitions and each.id != worker]
     if not others:
@@ -81,12 +85,12 @@ def drain(admin: Admin, worker: str) -> list[PartitionStatus]:
         return now.owner != worker and now.state != "unowned"
 
     moved = _until_or_force(admin, owned, left)
-    # It may have been claiming one more just then.
+    # The worker may have been claiming another partition when the drain began.
     while late := owned_by(admin, worker):
         moved += _until_or_force(admin, late, left)
     for group in admin.groups():
         if group.error and group.pipelines:
-            cause = f"{worker} is drained, but what it holds on group {group.name} cannot be seen."
+            cause = f"{worker} is drained, but may still own partitions on group {group.name}."
             raise PumphouseError("group_down", cause, group.error)
     return moved
 
@@ -104,6 +108,7 @@ def thaw(admin: Admin, partition_id: str) -> PartitionStatus:
 
 
 def move(cluster: Cluster, pipeline: str, group_name: str) -> None:
+    """Move a pipeline to another Redis group, and wait until workers have claimed it there."""
     admin, group = cluster.admin, cluster.topology.group(group_name)
     group.check()
     # A group that was added a moment ago has no workers yet.
@@ -142,6 +147,8 @@ def owned_by(admin: Admin, worker: str) -> list[PartitionStatus]:
 
 
 def _until_taken(admin: Admin, partitions: Sequence[PartitionStatus]) -> list[PartitionStatus]:
+    """Wait until each partition has an owner, unless no worker can take one."""
+
     def taken(now: PartitionStatus) -> bool:
         return now.state != "unowned" or not any(each.takes_partitions for each in admin.workers())
 
@@ -151,6 +158,7 @@ def _until_taken(admin: Admin, partitions: Sequence[PartitionStatus]) -> list[Pa
 def _until_or_force(
     admin: Admin, partitions: Sequence[PartitionStatus], done: Callable[[PartitionStatus], bool]
 ) -> list[PartitionStatus]:
+    """Wait until `done`, and revoke the epoch of any owner that does not respond in time."""
     epochs = {partition.id: partition.epoch for partition in partitions}
     force_at = time.monotonic() + _ANSWER_SECONDS
 

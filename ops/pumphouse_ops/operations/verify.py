@@ -21,12 +21,16 @@ from pumphouse_workers.verify.protocols import KeyRange
 
 @dataclass
 class TableResult:
+    """What the comparison of one table with one sink found."""
+
     sink: str
     table: Table
     findings: Findings = field(default_factory=Findings)
 
 
 class Verifier:
+    """Compares one pipeline's sinks with its source, and repairs the differences."""
+
     def __init__(self, cluster: Cluster, pipeline: PipelineStatus) -> None:
         self._cluster = cluster
         self._pipeline = pipeline
@@ -36,7 +40,7 @@ class Verifier:
         self._source = connectors.for_source(self._spec.source, self._secrets)
 
     def catch_up(self, timeout_seconds: float | None = None) -> None:
-        """Only a sink that follows the source can be compared with it while both change."""
+        """Wait until the sinks have caught up. One that lags cannot be compared with its source."""
         if not self._cluster.admin.workers():
             raise PumphouseError(
                 "no_worker", "No worker is running.", "Start one: pumphouse worker"
@@ -44,11 +48,14 @@ class Verifier:
         for partition in self._pipeline.partitions:
             if partition.state in ("paused", "frozen"):
                 cause = f"{partition.id} is {partition.state}, so its sink cannot be compared."
-                raise PumphouseError("not_running", cause, "Let it run first.")
+                raise PumphouseError("not_running", cause, "Resume or thaw it first.")
         wait_until_synced(self._cluster.admin, self._pipeline.name, timeout_seconds)
 
     def targets(self, patterns: Sequence[str], only_sink: str | None) -> list[TableResult]:
-        """Masked columns are left out. What cannot be compared at all is noted in `skipped`."""
+        """Return an empty result for each table to compare, without its masked columns.
+
+        Sinks and tables that cannot be compared at all are listed in `skipped`.
+        """
         name = self._pipeline.name
         checked = check_one(name, self._spec, self._secrets)
         sinks = [sink for sink in self._spec.sinks if only_sink in (None, sink)]
@@ -74,7 +81,7 @@ class Verifier:
     def compare(
         self, results: Sequence[TableResult], on_progress: Callable[[int, int], None]
     ) -> None:
-        """Fills in `results`. Progress is in ranges: those done, and all."""
+        """Fill in `results`, and call `on_progress(ranges done, ranges in all)` along the way."""
         by_name = {(each.sink, each.table.qualified): each for each in results}
         tasks = list(self._tasks(results))
         arguments = (TASK.dump_python(task, mode="json") for task in tasks)
@@ -88,7 +95,7 @@ class Verifier:
             on_progress(done, len(tasks))
 
     def repair(self, results: Sequence[TableResult]) -> None:
-        """The rows are read again and placed in the stream, so they cannot undo a newer change."""
+        """Copy the differing rows again. They join the stream, so cannot undo a later change."""
         for sink in {each.sink for each in results}:
             commands = [_repair_command(each) for each in results if each.sink == sink]
             send_commands(self._cluster, self._pipeline, sink, commands)
@@ -108,7 +115,7 @@ class Verifier:
 
 
 def _repair_command(result: TableResult) -> BackfillCommand:
-    """Key by key, unless the table has none or too many differ to have named them all."""
+    """Return a backfill of the differing keys, or of the whole table if they are not all known."""
     findings = result.findings
     by_key = result.table.key and findings.by_key and len(findings.keys) == findings.differing
     keys = tuple(key for _, key in findings.keys) if by_key else ()

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from pumphouse.config.passwords import hide_passwords
 
-#: What steers a terminal, ends a line, or changes the order in which text is shown.
+#: Characters that control a terminal, end a line, or change the direction of text.
 UNPRINTABLE = (
     *range(0x20),
     *range(0x7F, 0xA0),
@@ -22,7 +22,7 @@ _ESCAPES = {
 
 
 def printable(text: str) -> str:
-    """Return the text as one line, with whatever could steer a terminal escaped."""
+    """Return the text as one line, with its control characters escaped."""
     return text.translate(_ESCAPES)
 
 

@@ -1,4 +1,4 @@
-"""Makes a command end in good order when it is told to."""
+"""Lets a command shut down cleanly on SIGINT, SIGTERM or SIGHUP."""
 
 import signal
 import threading
@@ -9,13 +9,14 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def on_ending(action: Callable[[], None]) -> None:
+    """Call `action` whenever a signal asks this process to stop."""
     for number in _STOP_SIGNALS:
         signal.signal(number, lambda *_: action())
 
 
 @contextmanager
 def cleaning_up() -> Iterator[ExitStack]:
-    """A signal interrupts the block, and no signal interrupts its clean-up."""
+    """Yield an exit stack. A signal interrupts the block, but never the stack's clean-up."""
 
     def interrupt() -> None:
         on_ending(lambda: None)
@@ -31,7 +32,7 @@ def cleaning_up() -> Iterator[ExitStack]:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """A signal that comes meanwhile takes effect afterwards."""
+    """Delay any stop signal until the block has finished."""
     received: list[int] = []
     handled = _STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
     before = {

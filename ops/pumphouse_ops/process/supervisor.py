@@ -1,4 +1,4 @@
-"""Runs workers as child processes, and starts again any that dies."""
+"""Runs workers as child processes, and restarts any that dies."""
 
 import logging
 import os
@@ -27,9 +27,9 @@ def start_worker(
     output: int | None = None,
     pass_fds: Sequence[int] = (),
 ) -> "subprocess.Popen[bytes]":
-    """Secrets go in the environment, where `ps` does not show them.
+    """Start a worker process. Pass secrets in `environment`, where `ps` does not show them.
 
-    The worker leaves when its standard input closes, so it cannot outlive this process.
+    The worker exits when its standard input closes, so it cannot outlive this process.
     """
     command = [sys.executable, "-m", "pumphouse_ops", "worker", "--id", worker_id, "--supervised"]
     return subprocess.Popen(
@@ -44,6 +44,7 @@ def start_worker(
 
 
 def stop_workers(processes: Sequence["subprocess.Popen[bytes]"]) -> None:
+    """Ask each worker to stop, and kill any that does not stop in time."""
     for process in processes:
         process.terminate()
     for process in processes:
@@ -61,9 +62,10 @@ def supervise(
     stop: threading.Event,
     pass_fds: Sequence[int] = (),
 ) -> None:
+    """Keep the workers running until `stop` is set. Raise if one repeatedly fails to start."""
     start = partial(start_worker, environment=environment, options=options, pass_fds=pass_fds)
     workers = {name: start(name) for name in worker_ids}
-    refusals = dict.fromkeys(worker_ids, 0)
+    failed_starts = dict.fromkeys(worker_ids, 0)
     try:
         while not stop.is_set():
             time.sleep(0.1)
@@ -71,11 +73,13 @@ def supervise(
                 if process.poll() is None or stop.wait(_RESTART_SECONDS):
                     continue
                 stop_workers([process])
-                refusals[name] = refusals[name] + 1 if process.returncode == 2 else 0
-                if refusals[name] == _MAX_FAILED_STARTS:
+                failed_starts[name] = failed_starts[name] + 1 if process.returncode == 2 else 0
+                if failed_starts[name] == _MAX_FAILED_STARTS:
                     raise BadInput("worker_failed", f"Worker {name} cannot start: see above.")
                 log.warning(
-                    "Worker %s ended with status %s, and starts again", name, process.returncode
+                    "Worker %s exited with status %s, and is being restarted",
+                    name,
+                    process.returncode,
                 )
                 workers[name] = start(name)
     finally:

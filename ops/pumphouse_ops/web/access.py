@@ -1,4 +1,7 @@
-"""Who may read and who may act. A token is sent as a header, which no other page can add."""
+"""Decides who may read and who may make changes.
+
+A token is sent as a header, which a page from another origin cannot add.
+"""
 
 import hmac
 import ipaddress
@@ -16,6 +19,8 @@ MAX_BODY_BYTES = 2**20
 
 
 class Denied(Exception):
+    """A refused request, with its HTTP status."""
+
     def __init__(self, status: int, code: str, cause: str) -> None:
         super().__init__(cause)
         self.status, self.code, self.cause = status, code, cause
@@ -30,6 +35,8 @@ def is_loopback(host: str) -> bool:
 
 @dataclass(frozen=True)
 class Access:
+    """A server's tokens, and the checks of a request against them."""
+
     token: str | None = field(default=None, repr=False)
     read_token: str | None = field(default=None, repr=False)
     #: Whether a reader on this machine needs no token.
@@ -37,6 +44,7 @@ class Access:
 
     @classmethod
     def for_host(cls, host: str, token: str | None, read_token: str | None) -> "Access":
+        """Return the access rules for a listening address, or raise if the tokens are too weak."""
         given = [each for each in (token, read_token) if each]
         remedy = (
             "Set PUMPHOUSE_READ_TOKEN or, for `serve`, PUMPHOUSE_TOKEN. Make one with: "
@@ -44,7 +52,9 @@ class Access:
         )
         if not is_loopback(host) and not given:
             raise BadInput(
-                "no_token", f"To listen on {host}, beyond loopback, it needs a token.", remedy
+                "no_token",
+                f"To listen on {host}, which is not loopback, the server needs a token.",
+                remedy,
             )
         if not is_loopback(host) and any(len(each) < MIN_TOKEN_LENGTH for each in given):
             cause = f"Beyond loopback, a token needs {MIN_TOKEN_LENGTH} characters or more."
@@ -56,7 +66,7 @@ class Access:
         return cls(token, read_token, open_reads=not given)
 
     def role(self, request: Request) -> Role:
-        """Raises unless the request may at least read."""
+        """Return the request's role, or raise if it may not even read."""
         _check_origin(request)
         scheme, _, presented = request.headers.get("authorization", "").partition(" ")
         tokens: dict[Role, str | None] = {"operator": self.token, "reader": self.read_token}
@@ -69,12 +79,13 @@ class Access:
                 return role
         if not self.open_reads:
             raise Denied(401, "no_token", "This needs a token: Authorization: Bearer TOKEN")
-        # Another site can point its own name at this machine.
+        # DNS rebinding: another site can point its own name at this machine.
         if not is_loopback(_host_name(request.headers.get("host", ""))):
-            raise Denied(403, "bad_host", "With no token, this answers only as localhost.")
+            raise Denied(403, "bad_host", "Without a token, the host must be localhost.")
         return "reader"
 
     def check_change(self, request: Request) -> None:
+        """Raise unless the request has the operator's token and a body within the limit."""
         if self.role(request) != "operator":
             status = 401 if self.open_reads else 403
             raise Denied(
@@ -87,13 +98,13 @@ def check_size(request: Request) -> None:
     if "transfer-encoding" in request.headers:
         raise Denied(411, "no_length", "A body needs a Content-Length.")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise Denied(413, "too_large", "A body is 1 MiB at most.")
+        raise Denied(413, "too_large", "A body may be at most 1 MiB.")
 
 
 def _check_origin(request: Request) -> None:
     origin, ours = request.headers.get("origin"), ("host", "x-forwarded-host")
     if origin is not None and origin.partition("://")[2] not in map(request.headers.get, ours):
-        raise Denied(403, "bad_origin", "A page of another origin may neither read nor act.")
+        raise Denied(403, "bad_origin", "Requests from another origin are refused.")
 
 
 def _host_name(header: str) -> str:

@@ -1,4 +1,4 @@
-"""The API's routes that change something. Each answers once its change holds."""
+"""The API's routes that make changes. Each answers once its change has taken effect."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ async def _no_body(request: Request) -> None:
         raise BadInput(
             "bad_request",
             "This takes no body, and nothing was changed.",
-            "Put options into the query.",
+            "Put options in the query string.",
         )
 
 
@@ -28,6 +28,8 @@ _Many = Annotated[list[str] | None, Query()]
 
 @dataclass(frozen=True)
 class Done:
+    """The outcome of an action, as lines of text."""
+
     outcome: list[str]
 
 
@@ -50,22 +52,25 @@ OperatorParam = Annotated[Operator, Depends(_operator, scope="function")]
 def _require(confirm: bool) -> None:
     if not confirm:
         raise BadInput(
-            "unconfirmed", "This destroys something, and nothing was changed.", "Add confirm=true."
+            "unconfirmed", "This cannot be undone, so it needs confirmation.", "Add confirm=true."
         )
 
 
 @router.post("/pipelines/{name}/pause")
 def pause(operator: OperatorParam, name: str, sink: str | None = None) -> Done:
+    """Pause a pipeline, or one sink, at a transaction boundary."""
     return Done(operator.pause(name, sink))
 
 
 @router.post("/pipelines/{name}/resume")
 def resume(operator: OperatorParam, name: str, sink: str | None = None) -> Done:
+    """Resume a paused pipeline or sink."""
     return Done(operator.resume(name, sink))
 
 
 @router.post("/pipelines/{name}/retry")
 def retry(operator: OperatorParam, name: str, sink: str | None = None) -> Done:
+    """Restart a pipeline's blocked and retrying partitions."""
     return Done(operator.retry(name, sink))
 
 
@@ -78,7 +83,7 @@ def backfill(
     reset: bool = False,
     confirm: bool = False,
 ) -> Done:
-    """With `reset`, it needs `confirm`."""
+    """Copy these tables again, or all of them. `reset` empties them first, and needs `confirm`."""
     _require(confirm or not reset)
     return Done(operator.backfill(name, table or [], sink, reset))
 
@@ -87,7 +92,7 @@ def backfill(
 def approve(
     operator: OperatorParam, name: str, by: str, id: _Many = None, sink: str | None = None
 ) -> Done:
-    """Approves the schema changes with these ids, or all that wait."""
+    """Approve the waiting schema changes with these ids, or all of them."""
     return Done(operator.approve(name, sink, id or [], by))
 
 
@@ -99,6 +104,7 @@ def retry_dead_letters(
     sink: str | None = None,
     confirm: bool = False,
 ) -> Done:
+    """Retry these dead letters, or all of them. Needs `confirm` if that copies a whole table."""
     consequences = dead_letters.retry_consequences(operator.dead_letters(name, sink, id or []))
     if consequences and not confirm:
         raise BadInput("unconfirmed", " ".join(consequences), "Add confirm=true.")
@@ -113,12 +119,14 @@ def discard_dead_letters(
     sink: str | None = None,
     confirm: bool = False,
 ) -> Done:
+    """Delete these dead letters, or all of them. Needs `confirm`."""
     _require(confirm)
     return Done(operator.discard_dead_letters(operator.dead_letters(name, sink, id or [])))
 
 
 @router.post("/pipelines/{name}/move")
 def move(operator: OperatorParam, name: str, group: str) -> Done:
+    """Move a pipeline to another Redis group."""
     return Done(operator.move(name, group))
 
 
@@ -130,25 +138,30 @@ def remove(
     force: bool = False,
     confirm: bool = False,
 ) -> Done:
+    """Remove a pipeline, or one sink. The sinks keep their data. Needs `confirm`."""
     _require(confirm)
     return Done(operator.remove(operator.pipelines(name, sink), sink, force))
 
 
 @router.post("/workers/{worker}/drain")
 def drain(operator: OperatorParam, worker: str, undo: bool = False) -> Done:
+    """Move every partition off a worker, or with `undo` let it take partitions again."""
     return Done(operator.drain(worker, undo))
 
 
 @router.post("/partitions/{partition:path}/handoff")
 def handoff(operator: OperatorParam, partition: str, to: str) -> Done:
+    """Give a partition to the worker `to`."""
     return Done(operator.handoff(partition, to))
 
 
 @router.post("/partitions/{partition:path}/freeze")
 def freeze(operator: OperatorParam, partition: str) -> Done:
+    """Take a partition from its owner, and let no worker claim it until it is thawed."""
     return Done(operator.freeze(partition))
 
 
 @router.post("/partitions/{partition:path}/thaw")
 def thaw(operator: OperatorParam, partition: str) -> Done:
+    """Let a frozen partition be claimed again."""
     return Done(operator.thaw(partition))

@@ -1,4 +1,4 @@
-"""The two applications: a worker's probes and metrics, and those with the API and the console."""
+"""Builds the two HTTP applications: a worker's probes, and the console with its API."""
 
 import logging
 from collections.abc import Awaitable, Callable, Collection
@@ -32,7 +32,10 @@ _HEADERS = {
 
 
 def probes(watcher: Watcher, access: Access, workers: Collection[str] | None) -> FastAPI:
-    """For `workers`, it is ready while they are in the cluster."""
+    """Return an application that serves the health checks and the metrics.
+
+    With `workers`, it is ready only while they are in the cluster, and exports only their metrics.
+    """
     # The stock documentation pages load their scripts from other hosts.
     app = FastAPI(title="Pumphouse", version=__version__, docs_url=None, redoc_url=None)
     app.state.watcher, app.state.access = watcher, access
@@ -72,12 +75,13 @@ def probes(watcher: Watcher, access: Access, workers: Collection[str] | None) ->
     @app.head("/healthz", include_in_schema=False)
     @app.get("/healthz", response_class=PlainTextResponse)
     async def alive() -> str:
-        """It asks nobody, so an outage of Redis restarts nothing."""
+        """Liveness. This contacts no server, so an outage of Redis restarts nothing."""
         return "ok\n"
 
     @app.head("/readyz", include_in_schema=False)
     @app.get("/readyz", response_class=PlainTextResponse)
     def ready() -> Response:
+        """Readiness: Redis answers, and any workers of this process have joined the cluster."""
         try:
             joined = {
                 each.id
@@ -91,14 +95,16 @@ def probes(watcher: Watcher, access: Access, workers: Collection[str] | None) ->
 
     @app.get("/metrics", response_class=PlainTextResponse)
     def metrics() -> Response:
+        """Metrics, in Prometheus's text format."""
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return app
 
 
 def console(watcher: Watcher, access: Access) -> FastAPI:
+    """Return an application that serves the API and the console, as well as the probes."""
     app = probes(watcher, access, None)
-    # Only for the description: `guard` has checked the token before any body is read.
+    # HTTPBearer is only for OpenAPI: `guard` has checked the token before any body is read.
     described = [Depends(HTTPBearer(auto_error=False)), Depends(_known_options)]
     for router in (reading.router, acting.router, reporting.router):
         app.include_router(router, dependencies=described)
@@ -107,7 +113,7 @@ def console(watcher: Watcher, access: Access) -> FastAPI:
 
 
 def _known_options(request: Request) -> None:
-    """An action whose option is misspelt or empty would apply to everything."""
+    """Refuse a misspelt or empty option, without which an action would apply to everything."""
     operation = request.app.openapi()["paths"][request.scope["route"].path_format]
     parameters = operation[request.method.lower()].get("parameters", ())
     known = [each["name"] for each in parameters if each["in"] == "query"]
@@ -126,7 +132,7 @@ def _failure(error: Exception) -> Response:
             {"code": error.code, "cause": error.cause, "remedy": ""}, error.status, headers
         )
     if not isinstance(error, PumphouseError):
-        # Its own text may quote a row.
+        # The exception's message may quote a row.
         log.error("A request failed with %s", type(error).__name__)
         cause = f"An unexpected {type(error).__name__} stopped this."
         return JSONResponse({"code": "unexpected_error", "cause": cause, "remedy": ""}, 500)

@@ -1,4 +1,4 @@
-"""The API's routes that read."""
+"""The API's read-only routes."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Generic, Literal, TypeVar
@@ -49,8 +49,8 @@ class Filters:
     state: Health | State | None = None
     worker: str | None = None
     group: str | None = None
-    cause: Annotated[str | None, Query(description="A cause's code.")] = None
-    search: Annotated[str, Query(description="Part of a name, or of a capture's.")] = ""
+    cause: Annotated[str | None, Query(description="The code of a problem.")] = None
+    search: Annotated[str, Query(description="Part of a pipeline's or a capture's name.")] = ""
     kind: Literal["pipeline", "function", "runtime", "connector"] | None = None
     reporter: str | None = None
     edge_node: str | None = None
@@ -89,13 +89,14 @@ class Summary:
 
 @router.get("/summary")
 def summary(watcher: WatcherParam, request: Request) -> Summary:
+    """The cluster's health, its counts of pipelines and workers, and your role."""
     now = watcher.snapshot()
     return Summary(now.health, now.counts, len(now.workers), request.app.state.access.role(request))
 
 
 @router.get("/snapshot")
 def snapshot(watcher: WatcherParam) -> Snapshot:
-    """Everything, from one look at the cluster."""
+    """Every pipeline and worker, from one snapshot of the cluster."""
     return watcher.snapshot()
 
 
@@ -106,13 +107,14 @@ def pipelines(
     paging: Annotated[Paging, Depends()],
     order: Literal["worst", "name"] = "worst",
 ) -> Page[PipelineView]:
-    """To walk through every page, order by name, which does not shift."""
+    """List pipelines, worst first. To page through all of them, order by name, which is stable."""
     views = filters.of(watcher.snapshot())
     return paging.of(sorted(views, key=lambda view: view.name) if order == "name" else views)
 
 
 @router.get("/pipelines/{name}")
 def pipeline(watcher: WatcherParam, name: str) -> PipelineView:
+    """One pipeline's health, problems, figures and partitions."""
     for view in watcher.snapshot().pipelines:
         if view.name == name:
             return view
@@ -123,7 +125,7 @@ def pipeline(watcher: WatcherParam, name: str) -> PipelineView:
 def dead_letters(
     watcher: WatcherParam, name: str, paging: Annotated[Paging, Depends()]
 ) -> Page[dict[str, Any]]:
-    """Without their values."""
+    """List a pipeline's dead letters, without their values."""
     found = find(watcher.cluster, [pause_resume.named(watcher.cluster.admin, name)], None, ())
     return paging.of(
         [described(letter_set, each) for letter_set in found for each in letter_set.letters]
@@ -136,6 +138,7 @@ def partitions(
     filters: Annotated[Filters, Depends()],
     paging: Annotated[Paging, Depends()],
 ) -> Page[PartitionStatus]:
+    """List partitions, with their owners and states."""
     views = sorted(replace(filters, state=None).of(watcher.snapshot()), key=lambda view: view.name)
     return paging.of(
         [
@@ -149,26 +152,27 @@ def partitions(
 
 
 def _health_of(partition: PartitionStatus, view: PipelineView) -> Health:
-    """Return the worst severity of its own causes, and of those of what it depends on."""
+    """Return the worst severity among a partition's problems and those of what it depends on."""
     related = {partition.id, partition.pipeline}
     if partition.state == "waiting":
         related.add(view.partitions[0].id)
     if partition.sink:
         service = str(Service.of_sink(view.name, partition.sink))
         related |= {service, *(each.id for each in view.partitions if each.pipeline == service)}
-    # A runtime's causes are placed by its captures' names.
+    # A runtime's causes name its captures, not its partition, so all of them count.
     causes = (each for each in view.causes if view.runtime or each.where in related)
     return next((each.severity for each in causes), "ready")
 
 
 @router.get("/runtimes")
 def runtimes(watcher: WatcherParam) -> dict[str, list[str]]:
-    """Who runs what."""
+    """The captures that each runtime runs."""
     return watcher.snapshot().runtimes
 
 
 @router.get("/workers")
 def workers(watcher: WatcherParam, paging: Annotated[Paging, Depends()]) -> Page[WorkerView]:
+    """List the running workers."""
     return paging.of(watcher.snapshot().workers)
 
 
@@ -184,5 +188,5 @@ def history(
 
 @router.get("/series")
 def series(watcher: WatcherParam, pipeline: str = ALL) -> list[Sample]:
-    """Up to ten minutes of [time, lag in seconds, changes a second], as this server saw them."""
+    """Up to ten minutes of [time, lag in seconds, changes per second], sampled by this server."""
     return watcher.series(pipeline)

@@ -1,4 +1,4 @@
-"""The route by which an external runtime reports, with a token of its own."""
+"""The route to which an external runtime reports, with a token of its own."""
 
 import re
 from dataclasses import dataclass
@@ -24,6 +24,7 @@ class Receipt:
 
 
 def check_reporter(watcher: Watcher, name: str, request: Request) -> None:
+    """Raise unless the request has the named runtime's token."""
     try:
         spec = RuntimeSpec.model_validate_json(
             watcher.cluster.registry.find(name, "runtime").service
@@ -38,6 +39,7 @@ def check_reporter(watcher: Watcher, name: str, request: Request) -> None:
 
 @router.post("/runtimes/{name}/reports")
 def report(watcher: WatcherParam, name: str, report: Report) -> Receipt:
+    """Report the state of an external runtime's captures. Needs that runtime's token."""
     try:
         return Receipt("accepted" if watcher.cluster.registry.report(name, report) else "duplicate")
     finally:

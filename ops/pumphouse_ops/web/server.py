@@ -1,4 +1,4 @@
-"""Runs an application on a thread."""
+"""Serves an HTTP application on a background thread."""
 
 import secrets
 import socket
@@ -30,7 +30,7 @@ def parse_address(text: str) -> tuple[str, int]:
 def serving_console(
     connect: Callable[[], Cluster], access: Access, host: str, port: int
 ) -> Iterator[str]:
-    """Gives its address. With no token, that holds one which is made for this run."""
+    """Serve the console, and yield its URL. If no token is set, the URL has a generated one."""
     generated = secrets.token_urlsafe(18) if access.open_reads else None
     watcher, stop = Watcher(connect), threading.Event()
     with _serving(

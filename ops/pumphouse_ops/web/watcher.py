@@ -1,4 +1,4 @@
-"""Looks at the cluster for every request at once, and remembers the last minutes for charts."""
+"""Shares one recent snapshot among all requests, and keeps samples for the console's charts."""
 
 import threading
 import time
@@ -26,6 +26,8 @@ class Sample(NamedTuple):
 
 
 class Watcher:
+    """A server's cached view of the cluster, so that many requests cost one read of Redis."""
+
     def __init__(self, connect: Callable[[], Cluster]) -> None:
         self._connect = connect
         self._lock = threading.Lock()
@@ -36,7 +38,7 @@ class Watcher:
 
     @cached_property
     def cluster(self) -> Cluster:
-        """Made at first use, so that this starts while Redis is down."""
+        """The cluster, connected on first use so that the server can start while Redis is down."""
         return self._connect()
 
     def snapshot(self) -> Snapshot:
@@ -53,7 +55,7 @@ class Watcher:
             return self._latest
 
     def forget(self) -> None:
-        """After a change, so that the next answer shows it."""
+        """Drop the cached snapshot, so that the next answer shows a change that was just made."""
         with self._lock:
             self._latest = None
 

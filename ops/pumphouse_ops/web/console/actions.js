@@ -1,4 +1,4 @@
-// Buttons that change something, and what came of it.
+// Buttons that change something, and their outcomes.
 
 import { call } from "./api.js";
 import { h, patch } from "./dom.js";
@@ -9,7 +9,7 @@ let outcomes = [];
 
 export const session = { mayAct: false, refresh: () => {} };
 
-// `ask` returns more of the query, or null if the person thinks better of it.
+// `ask` returns extra query parameters, or null if the person cancels.
 export function button(label, path, query = {}, ask = () => ({})) {
   const key = `${path} ${JSON.stringify(query)}`;
   async function act() {

@@ -5,7 +5,7 @@ import { call } from "./api.js";
 import { h } from "./dom.js";
 import * as format from "./format.js";
 import { backfill, badge, card, cause, charts, link, muted, pager, row, table, timeline } from "./parts.js";
-import { steering } from "./pipeline.js";
+import { controls } from "./pipeline.js";
 
 const PARTITIONS_SHOWN = 24;
 
@@ -21,10 +21,10 @@ export async function pipelines(paging, filters) {
     format.duration(each.lag_seconds),
     each.source && !each.log_measured ? "unknown" : format.bytes(each.retained_bytes),
     format.short(each.totals?.changes),
-    steering(each)));
+    controls(each)));
   const empty = offset || Object.values(filters).some(Boolean)
     ? "No pipeline matches."
-    : "There is no pipeline. Store one with: pumphouse apply FILE";
+    : "There are no pipelines. Store one with: pumphouse apply FILE";
   const headers = ["Health", "Pipeline", "State", "Lag", "Log kept", "Changes", ""];
   return [charts(samples), card(null, table("pipelines", headers, rows, empty), pager(page, paging))];
 }

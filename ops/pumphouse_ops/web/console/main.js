@@ -1,4 +1,4 @@
-// Chooses the page, keeps it fresh, and says so when it is not.
+// Chooses the page, refreshes it, and marks it when it is stale.
 
 import { session } from "./actions.js";
 import { call, credentials, takeTokenFromAddress } from "./api.js";

@@ -9,8 +9,8 @@ import { backfill, badge, card, cause, charts, muted, pager, row, table, timelin
 
 const pathOf = (name) => `pipelines/${encodeURIComponent(name)}`;
 
-export function steering({ name, partitions, runtime, connector }) {
-  // These buttons would pause only our watching.
+export function controls({ name, partitions, runtime, connector }) {
+  // For these, the buttons would pause only the monitoring.
   if (runtime || connector) return null;
   const paused = partitions.find((each) => each.state === "paused");
   return h("span", { class: "buttons" },
@@ -23,7 +23,7 @@ export async function pipeline(paging, name) {
     call(pathOf(name)), call("series", { pipeline: name }), call("history", { pipeline: name, limit: 30 }),
   ]);
   return [
-    h("h1", null, name, badge(view.health), steering(view)),
+    h("h1", null, name, badge(view.health), controls(view)),
     view.causes.length > 0 && card(null, view.causes.map((each) => cause(each, true))),
     Object.entries(view.schema_changes).map(([sink, plans]) => plans.map((plan) => approval(name, sink, plan))),
     charts(samples),
@@ -47,7 +47,7 @@ function facts(view) {
     "Changes captured": format.count(view.totals.changes),
     "Rows copied": format.count(view.totals.rows_copied),
     "Last change": format.time(view.last_change_at),
-    "Sinks have all from": view.freshness_seconds == null ? "–" : `${format.duration(view.freshness_seconds)} ago`,
+    Freshness: view.freshness_seconds == null ? "–" : `Every sink is up to date as of ${format.duration(view.freshness_seconds)} ago`,
     "Log not yet delivered": ofLog(format.bytes(view.lag_bytes)),
     "Slow stage": view.slow_stage ?? "None",
     "Log kept": ofLog(`${format.bytes(view.retained_bytes)} for ${view.held ? "promotion" : view.retained_for}`),
@@ -70,7 +70,7 @@ function approval(name, sink, plan) {
     const by = credentials.name || prompt("Who approves? The sink records the name.");
     return by ? { by } : null;
   };
-  return card(`A schema change waits: sink ${sink}, table ${plan.target}`,
+  return card(`A schema change needs approval: sink ${sink}, table ${plan.target}`,
     plan.changes.map((each) => h("p", null,
       badge(plan.waiting.includes(each.id) ? "waiting" : "safe"), ` ${each.kind.replaceAll("_", " ")} `,
       h("code", null, each.column), each.old && muted(` from ${each.old}`), each.new && muted(` to ${each.new}`))),
@@ -85,12 +85,12 @@ function approval(name, sink, plan) {
 async function deadLetters(name, paging) {
   const path = `${pathOf(name)}/dead-letters`;
   const page = await call(path, { offset: paging.offset, limit: paging.limit });
-  const sure = () => (confirm("Delete this dead letter? Its row comes only with a later change or a new copy.") ? { confirm: true } : null);
+  const sure = () => (confirm("Delete this dead letter? Its row reaches the sink only with a later change or a backfill.") ? { confirm: true } : null);
   const whole = () => (confirm("Copy this whole table again? That also retries discarded rows.") ? { confirm: true } : null);
   const rows = page.items.map(({ id, sink, ...each }) => row(id, format.time(each.refused_at), sink, each.table, each.op,
     [each.superseded && muted("Superseded by a later change. "), each.reason],
     h("span", { class: "buttons" },
       button("Retry", `${path}/retry`, { id, sink }, each.retry_copies_table ? whole : undefined),
       button("Discard", `${path}/discard`, { id, sink }, sure))));
-  return [table("", ["Time", "Sink", "Table", "Op", "Reason", ""], rows, "There is none."), pager(page, paging)];
+  return [table("", ["Time", "Sink", "Table", "Op", "Reason", ""], rows, "There are no dead letters."), pager(page, paging)];
 }
