@@ -1,4 +1,4 @@
-"""What is followed, what waits, and how it is approved. tests/cases has more shapes of change."""
+"""What is followed, what waits, and how it is approved. tests/cases has more kinds of change."""
 
 import pytest
 

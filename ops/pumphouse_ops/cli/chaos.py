@@ -20,7 +20,7 @@ from pumphouse_ops.process.logs import start_logging
 from pumphouse_ops.process.signals import cleaning_up
 
 
-@command("Running")
+@command("Testing")
 def chaos(
     shared: SharedOptions,
     seconds: Annotated[

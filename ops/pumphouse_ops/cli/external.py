@@ -68,7 +68,7 @@ def status(
 def plan(
     shared: SharedOptions,
     name: Name,
-    action: Annotated[str, typer.Argument(help=", ".join(_HELP))] = "apply",
+    action: Annotated[str, typer.Argument(help=f"One of: {', '.join(_HELP)}.")] = "apply",
     as_json: Json = False,
 ) -> None:
     """Show what a command would do. Exits 1 if it would be refused."""

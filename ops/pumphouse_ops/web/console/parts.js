@@ -48,7 +48,7 @@ export function pager(page, { offset, limit, turnTo }, knowsTotal = true) {
 export function charts(samples) {
   return h("div", { class: "charts" },
     chart("Lag", samples.map(([at, lag]) => [at, lag]), format.duration, 0.1),
-    chart("Changes per second", samples.map(([at, , rate]) => [at, rate]), format.short, 10));
+    chart("Changes a second", samples.map(([at, , rate]) => [at, rate]), format.short, 10));
 }
 
 function chart(title, samples, shown, leastTop) {
