@@ -216,15 +216,15 @@ def _type_changes(former: Table, table: Table) -> Iterator[SchemaChange]:
         if was and was.definition != now.definition:
             old, new = (_members(each) or each.definition for each in (was, now))
             yield SchemaChange(
-                "alter_type", table.qualified, now.qualified, old, new, _how(was, now)
+                "alter_type", table.qualified, now.qualified, old, new, _variant_of(was, now)
             )
 
 
-def _members(each: UserType) -> str:
-    return ", ".join(f"{member.name} {member.type}".strip() for member in each.members)
+def _members(user_type: UserType) -> str:
+    return ", ".join(f"{member.name} {member.type}".strip() for member in user_type.members)
 
 
-def _how(was: UserType, now: UserType) -> Variant:
+def _variant_of(was: UserType, now: UserType) -> Variant:
     if was.kind == now.kind == "enum":
         return "label_renamed" if renamed_members(was, now) else "label_added"
     if was.kind == now.kind == "composite" and now.members[: len(was.members)] == was.members:

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from pumphouse import PumphouseError
 from pumphouse.changes import DELETE, INSERT, PATCH, UNCHANGED, key_text, row_of, values_of
 from pumphouse.column_types import ColumnType
-from pumphouse_workers.sinks.clickhouse.column_types import twin_of
-from pumphouse_workers.sinks.clickhouse.versions import Newest
+from pumphouse_workers.sinks.clickhouse.column_types import clickhouse_type_of
+from pumphouse_workers.sinks.clickhouse.versions import NewestVersions
 from tests.support.rig import ROOT
 from tests.support.samples import ITEMS
 from tests.support.writers import writing
@@ -82,7 +82,7 @@ def test_a_value_that_does_not_fit_blocks_until_its_column_is_text(rig, warehous
 
 
 def test_an_older_server_is_never_given_a_date_that_it_would_clamp():
-    clickhouse_type = twin_of(ColumnType("date"), wide_dates=False)
+    clickhouse_type = clickhouse_type_of(ColumnType("date"), wide_dates=False)
     assert clickhouse_type.parse(b"2299-12-31") == 120529
     for text in (b"1899-12-31", b"2300-01-01", b"2000-01-01 BC", b"20000-01-01"):
         with pytest.raises(ValueError):
@@ -196,12 +196,14 @@ def test_any_part_of_an_earlier_write_leaves_a_replay_right_or_known_to_be_wrong
     stored = {}
 
     def write(part, survives=lambda: True):
-        newest = Newest(ITEMS, part, lambda keys: [stored[k] for k in keys if k in stored], bytes)
+        newest = NewestVersions(
+            ITEMS, part, lambda keys: [stored[k] for k in keys if k in stored], bytes
+        )
         for each in newest.rows.values():
             key = key_text(ITEMS, each[2])
             if survives() and each[0] >= stored.get(key, (0,))[0]:
                 stored[key] = each
-        return newest.whole
+        return newest.complete
 
     first, second = (data.draw(st.integers(0, len(changes))) for _ in range(2))
     write(changes[:first], lambda: data.draw(st.booleans()))

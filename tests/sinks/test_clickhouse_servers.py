@@ -107,12 +107,12 @@ def test_a_table_over_the_size_limit_for_a_drop_can_be_rebuilt(strict):
 
 
 def test_a_repeated_write_to_the_books_is_not_taken_for_a_duplicate(strict):
-    order = BackfillCommand()
+    command = BackfillCommand()
     with connector(strict.url).records("0123", "replica") as records:
-        records.store_commands([order])
-        records.write({f"order:{order.id}": ""})
-        records.store_commands([order])
-        assert list(records.read("order:")) == [f"order:{order.id}"]
+        records.store_commands([command])
+        records.write({f"order:{command.id}": ""})
+        records.store_commands([command])
+        assert list(records.read("order:")) == [f"order:{command.id}"]
 
 
 def test_a_null_is_never_stored_as_a_default(warehouse):

@@ -51,7 +51,7 @@ class Rules:
 def write_chain(
     pipeline: PipelineStatus,
     sinks: list[str],
-    found: Measurements,
+    measured: Measurements,
     chaos: ChaosReport | None,
     rules: Rules,
     began_at: float,
@@ -70,16 +70,16 @@ def write_chain(
     live = Live(
         pipeline=pipeline.name,
         pipeline_id=pipeline.id,
-        settings_digest=_settings(pipeline),
+        settings_digest=_settings_digest(pipeline),
         collected_at=began_at,
     )
     if chaos and not (
         spec.source.type == type_of_scheme(chaos.source) and {*types} <= {"postgres", *chaos.sinks}
     ):
-        found.warnings.append("The chaos report is not of this route, so it does not count.")
+        measured.warnings.append("The chaos report is not of this route, so it does not count.")
         chaos = None
-    certified = _certification(stream, found)
-    certified.live, certified.warnings = live, found.warnings
+    certified = _certification(stream, measured)
+    certified.live, certified.warnings = live, measured.warnings
     written, embedded = certification.write(certified, folder)
     upstream, reports = dict(written), [certified, embedded]
 
@@ -88,11 +88,11 @@ def write_chain(
         upstream[report.kind] = report.write(folder)
         reports.append(report)
 
-    add(observability.assess(upstream, _metrics(found), rules.slo))
-    add(recovery.assess(upstream, _scenario(found, chaos), rules.recovery))
-    add(evolution.assess(upstream, found.changes, rules.schema))
+    add(observability.assess(upstream, _metrics(measured), rules.slo))
+    add(recovery.assess(upstream, _scenario(measured, chaos), rules.recovery))
+    add(evolution.assess(upstream, measured.changes, rules.schema))
     final = gate.assess(upstream)
-    final.warnings += found.warnings
+    final.warnings += measured.warnings
     add(final)
     return reports
 
@@ -106,7 +106,7 @@ def check_gate(written: Written, pipeline: PipelineStatus) -> None:
         why = f"is not that of this pipeline {pipeline.name}"
     elif not written.is_green:
         why = "is red"
-    elif live.settings_digest != _settings(pipeline):
+    elif live.settings_digest != _settings_digest(pipeline):
         why = "was measured with other settings"
     elif live.collected_at < pipeline.measured_at:
         why = "is not the latest"
@@ -117,7 +117,7 @@ def check_gate(written: Written, pipeline: PipelineStatus) -> None:
         raise PumphouseError("gate_refused", f"The gate in {written.json_path} {why}.", remedy)
 
 
-def _settings(pipeline: PipelineStatus) -> str:
+def _settings_digest(pipeline: PipelineStatus) -> str:
     """Slow to compute, since a password may be written in them."""
     return hashlib.scrypt(
         pipeline.stored_spec.encode(), salt=pipeline.id.encode(), n=2**14, r=8, p=1, dklen=16
@@ -128,8 +128,8 @@ def _hex(position: Position | None) -> str | None:
     return position and f"0x{position}"
 
 
-def _certification(stream: Stream, found: Measurements) -> Report:
-    compared, start, end = found.comparison, found.start, found.end
+def _certification(stream: Stream, measured: Measurements) -> Report:
+    compared, start, end = measured.comparison, measured.start, measured.end
     kinds = compared.kinds if compared else None
     counts = {"tables": compared.tables, "rows": compared.rows} if compared else {}
     findings = [
@@ -142,12 +142,12 @@ def _certification(stream: Stream, found: Measurements) -> Report:
         ),
         finding(
             "retention_preflight.window_not_available",
-            found.earliest <= start if start and found.earliest else None,
-            retention_min=_hex(found.earliest),
+            measured.earliest <= start if start and measured.earliest else None,
+            retention_min=_hex(measured.earliest),
         ),
         finding(
             "cdc_apply_correctness.mismatch",
-            _equal(found),
+            _equal(measured),
             differing_rows=compared and compared.differing,
             **counts,
         ),
@@ -158,18 +158,18 @@ def _certification(stream: Stream, found: Measurements) -> Report:
         ),
         finding(
             "typed_cdc_hash.mismatch",
-            _equal(found),
+            _equal(measured),
             method="checksums of each range, on both sides",
             **counts,
         ),
         finding(
             "schema_drift_governance.unapproved_change",
-            None if found.changes is None else not found.waiting_changes,
-            changes=len(found.changes or ()),
-            unapproved=found.waiting_changes,
+            None if measured.changes is None else not measured.waiting_changes,
+            changes=len(measured.changes or ()),
+            unapproved=measured.waiting_changes,
         ),
     ]
-    metrics: dict[str, object] = {"events_seen": found.watch and found.watch.changes}
+    metrics: dict[str, object] = {"events_seen": measured.watch and measured.watch.changes}
     if compared and kinds is not None:
         final_rows = compared.rows - kinds["missing"] + kinds["extra"]
         metrics |= {
@@ -181,36 +181,36 @@ def _certification(stream: Stream, found: Measurements) -> Report:
     return Report(APPLY, stream, findings, {"metrics": metrics})
 
 
-def _equal(found: Measurements) -> bool | None:
-    compared = found.comparison
+def _equal(measured: Measurements) -> bool | None:
+    compared = measured.comparison
     if compared is None or (compared.unmeasured and not compared.differing):
         return None
     return not compared.differing
 
 
-def _unbounded(found: Measurements) -> bool:
-    return bool(found.retention and found.end) and found.retention_left_seconds is None
+def _unbounded(measured: Measurements) -> bool:
+    return bool(measured.retention and measured.end) and measured.retention_left_seconds is None
 
 
-def _metrics(found: Measurements) -> Metrics:
-    watch, compared = found.watch, found.comparison
+def _metrics(measured: Measurements) -> Metrics:
+    watch, compared = measured.watch, measured.comparison
     return Metrics(
         captured_at=datetime.now(UTC).isoformat(timespec="seconds"),
         lag_seconds=watch.lag_seconds if watch else None,
         freshness_seconds=watch.freshness_seconds if watch else None,
-        retention_remaining_seconds=found.retention_left_seconds,
-        retention_unbounded=_unbounded(found),
+        retention_remaining_seconds=measured.retention_left_seconds,
+        retention_unbounded=_unbounded(measured),
         events_per_second=round(watch.changes / watch.seconds, 2) if watch else None,
-        caught_up=found.end is not None,
+        caught_up=measured.end is not None,
         duplicate_events=compared.kinds["extra"] if compared else None,
         replayed_events=watch.replayed if watch else None,
-        offset_commit_status={True: "committed", False: "pending", None: None}[found.committed],
-        last_committed_offset=_hex(found.end),
+        offset_commit_status={True: "committed", False: "pending", None: None}[measured.committed],
+        last_committed_offset=_hex(measured.end),
     )
 
 
-def _scenario(found: Measurements, chaos: ChaosReport | None) -> Scenario:
-    drill, compared = found.drill, found.comparison
+def _scenario(measured: Measurements, chaos: ChaosReport | None) -> Scenario:
+    drill, compared = measured.drill, measured.comparison
     facts: dict[str, object] = {"scenario_id": "none"}
     if drill:
         facts = {
@@ -220,9 +220,9 @@ def _scenario(found: Measurements, chaos: ChaosReport | None) -> Scenario:
             "recovered_offset": _hex(drill.after),
             "resume_completed": (drill.after or "") > (drill.before or ""),
             "repair_actions": drill.moves,
-            "offset_committed_after_sink_commit": found.ordered,
+            "offset_committed_after_sink_commit": measured.ordered,
             "replayed_events": drill.replayed,
-            "idempotent_replay_passed": _equal(found),
+            "idempotent_replay_passed": _equal(measured),
             "partial_sink_commit_detected": compared and bool(compared.kinds["missing"]),
         }
     elif chaos and chaos.outcome != "inconclusive" and any(each.bit for each in chaos.faults):
@@ -231,14 +231,17 @@ def _scenario(found: Measurements, chaos: ChaosReport | None) -> Scenario:
             "scenario_id": f"chaos-{chaos.seed}",
             "resume_completed": "not_recovered" not in broken
             and (chaos.outcome == "passed" or bool(broken)),
-            "offset_committed_after_sink_commit": "lost" not in broken and found.ordered,
+            "offset_committed_after_sink_commit": "lost" not in broken and measured.ordered,
             "idempotent_replay_passed": broken <= {"not_recovered", "lost", "torn"},
             "partial_sink_commit_detected": "torn" in broken,
         }
-    if found.watch:
-        facts |= {"poison_events": found.dead_letters, "quarantined_events": found.dead_letters}
+    if measured.watch:
+        facts |= {
+            "poison_events": measured.dead_letters,
+            "quarantined_events": measured.dead_letters,
+        }
     left = {
-        "retention_remaining_seconds": found.retention_left_seconds,
-        "retention_unbounded": _unbounded(found),
+        "retention_remaining_seconds": measured.retention_left_seconds,
+        "retention_unbounded": _unbounded(measured),
     }
     return Scenario.model_validate({"kind": "consumer_restart"} | facts | left)

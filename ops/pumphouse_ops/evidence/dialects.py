@@ -7,7 +7,7 @@ import re
 
 from pumphouse.column_types import ColumnType
 
-_SAME = {
+_SYNONYMS = {
     "int2": "smallint",
     "int": "integer",
     "int4": "integer",
@@ -70,7 +70,7 @@ def _standard(source: str, written: str) -> tuple[str, range | None]:
     is_sqlserver = source in ("mssql", "sqlserver")
     name = _SIZE.sub("", text).removesuffix(" unsigned")
     own_names = _MYSQL if is_mysql else _SQLSERVER if is_sqlserver else {}
-    standard = (_SAME | own_names).get(name, name)
+    standard = (_SYNONYMS | own_names).get(name, name)
     if bits := _BITS.get(standard):
         unsigned = text.endswith(" unsigned") or (is_sqlserver and bits == 8)
         span = range(2**bits) if unsigned else range(-(2 ** (bits - 1)), 2 ** (bits - 1))

@@ -119,7 +119,7 @@ def assess(upstream: Upstream, changes: Sequence[Planned] | None, policy: Schema
 
 def _judge(source: str, change: Change, plan: Plan, policy: SchemaPolicy) -> Sequence[object]:
     """Whether each of `_BLOCKERS` is clear. The classifier's word beats the plan's."""
-    assessed = {each.kind: schema.classify(each) for each in _as_a_pipeline_sees(source, change)}
+    assessed = {each.kind: schema.classify(each) for each in _schema_changes(source, change)}
     breaking = change.breaking or not all(each.safe for each in assessed.values())
     # Our own sinks stay nullable where they must. Nothing says that another tool's would.
     breaking |= "nullable_changed" in assessed and not (
@@ -152,7 +152,7 @@ def _is_offset(written: str | int) -> bool:
     return False
 
 
-def _as_a_pipeline_sees(source: str, change: Change) -> Iterator[SchemaChange]:
+def _schema_changes(source: str, change: Change) -> Iterator[SchemaChange]:
     """A type or a nullability that changes along the way counts, whatever the kind says."""
     old, new = change.old_type, change.new_type
     if not change.standard_types:

@@ -94,7 +94,7 @@ class Meter:
         found = self.found
         with self._measuring("The stream"):
             self._catch_up()
-            found.earliest = self._look_at_log()
+            found.earliest = self._read_retention()
             found.start = self._view().checkpoint
             if drill:
                 self._drill()
@@ -127,7 +127,7 @@ class Meter:
     def _catch_up(self) -> None:
         Verifier(self._cluster, self._pipeline()).catch_up(self._timeout_seconds)
 
-    def _look_at_log(self) -> Position | None:
+    def _read_retention(self) -> Position | None:
         source = connectors.for_source(self._spec.source, self._cluster.secrets)
         try:
             retention = source.tend(self._id)
@@ -202,7 +202,7 @@ class Meter:
             self._pipeline().held or not connectors.source_capabilities(self._spec.source).has_slot
         )
         for _ in attempts(_ACKNOWLEDGE_SECONDS, 0.2):
-            earliest = self._look_at_log()
+            earliest = self._read_retention()
             released = unacknowledged or (earliest or "") >= (found.start or "")
             if released:
                 break

@@ -57,11 +57,11 @@ def assess(upstream: Upstream, seen: Scenario, policy: RecoveryPolicy) -> Report
         return seen.model_dump(include=set(names))
 
     # A fault of another kind need not speak of these two, once it has been seen through.
-    quiet = seen.resume_completed is not None
+    was_completed = seen.resume_completed is not None
     partial, poison = seen.partial_sink_commit_detected, seen.poison_events
-    if partial is None and quiet and seen.kind != "partial_sink_commit":
+    if partial is None and was_completed and seen.kind != "partial_sink_commit":
         partial = False
-    if poison is None and quiet and seen.kind != "poison_event":
+    if poison is None and was_completed and seen.kind != "poison_event":
         poison = 0
     partial = seen.sink_commit_state in ("partial", "failed") or partial
     offsets = [

@@ -218,8 +218,8 @@ class Report:
         }
 
 
-def summary(each: Finding) -> str:
-    details = sorted(to_jsonable_python(each.details).items())
+def summary(result: Finding) -> str:
+    details = sorted(to_jsonable_python(result.details).items())
     return ", ".join(f"{name} {json.dumps(value, sort_keys=True)}" for name, value in details)
 
 

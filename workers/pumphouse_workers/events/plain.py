@@ -99,7 +99,7 @@ def _layout(encoded: bytes) -> _Layout:
 
 
 @lru_cache(maxsize=16)
-def _moment(unix_microseconds: int | None) -> str:
+def _json_timestamp(unix_microseconds: int | None) -> str:
     if unix_microseconds is None:
         return "null"
     return f'"{_EPOCH + timedelta(microseconds=unix_microseconds):%Y-%m-%dT%H:%M:%S.%fZ}"'
@@ -130,6 +130,6 @@ def encode(pipeline: str, event: Event) -> tuple[str | None, str]:
     return key, (
         f'{{"id":"{event.id}","position":"{event.position}","pipeline":"{pipeline}",'
         f'"op":"{event.op}","table":{layout.name},"key":{key or "null"},"before":{before},'
-        f'"after":{after},"unchanged":[{unchanged}],"committed_at":{_moment(event.committed_at)}'
+        f'"after":{after},"unchanged":[{unchanged}],"committed_at":{_json_timestamp(event.committed_at)}'
         f"{more}}}"
     )

@@ -72,9 +72,9 @@ class ColumnRules:
         """
         known = self._fitted.get(table.qualified)
         if known is None or known[0] is not table:
-            tagged = self._tagged(table)
+            tagged = self._with_rules(table)
             is_held = tagged and self._held and self._held.problem(tagged)
-            known = (table, self._reduced(tagged) if tagged and not is_held else None)
+            known = (table, self._without_excluded(tagged) if tagged and not is_held else None)
             self._fitted[table.qualified] = known
         return known[1]
 
@@ -84,19 +84,21 @@ class ColumnRules:
             return {}
         if (listed := list(tables)) != self._listed:
             # These shapes may be ahead of the log, so no rule binds to them yet.
-            bindings, tagged = self.bindings, list(filter(None, map(self._tagged, listed)))
+            bindings, tagged = self.bindings, list(filter(None, map(self._with_rules, listed)))
             self.bindings, self._listed = bindings, listed
             self._fitted.clear()
-            self._problems = {e.qualified: why for e in tagged if (why := self._held.problem(e))}
+            self._problems = {
+                each.qualified: problem for each in tagged if (problem := self._held.problem(each))
+            }
         collections = (each for each in listed if each.has_documents)
         return self._problems | {
-            each.qualified: why for each in collections if (why := self._held.problem(each))
+            each.qualified: problem for each in collections if (problem := self._held.problem(each))
         }
 
     def matches(self, tables: Collection[Table]) -> dict[str, list[str]]:
         """Return the columns that each rule matches, and the collections that it looks into."""
         found: dict[str, list[str]] = {each.written: [] for each in self._patterns}
-        for table in filter(None, map(self._tagged, tables)):
+        for table in filter(None, map(self._with_rules, tables)):
             for column in table.columns:
                 for rule in column.rules:
                     found[rule].append(f"{table.qualified}.{spelt(column.name)}")
@@ -114,7 +116,7 @@ class ColumnRules:
 
     def lookalikes(self, table: Table) -> list[tuple[str, str]]:
         """Return each column that has a ruled column's name and no rule, with that rule."""
-        tagged = self._tagged(table)
+        tagged = self._with_rules(table)
         return list(self._held.lookalikes(tagged)) if tagged and self._held else []
 
     def unbound(self, tables: Collection[Table]) -> Iterator[tuple[str, Blocked]]:
@@ -142,9 +144,9 @@ class ColumnRules:
     def apply(self, batch: Batch) -> Batch:
         self._examine_documents(batch)
         fitted = {number: self.fit(table) for number, table in batch.tables.items()}
-        if doubtful := {batch.tables[n].qualified for n, table in fitted.items() if table is None}:
-            batch = batch.only({table.qualified for table in batch.tables.values()} - doubtful)
-            batch = replace(batch, unlogged=tuple(sorted({*batch.unlogged, *doubtful})))
+        if left_out := {batch.tables[n].qualified for n, table in fitted.items() if table is None}:
+            batch = batch.only({table.qualified for table in batch.tables.values()} - left_out)
+            batch = replace(batch, unlogged=tuple(sorted({*batch.unlogged, *left_out})))
         tables = {number: table for number, table in fitted.items() if table}
         narrowers = {
             number: narrower(batch.tables[number], table)
@@ -201,7 +203,7 @@ class ColumnRules:
         parts = (*entry.lineage.born_parts, *(f"without {each}" for each in ids))
         return replace(entry, table=table, lineage=replace(entry.lineage, born_parts=parts))
 
-    def _tagged(self, table: Table) -> Table | None:
+    def _with_rules(self, table: Table) -> Table | None:
         ids = {each.name: each.id for each in table.columns}
         binding = self.bindings.get(table.id)
         if all(ids.values()):
@@ -223,14 +225,14 @@ class ColumnRules:
             replace(each, rules=rules_of(each.name, ids[each.name])) for each in table.columns
         )
         generated = table.generated and tuple(
-            each for each in table.generated if not self._hides(rules_of(each.name, each.id))
+            each for each in table.generated if not self._excludes(rules_of(each.name, each.id))
         )
         tagged = replace(table, columns=columns, generated=generated)
         if self._held:
             self._held.note(tagged)
         return tagged
 
-    def _hides(self, rules: Collection[str]) -> bool:
+    def _excludes(self, rules: Collection[str]) -> bool:
         return not self._excluding.isdisjoint(rules)
 
     def _bind(self, table: Table, ids: dict[str, int]) -> Binding | None:
@@ -244,8 +246,8 @@ class ColumnRules:
             self.bindings = merged(self.bindings, {table.id: Binding(ids, rules)})
         return self.bindings.get(table.id)
 
-    def _reduced(self, table: Table) -> Table:
-        names = [each.name for each in table.columns if self._hides(each.rules)]
+    def _without_excluded(self, table: Table) -> Table:
+        names = [each.name for each in table.columns if self._excludes(each.rules)]
         if set(names) & set(table.key_names) or len(names) == len(table.columns):
             raise Blocked(
                 "key_excluded",

@@ -101,7 +101,9 @@ class HeldTables:
         ]
         for row in rows if watched else ():
             for name in {name.decode() for name, colon in _FIELD_NAME.findall(row) if colon}:
-                if rule := next((e for e in self._rules_for_field(name) if e in watched), None):
+                if rule := next(
+                    (each for each in self._rules_for_field(name) if each in watched), None
+                ):
                     self._fields[table.qualified] = _held_for_column(table, name, rule)
                     return True
         return False
@@ -161,8 +163,10 @@ def _is_copy(table: Table, original: Table) -> bool:
     """It has all of the original's columns, or its name and all of those that have no rule."""
     if table.qualified == original.qualified:
         return False
-    lacking = [each for each in original.columns if each.name not in table.column_types]
-    return not lacking or (_contains(table.name, original.name) and all(e.rules for e in lacking))
+    missing = [each for each in original.columns if each.name not in table.column_types]
+    return not missing or (
+        _contains(table.name, original.name) and all(each.rules for each in missing)
+    )
 
 
 def _may_have_renamed(table: Table, original: Table) -> bool:

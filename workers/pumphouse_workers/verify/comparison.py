@@ -32,7 +32,7 @@ _KEYLESS_BUCKETS = 65_536
 _ROWS_PER_LISTING = 200_000
 _KEYS_PER_LOOKUP = 20_000
 _ROUNDS = 4
-_ROUNDS_TO_CONVICT = 2
+_ROUNDS_TO_CONFIRM = 2
 _CATCH_UP_SECONDS = 600
 
 Difference = Literal["missing", "extra", "different"]
@@ -57,7 +57,7 @@ class Findings:
     #: False if a repair cannot ask the source for these keys.
     by_key: bool = True
 
-    def name(self, how: Difference, key: KeyText) -> None:
+    def record(self, how: Difference, key: KeyText) -> None:
         self.differing += 1
         self.keys.append((how, key))
 
@@ -86,21 +86,25 @@ def run_job(admin: Admin, secrets: Secrets, argument: Any) -> Any:
     sink = connectors.for_sink(pipeline.spec.sinks[task.sink], secrets)
     if not sink.capabilities.can_verify:
         raise PumphouseError("not_comparable", f"Sink {task.sink} has no rows to compare.")
-    with source.reader(task.table) as ours, sink.reader(task.pipeline, task.table) as theirs:
-        alike = connectors.share_dialect(source.capabilities, sink.capabilities)
+    with source.reader(task.table) as at_source, sink.reader(task.pipeline, task.table) as at_sink:
+        same_dialect = connectors.share_dialect(source.capabilities, sink.capabilities)
         findings = compare(
-            digests_of(ours, task.table, alike),
-            digests_of(theirs, task.table, alike),
+            digests_of(at_source, task.table, same_dialect),
+            digests_of(at_sink, task.table, same_dialect),
             task.span,
-            _BUCKETS if task.table.key and (alike or has_ranges(task.table)) else _KEYLESS_BUCKETS,
+            _BUCKETS
+            if task.table.key and (same_dialect or has_ranges(task.table))
+            else _KEYLESS_BUCKETS,
             lambda: wait_until_synced(admin, task.pipeline, _CATCH_UP_SECONDS),
         )
     return FINDINGS.dump_python(findings, mode="json")
 
 
-def digests_of(reader: RowReader, table: Table, alike: bool) -> Digests:
+def digests_of(reader: RowReader, table: Table, same_dialect: bool) -> Digests:
     """Databases that are alike may compute their own."""
-    return reader if alike and isinstance(reader, Digests) else PortableDigests(reader, table)
+    return (
+        reader if same_dialect and isinstance(reader, Digests) else PortableDigests(reader, table)
+    )
 
 
 def compare(
@@ -114,10 +118,10 @@ def compare(
         if expected.get(bucket) != found.get(bucket)
     }
     for buckets in _in_listings(sizes):
-        ours, theirs = source.rows(span, count, buckets), sink.rows(span, count, buckets)
-        suspects = iter(sorted({key for key, _ in ours.items() ^ theirs.items()}))
-        while some := list(islice(suspects, _KEYS_PER_LOOKUP)):
-            findings.add(_try(source, sink, some, catch_up))
+        at_source, at_sink = source.rows(span, count, buckets), sink.rows(span, count, buckets)
+        suspects = iter(sorted({key for key, _ in at_source.items() ^ at_sink.items()}))
+        while keys := list(islice(suspects, _KEYS_PER_LOOKUP)):
+            findings.add(_recheck(source, sink, keys, catch_up))
     return findings
 
 
@@ -133,30 +137,30 @@ def _in_listings(sizes: dict[int, int]) -> Iterator[list[int]]:
         yield buckets
 
 
-def _try(
+def _recheck(
     source: Digests, sink: Digests, keys: Sequence[KeyText], catch_up: Callable[[], None]
 ) -> Findings:
     try:
-        return _observe(source, sink, keys, catch_up)
+        return _recheck_in_rounds(source, sink, keys, catch_up)
     except Blocked as error:
         if error.code != "source_bad_text":
             raise
     # One of the sink's keys is no value of the source's type.
     if len(keys) == 1:
         return Findings(differing=1, keys=[("extra", keys[0])], by_key=False)
-    findings = _try(source, sink, keys[: len(keys) // 2], catch_up)
-    findings.add(_try(source, sink, keys[len(keys) // 2 :], catch_up))
+    findings = _recheck(source, sink, keys[: len(keys) // 2], catch_up)
+    findings.add(_recheck(source, sink, keys[len(keys) // 2 :], catch_up))
     return findings
 
 
-def _observe(
+def _recheck_in_rounds(
     source: Digests, sink: Digests, keys: Sequence[KeyText], catch_up: Callable[[], None]
 ) -> Findings:
     findings = Findings()
-    strikes = dict.fromkeys(keys, 0)
+    unchanged_rounds = dict.fromkeys(keys, 0)
     large: dict[KeyText, set[tuple[str | None, ...]]] = defaultdict(set)
     for _ in range(_ROUNDS):
-        keys = list(strikes)
+        keys = list(unchanged_rounds)
         if not keys:
             break
         sink_before, source_before = sink.lookup(keys), source.lookup(keys)
@@ -164,25 +168,25 @@ def _observe(
         sink_after, source_after = sink.lookup(keys), source.lookup(keys)
         for key in keys:
             before = source_before.get(key), sink_before.get(key)
-            ours, theirs = after = source_after.get(key), sink_after.get(key)
+            at_source, at_sink = after = source_after.get(key), sink_after.get(key)
             large[key] |= {
                 tuple(row.large_checksum if row else None for row in pair)
                 for pair in (before, after)
             }
-            strikes[key] = strikes[key] + 1 if before == after else 0
-            if (ours and ours.checksum) == (theirs and theirs.checksum):
-                del strikes[key]
-            elif strikes[key] == _ROUNDS_TO_CONVICT:
-                del strikes[key]
-                if ours and theirs:
-                    findings.name("different", key)
+            unchanged_rounds[key] = unchanged_rounds[key] + 1 if before == after else 0
+            if (at_source and at_source.checksum) == (at_sink and at_sink.checksum):
+                del unchanged_rounds[key]
+            elif unchanged_rounds[key] == _ROUNDS_TO_CONFIRM:
+                del unchanged_rounds[key]
+                if at_source and at_sink:
+                    findings.record("different", key)
                 else:
-                    findings.name("missing" if ours else "extra", key)
-    for key in strikes:
+                    findings.record("missing" if at_source else "extra", key)
+    for key in unchanged_rounds:
         # The stream has just set this row, but for any large values that the updates left alone.
-        (ours_large, theirs_large), *others = large[key]
-        if not others and ours_large and theirs_large and ours_large != theirs_large:
-            findings.name("different", key)
+        (source_large, sink_large), *others = large[key]
+        if not others and source_large and sink_large and source_large != sink_large:
+            findings.record("different", key)
         else:
             findings.changing += 1
     return findings

@@ -51,22 +51,22 @@ class ClickHouseConnector(SinkConnector):
             for table in tables:
                 try:
                     if names[table.qualified] in views:
-                        raise targets.misfit(names[table.qualified], "it is another table's view")
+                        raise targets.mismatch(names[table.qualified], "it is another table's view")
                     if self._is_occupied(server, pipeline, sink, table):
                         occupied.append(table.qualified)
                 except Blocked as problem:
                     problems.append(problem)
-            held = {
+            heads = {
                 n: head
                 for n, head in checkpoint_store.heads(server, sink).items()
                 if head.pipeline == pipeline
             }
-        pipeline_id = max(held, key=lambda each: held[each].position or "", default=None)
-        head, place = held.get(pipeline_id or ""), f"{self._address.host}:{self._address.port}"
+        pipeline_id = max(heads, key=lambda each: heads[each].position or "", default=None)
+        head, address = heads.get(pipeline_id or ""), f"{self._address.host}:{self._address.port}"
         return SinkCheck(
             problems,
-            place,
-            fingerprint(place, server.home),
+            address,
+            fingerprint(address, server.home),
             pipeline_id,
             head.token.placement if head else 1,
             head.position if head else None,
@@ -76,11 +76,11 @@ class ClickHouseConnector(SinkConnector):
         )
 
     def _is_occupied(self, server: Server, pipeline: str, sink: str, table: Table) -> bool:
-        shape = self._layout.shape(
+        schema = self._layout.schema_of(
             server, layout.new_owner(server, "", pipeline, sink, table), table
         )
-        layout.view_comment(server, shape.name)
-        target = targets.describe(server, shape.name)
+        layout.view_comment(server, schema.name)
+        target = targets.describe(server, schema.name)
         if target is None:
             return False
         owner, mine = target.owner, (pipeline, sink, table.qualified, server.home)
@@ -92,10 +92,10 @@ class ClickHouseConnector(SinkConnector):
             and checkpoint_store.StateTable(server, owner.pipeline_id, sink).read("head")
         ):
             return False
-        layout.check_free(server, shape, target)
+        layout.check_free(server, schema, target)
         # Raises if it would have to be rebuilt, and cannot be.
-        ddl.adapt(shape, target, scratch=shape.name)
-        return bool(server.rows(f"select 1 from {shape.name.sql} final limit 1"))
+        ddl.adapt(schema, target, scratch=schema.name)
+        return bool(server.rows(f"select 1 from {schema.name.sql} final limit 1"))
 
     def probe(self) -> None:
         Server(self._address, _PROBE_SECONDS).close()
@@ -124,8 +124,8 @@ class ClickHouseConnector(SinkConnector):
             name = self._layout.name_of(pipeline, table)
             target = targets.describe(server, name)
             if not (target and target.owner):
-                raise targets.misfit(name, "it does not exist, or is not one of ours")
-            yield TargetRows(server, self._layout.shape(server, target.owner, table), target)
+                raise targets.mismatch(name, "it does not exist, or is not one of ours")
+            yield TargetRows(server, self._layout.schema_of(server, target.owner, table), target)
 
     def open(self, context: ConnectorContext) -> Sink:
         with ExitStack() as stack:

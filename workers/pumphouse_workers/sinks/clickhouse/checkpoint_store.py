@@ -22,7 +22,7 @@ from pumphouse_workers.stores.fencing import fenced
 
 _TABLE = "_pumphouse_books"
 _TYPES = dict.fromkeys(("pipeline_id", "sink", "field", "value"), "String") | {"version": "UInt128"}
-_LETTER_PARTS = ("letter", "letter_event", "letter_change")
+_DEAD_LETTER_PARTS = ("letter", "letter_event", "letter_change")
 
 
 class Head(BaseModel):
@@ -82,7 +82,7 @@ class StateTable:
         self._database = database or server.home
         self._table = quoted(self._database, _TABLE)
         self._key = pipeline_id, sink
-        self._mine = f"pipeline_id = {literal(pipeline_id)} and sink = {literal(sink)}"
+        self._own_rows = f"pipeline_id = {literal(pipeline_id)} and sink = {literal(sink)}"
         self._installed = server.exists(self._database, _TABLE)
 
     def read(self, *prefixes: str) -> dict[str, bytes]:
@@ -90,7 +90,9 @@ class StateTable:
         if not self._installed:
             return {}
         among = " or ".join(f"startsWith(field, {literal(each)})" for each in prefixes)
-        select = f"select field, value from {self._table} final where {self._mine} and ({among})"
+        select = (
+            f"select field, value from {self._table} final where {self._own_rows} and ({among})"
+        )
         return {name.decode(): value for name, value in self._server.stream(select) if value}
 
     def write(self, fields: Mapping[str, str | bytes], versions: Mapping[str, int] = {}) -> None:
@@ -124,7 +126,9 @@ class StateTable:
     def forget(self) -> None:
         if self._installed:
             ours = "field in ('head', 'state') or startsWith(field, 'order:')"
-            self._server.run(f"alter table {self._table} delete where {self._mine} and ({ours})")
+            self._server.run(
+                f"alter table {self._table} delete where {self._own_rows} and ({ours})"
+            )
 
     def letters(self) -> list[DeadLetter]:
         found = map(DeadLetter.decode, self.read("letter:").values())
@@ -135,18 +139,20 @@ class StateTable:
 
     def put(self, letter: DeadLetter, event: Event, change: str) -> None:
         values: list[str | bytes] = [letter.encode(), event.pack(), change]
-        self.write({f"{part}:{letter.id}": values[at] for at, part in enumerate(_LETTER_PARTS)})
+        self.write(
+            {f"{part}:{letter.id}": values[at] for at, part in enumerate(_DEAD_LETTER_PARTS)}
+        )
 
     def update(self, letter: DeadLetter) -> None:
         if self.read(f"letter:{letter.id}"):
             self.write({f"letter:{letter.id}": letter.encode()})
 
     def discard(self, letter_ids: Collection[str]) -> None:
-        self.write({f"{part}:{each}": "" for each in letter_ids for part in _LETTER_PARTS})
+        self.write({f"{part}:{each}": "" for each in letter_ids for part in _DEAD_LETTER_PARTS})
 
     def _install(self) -> None:
         self._server.make_database(self._database)
-        columns = ", ".join(f"{name} {kind}" for name, kind in _TYPES.items())
+        columns = ", ".join(f"{name} {type_name}" for name, type_name in _TYPES.items())
         self._server.run(
             f"create table if not exists {self._table} ({columns})"
             f" engine = ReplacingMergeTree(version) order by (pipeline_id, sink, field) {DURABLE}"
@@ -178,7 +184,7 @@ class ClickHouseCheckpointStore:
         finished = state.finished_commands = [
             each for each in state.finished_commands if each in fields
         ]
-        self._save({}, whole=True)
+        self._save({}, with_state=True)
         self._state_table.write(dict.fromkeys(finished, ""))
         commands = {name: each for name, each in fields.items() if name not in finished}
         checkpoint = checkpoint_codec.checkpoint(state.tables | commands)
@@ -196,9 +202,11 @@ class ClickHouseCheckpointStore:
         self.state.tables |= {n: each for n, each in fields.items() if n.startswith("table:")}
         self.state.finished_commands += finished
         self._head.position, self._head.resume = position, delta.resume
-        self._save({n: each for n, each in fields.items() if n.startswith("change:")}, whole=False)
+        self._save(
+            {n: each for n, each in fields.items() if n.startswith("change:")}, with_state=False
+        )
 
-    def note_change(self, applied: AppliedChange) -> None:
+    def log_schema_change(self, applied: AppliedChange) -> None:
         """Adds to the history at once, for a change that a replay would not see again."""
         self.check_owner()
         change = applied.change
@@ -208,21 +216,21 @@ class ClickHouseCheckpointStore:
         logged = {f"{n}:{change.id}": each for n, each in fields.items() if n.startswith("change:")}
         self._state_table.write(logged | {f"order:{change.id}": ""})
 
-    def note_lost(self, table: str, column_ids: Collection[int]) -> None:
+    def record_lost_columns(self, table: str, column_ids: Collection[int]) -> None:
         """At once, and without anything else that waits for the next commit."""
         working, self.state = self.state, self._saved
         for state in (working, self._saved):
             state.types.setdefault(table, {}).update(dict.fromkeys(column_ids, "lost"))
         self.check_owner()
-        self._save({}, whole=True)
+        self._save({}, with_state=True)
         self.state = working
 
-    def _save(self, fields: dict[str, str], whole: bool) -> None:
+    def _save(self, fields: dict[str, str], with_state: bool) -> None:
         head = self._head
         head.count += 1
         version = head.token.placement << 96 | head.token.epoch << 48 | head.count
         fields["head"] = HEAD.dump_text(head)
-        if whole or self.state != self._saved:
+        if with_state or self.state != self._saved:
             fields["state"] = STATE.dump_text(self.state)
             self._saved = self.state.model_copy(deep=True)
         self._state_table.write(fields, {"head": version, "state": version})

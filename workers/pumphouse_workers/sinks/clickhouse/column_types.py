@@ -43,7 +43,7 @@ class ClickHouseType:
 TEXT = ClickHouseType("String", zero=b"")
 
 
-def twin_of(column_type: ColumnType, wide_dates: bool) -> ClickHouseType:
+def clickhouse_type_of(column_type: ColumnType, wide_dates: bool) -> ClickHouseType:
     years = (b"0001", b"9999") if wide_dates else (b"1900", b"2299")
     if column_type.array:
         # ClickHouse's arrays have one fixed depth, and cannot be NULL.

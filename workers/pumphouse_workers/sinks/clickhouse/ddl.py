@@ -24,7 +24,7 @@ from pumphouse_workers.sinks.clickhouse.targets import (
     Owner,
     Target,
     TargetColumn,
-    misfit,
+    mismatch,
 )
 
 _ENGINE = re.compile(rf"\w*ReplacingMergeTree\((.*, )?{VERSION}, {DELETED}\)")
@@ -32,19 +32,19 @@ _TTL = re.compile(r"( TTL .*?)(?: SETTINGS |$)")
 
 
 @dataclass(frozen=True)
-class Shape:
+class TargetSchema:
     name: Name
     table: Table
-    twins: Sequence[ClickHouseType]
+    types: Sequence[ClickHouseType]
     owner: Owner
 
-    def mark(self, column: Column) -> str:
+    def column_comment(self, column: Column) -> str:
         """It stays with a column through a rename."""
         return f"pumphouse {self.table.id}.{column.id}"
 
     def type_of(self, at: int, nullable: bool = False) -> str:
         required = at in self.table.key or (self.table.columns[at].not_null and not nullable)
-        return self.twins[at].name if required else f"Nullable({self.twins[at].name})"
+        return self.types[at].name if required else f"Nullable({self.types[at].name})"
 
 
 def create_floors(database: str) -> str:
@@ -54,119 +54,125 @@ def create_floors(database: str) -> str:
     )
 
 
-def create(shape: Shape) -> str:
-    return _create(shape, shape.name, [_definition(shape, at) for at in range(len(shape.twins))])
+def create(schema: TargetSchema) -> str:
+    return _create(
+        schema, schema.name, [_definition(schema, at) for at in range(len(schema.types))]
+    )
 
 
-def view(shape: Shape) -> tuple[str, str]:
+def view(schema: TargetSchema) -> tuple[str, str]:
     """The statement, and the comment by which a view that is up to date is known."""
     select = (
-        f"select {', '.join(quoted(each.name) for each in shape.table.columns)}"
-        f" from {shape.name.sql} final"
-        f" where {DELETED} = 0 and {VERSION} >= {shape.name.floor(shape.owner)}"
+        f"select {', '.join(quoted(each.name) for each in schema.table.columns)}"
+        f" from {schema.name.sql} final"
+        f" where {DELETED} = 0 and {VERSION} >= {schema.name.floor(schema.owner)}"
     )
     comment = VIEW_MARK + hashlib.sha256(select.encode()).hexdigest()[:16]
     return (
-        f"create or replace view {shape.name.view.sql} as ({select}) comment '{comment}'",
+        f"create or replace view {schema.name.view.sql} as ({select}) comment '{comment}'",
         comment,
     )
 
 
-def check_adoptable(shape: Shape, target: Target) -> None:
+def check_adoptable(schema: TargetSchema, target: Target) -> None:
     """For a table that the user made, or another pipeline."""
     own = [target.columns[each].type for each in (VERSION, DELETED) if each in target.columns]
     if not _ENGINE.match(target.engine) or own != ["UInt256", "UInt8"]:
         wanted = f"ReplacingMergeTree({VERSION}, {DELETED}), with a UInt256 and a UInt8"
-        raise misfit(shape.name, f"its engine must be {wanted}")
+        raise mismatch(schema.name, f"its engine must be {wanted}")
     order = re.search(r"ORDER BY (.*?)( SETTINGS | TTL | SAMPLE BY |$)", target.engine)
-    if set(target.key) != set(shape.table.key_names) or (order and "(" in order[1][1:]):
-        key = ", ".join(shape.table.key_names)
-        raise misfit(shape.name, f"it must be sorted by ({key}), and partitioned by nothing else")
-    for column, clickhouse_type in zip(shape.table.columns, shape.twins, strict=True):
+    if set(target.key) != set(schema.table.key_names) or (order and "(" in order[1][1:]):
+        key = ", ".join(schema.table.key_names)
+        raise mismatch(
+            schema.name, f"it must be sorted by ({key}), and partitioned by nothing else"
+        )
+    for column, clickhouse_type in zip(schema.table.columns, schema.types, strict=True):
         existing = target.columns.get(column.name)
         if existing and not (
             holds(existing.base, clickhouse_type.name) or holds(clickhouse_type.name, existing.base)
         ):
-            raise misfit(shape.name, f"its column {column.name} must be {clickhouse_type.name}")
+            raise mismatch(schema.name, f"its column {column.name} must be {clickhouse_type.name}")
 
 
-def matched(shape: Shape, target: Target) -> list[TargetColumn | None]:
+def matched(schema: TargetSchema, target: Target) -> list[TargetColumn | None]:
     """For each of the source's columns, the one that holds it."""
     marked = {each.comment: each for each in target.columns.values()}
-    ours = f"pumphouse {shape.table.id}."
+    ours = f"pumphouse {schema.table.id}."
 
     def find(column: Column) -> TargetColumn | None:
         named = target.columns.get(column.name)
         if not column.id:
             return named
         free = named and (named.comment == f"{ours}0" or not named.comment.startswith(ours))
-        return marked.get(shape.mark(column)) or (named if free else None)
+        return marked.get(schema.column_comment(column)) or (named if free else None)
 
-    return list(map(find, shape.table.columns))
+    return list(map(find, schema.table.columns))
 
 
 def adapt(
-    shape: Shape, target: Target, scratch: Name, indexes: Callable[[], list[str]] = list
+    schema: TargetSchema, target: Target, scratch: Name, indexes: Callable[[], list[str]] = list
 ) -> list[str]:
     """ClickHouse cannot alter a key, so then the table is built anew, as `scratch`.
 
     `indexes` is asked only then, for the definitions that the new table must keep.
     """
-    found, table = matched(shape, target), shape.table
-    key = [(table.columns[at].name, shape.twins[at].name, found[at]) for at in table.key]
+    found, table = matched(schema, target), schema.table
+    key = [(table.columns[at].name, schema.types[at].name, found[at]) for at in table.key]
     if len(key) == len(target.key) and all(
-        each and each.name == name and name in target.key and holds(each.base, kind)
-        for name, kind, each in key
+        each and each.name == name and name in target.key and holds(each.base, type_name)
+        for name, type_name, each in key
     ):
-        return [f"alter table {shape.name.sql} {each}" for each in _alter(shape, target, found)]
+        return [f"alter table {schema.name.sql} {each}" for each in _alter(schema, target, found)]
     if target.engine.startswith("Replicated"):
         raise Blocked(
             "target_mismatch",
-            f"Table {shape.name} in ClickHouse is replicated and needs another key, "
+            f"Table {schema.name} in ClickHouse is replicated and needs another key, "
             "which ClickHouse cannot alter.",
             "Drop it on every replica, and create it again, empty, sorted by "
-            f"({', '.join(f'{name} {kind}' for name, kind, _ in key)}). "
-            f"Then run: pumphouse backfill {shape.owner.pipeline} "
-            f"{shlex.quote(shape.owner.source)} --sink {shape.owner.sink}",
+            f"({', '.join(f'{name} {type_name}' for name, type_name, _ in key)}). "
+            f"Then run: pumphouse backfill {schema.owner.pipeline} "
+            f"{shlex.quote(schema.owner.source)} --sink {schema.owner.sink}",
         )
-    return list(_rebuild(shape, target, found, scratch, indexes()))
+    return list(_rebuild(schema, target, found, scratch, indexes()))
 
 
-def _alter(shape: Shape, target: Target, found: Sequence[TargetColumn | None]) -> Iterator[str]:
-    wanted = [column.name for column in shape.table.columns]
+def _alter(
+    schema: TargetSchema, target: Target, found: Sequence[TargetColumn | None]
+) -> Iterator[str]:
+    wanted = [column.name for column in schema.table.columns]
     names = {each.name: each.name for each in target.columns.values()}
     for name, each in zip(wanted, found, strict=True):
         if name in names and not (each and each.name == name):
             names[name] = _free_name(name, [*wanted, *names.values()])
             yield f"rename column {quoted(name)} to {quoted(names[name])}"
-    for at, (column, each) in enumerate(zip(shape.table.columns, found, strict=True)):
-        name, clickhouse_type = quoted(column.name), shape.twins[at]
+    for at, (column, each) in enumerate(zip(schema.table.columns, found, strict=True)):
+        name, clickhouse_type = quoted(column.name), schema.types[at]
         if each and names[each.name] != column.name:
             yield f"rename column {quoted(names[each.name])} to {name}"
-        if each is None or not _converts(each, clickhouse_type):
+        if each is None or not _keeps_values(each, clickhouse_type):
             if each:
                 yield f"drop column {name}"
-            yield f"add column {_definition(shape, at, added=True)}"
+            yield f"add column {_definition(schema, at, added=True)}"
             continue
-        if at not in shape.table.key and not _fits(each, clickhouse_type, column):
-            yield f"modify column {name} {shape.type_of(at, each.nullable)}"
-        if column.id and each.comment != shape.mark(column):
-            yield f"comment column {name} {literal(shape.mark(column))}"
+        if at not in schema.table.key and not _fits(each, clickhouse_type, column):
+            yield f"modify column {name} {schema.type_of(at, each.nullable)}"
+        if column.id and each.comment != schema.column_comment(column):
+            yield f"comment column {name} {literal(schema.column_comment(column))}"
 
 
 def _rebuild(
-    shape: Shape,
+    schema: TargetSchema,
     target: Target,
     found: Sequence[TargetColumn | None],
     scratch: Name,
     indexes: Sequence[str],
 ) -> Iterator[str]:
-    table = shape.table
+    table = schema.table
     definitions, moved = [], {VERSION: VERSION, DELETED: DELETED}
     for at, each in enumerate(found):
-        kept = each if each and _converts(each, shape.twins[at]) else None
+        kept = each if each and _keeps_values(each, schema.types[at]) else None
         definitions.append(
-            _definition(shape, at, added=not kept, nullable=bool(kept and kept.nullable))
+            _definition(schema, at, added=not kept, nullable=bool(kept and kept.nullable))
         )
         if kept:
             moved[table.columns[at].name] = kept.name
@@ -186,18 +192,18 @@ def _rebuild(
         if old != new and re.search(rf"(?<!\w){re.escape(old)}(?!\w)", " ".join([ttl, *indexes])):
             raise Blocked(
                 "target_mismatch",
-                f"Table {shape.name} in ClickHouse has a TTL or an index that uses {old}, "
+                f"Table {schema.name} in ClickHouse has a TTL or an index that uses {old}, "
                 f"and must be built anew with that column named {new}.",
                 "Remove the TTL or the index, run `pumphouse retry`, and add it again.",
             )
-    yield _create(shape, scratch, [*definitions, *indexes], ttl)
-    if keeps_rows(shape, target):
+    yield _create(schema, scratch, [*definitions, *indexes], ttl)
+    if keeps_rows(schema, target):
         yield (
             f"insert into {scratch.sql} ({', '.join(map(quoted, moved))})"
-            f" select {', '.join(map(quoted, moved.values()))} from {shape.name.sql}"
+            f" select {', '.join(map(quoted, moved.values()))} from {schema.name.sql}"
             " settings insert_allow_materialized_columns = 1"
         )
-    yield f"exchange tables {scratch.sql} and {shape.name.sql}"
+    yield f"exchange tables {scratch.sql} and {schema.name.sql}"
     yield drop_scratch(scratch)
 
 
@@ -206,43 +212,46 @@ def drop_scratch(scratch: Name) -> str:
     return f"drop table if exists {scratch.sql} settings max_table_size_to_drop = 0"
 
 
-def keeps_rows(shape: Shape, target: Target) -> bool:
-    found = matched(shape, target)
-    key = [(found[at], shape.twins[at].name) for at in shape.table.key]
+def keeps_rows(schema: TargetSchema, target: Target) -> bool:
+    found = matched(schema, target)
+    key = [(found[at], schema.types[at].name) for at in schema.table.key]
     return len(key) == len(target.key) and all(
-        each and each.name in target.key and (holds(kind, each.base) or holds(each.base, kind))
-        for each, kind in key
+        existing
+        and existing.name in target.key
+        and (holds(type_name, existing.base) or holds(existing.base, type_name))
+        for existing, type_name in key
     )
 
 
-def _create(shape: Shape, name: Name, definitions: Sequence[str], ttl: str = "") -> str:
+def _create(schema: TargetSchema, name: Name, definitions: Sequence[str], ttl: str = "") -> str:
     return (
         f"create table {name.sql} ({', '.join(definitions)}, {VERSION} UInt256, {DELETED} UInt8)"
         f" engine = ReplacingMergeTree({VERSION}, {DELETED})"
-        f" order by ({', '.join(map(quoted, shape.table.key_names))}){ttl} {DURABLE}"
-        f" comment {literal(OWNER.dump_text(shape.owner))}"
+        f" order by ({', '.join(map(quoted, schema.table.key_names))}){ttl} {DURABLE}"
+        f" comment {literal(OWNER.dump_text(schema.owner))}"
     )
 
 
-def _definition(shape: Shape, at: int, added: bool = False, nullable: bool = False) -> str:
+def _definition(schema: TargetSchema, at: int, added: bool = False, nullable: bool = False) -> str:
     """Rows from before a column was added read its default."""
-    column, default = shape.table.columns[at], ""
-    if added and (old := old_value(shape, at)):
+    column, default = schema.table.columns[at], ""
+    if added and (old := old_value(schema, at)):
         default = f" default {old}"
-    kind = shape.type_of(at, nullable or (added and not default))
-    return f"{quoted(column.name)} {kind}{default} comment {literal(shape.mark(column))}"
+    type_name = schema.type_of(at, nullable or (added and not default))
+    comment = literal(schema.column_comment(column))
+    return f"{quoted(column.name)} {type_name}{default} comment {comment}"
 
 
-def old_value(shape: Shape, at: int) -> str | None:
+def old_value(schema: TargetSchema, at: int) -> str | None:
     """None also for one that does not fit."""
-    text = shape.table.columns[at].old_value
+    text = schema.table.columns[at].old_value
     try:
-        return None if text is None else shape.twins[at].literal(text.encode())
+        return None if text is None else schema.types[at].literal(text.encode())
     except ValueError:
         return None
 
 
-def _converts(existing: TargetColumn, clickhouse_type: ClickHouseType) -> bool:
+def _keeps_values(existing: TargetColumn, clickhouse_type: ClickHouseType) -> bool:
     return (
         clickhouse_type.name == "String"
         or holds(clickhouse_type.name, existing.base)

@@ -11,7 +11,7 @@ from pumphouse.specs import DEFAULT_TARGET, ColumnName, SinkSpec, Spec
 from pumphouse.tables import Table
 from pumphouse_workers.sinks.clickhouse import ddl, targets
 from pumphouse_workers.sinks.clickhouse.checkpoint_store import StateTable
-from pumphouse_workers.sinks.clickhouse.column_types import TEXT, twin_of
+from pumphouse_workers.sinks.clickhouse.column_types import TEXT, clickhouse_type_of
 from pumphouse_workers.sinks.clickhouse.server import Server
 from pumphouse_workers.sinks.clickhouse.targets import DELETED, VERSION, Name, Owner, Target
 
@@ -33,15 +33,15 @@ class Layout:
     def name_of(self, pipeline: str, table: Table) -> Name:
         return Name(*self._template.fill(pipeline, table.schema, table.name))
 
-    def shape(self, server: Server, owner: Owner, table: Table) -> ddl.Shape:
+    def schema_of(self, server: Server, owner: Owner, table: Table) -> ddl.TargetSchema:
         self._check(table)
-        twins = [
+        types = [
             TEXT
             if any(each.takes(table, column.name) for each in self._as_text)
-            else twin_of(ColumnType.of(table, column.type), server.has_wide_dates)
+            else clickhouse_type_of(ColumnType.of(table, column.type), server.has_wide_dates)
             for column in table.columns
         ]
-        return ddl.Shape(self.name_of(owner.pipeline, table), table, twins, owner)
+        return ddl.TargetSchema(self.name_of(owner.pipeline, table), table, types, owner)
 
     def _check(self, table: Table) -> None:
         name, leave_out = table.qualified, "leave the table out of this sink's `tables`."
@@ -77,21 +77,21 @@ def is_live(server: Server, owner: Owner) -> bool:
     )
 
 
-def check_free(server: Server, shape: ddl.Shape, target: Target) -> None:
+def check_free(server: Server, schema: ddl.TargetSchema, target: Target) -> None:
     """For a target that is not yet this sink's."""
     if (other := target.owner) and is_live(server, other):
         raise Blocked(
             "target_taken",
-            f"Table {shape.name} in ClickHouse is already written by sink {other.sink} "
+            f"Table {schema.name} in ClickHouse is already written by sink {other.sink} "
             f"of pipeline {other.pipeline}, from {other.source}.",
             'Give one of them another `target`, such as "{pipeline}.{schema}_{table}".',
         )
-    ddl.check_adoptable(shape, target)
+    ddl.check_adoptable(schema, target)
 
 
 def view_comment(server: Server, name: Name) -> str | None:
     """Raises if the view's name is another table's."""
     view = targets.describe(server, name.view)
     if view and not view.comment.startswith(targets.VIEW_MARK):
-        raise targets.misfit(name, f"{name.view}, the name of its view, is taken")
+        raise targets.mismatch(name, f"{name.view}, the name of its view, is taken")
     return view.comment if view else None

@@ -20,12 +20,12 @@ class TargetMigrator:
     def __init__(
         self,
         server: Server,
-        plan: Layout,
+        sink_layout: Layout,
         context: ConnectorContext,
         checkpoint_store: ClickHouseCheckpointStore,
     ) -> None:
         self._server = server
-        self._layout = plan
+        self._layout = sink_layout
         self._context = context
         self._checkpoint_store = checkpoint_store
         self._scratch = f"_pumphouse_new_{context.pipeline_id}_{context.sink}."
@@ -50,25 +50,27 @@ class TargetMigrator:
 
     def prepare(self, table: Table, former: Table | None) -> tuple[TargetRows, bool]:
         """Also says whether the rows that are there must be copied again."""
-        shape, target = self._look(table)
-        if shape.name.database != self._server.home:
-            self._server.check_database(shape.name.database)
+        schema, target = self._inspect(table)
+        if schema.name.database != self._server.home:
+            self._server.check_database(schema.name.database)
         if target and former:
-            noted = self._checkpoint_store.state.types.get(table.qualified, {})
-            pairs = zip(table.columns, ddl.matched(shape, target), strict=True)
+            recorded = self._checkpoint_store.state.types.get(table.qualified, {})
+            pairs = zip(table.columns, ddl.matched(schema, target), strict=True)
             # Somebody dropped it: a user, or a stale owner whose statement came late.
-            if lost := [column.id for column, held in pairs if not held and column.id in noted]:
-                self._checkpoint_store.note_lost(table.qualified, lost)
-        for statement in self._plan(shape, target):
+            if lost := [
+                column.id for column, existing in pairs if not existing and column.id in recorded
+            ]:
+                self._checkpoint_store.record_lost_columns(table.qualified, lost)
+        for statement in self._plan(schema, target):
             self._checkpoint_store.check_owner()
             if target is None:
-                self._server.make_database(shape.name.database)
+                self._server.make_database(schema.name.database)
             self._server.run(statement)
             self._context.heartbeat.beat()
-        now = targets.describe(self._server, shape.name)
+        now = targets.describe(self._server, schema.name)
         if now is None:
-            raise Transient("target_changed", f"Table {shape.name} was dropped in ClickHouse.")
-        return TargetRows(self._server, shape, now), self._note_types(shape, former)
+            raise Transient("target_changed", f"Table {schema.name} was dropped in ClickHouse.")
+        return TargetRows(self._server, schema, now), self._record_types(schema, former)
 
     def clear_columns(self, table: Table, names: Collection[str]) -> None:
         """Drop those of these columns that we filled. A cleared one would read as its default."""
@@ -82,48 +84,50 @@ class TargetMigrator:
     def dry_run(self, table: Table) -> tuple[list[str], str | None]:
         """ClickHouse cannot take DDL back, so it is only planned."""
         try:
-            return self._plan(*self._look(table)), None
+            return self._plan(*self._inspect(table)), None
         except Blocked as error:
             return [], error.cause
 
-    def _look(self, table: Table) -> tuple[ddl.Shape, Target | None]:
+    def _inspect(self, table: Table) -> tuple[ddl.TargetSchema, Target | None]:
         server, context = self._server, self._context
         target = targets.describe(server, self._name_of(table))
         if target and target.owner and self._is_ours(target.owner, table):
-            return self._layout.shape(server, target.owner, table), target
+            return self._layout.schema_of(server, target.owner, table), target
         owner = layout.new_owner(
             server, context.pipeline_id, context.pipeline, context.sink or "", table
         )
-        shape = self._layout.shape(server, owner, table)
+        schema = self._layout.schema_of(server, owner, table)
         if target:
-            layout.check_free(server, shape, target)
-            highest = server.rows(f"select max({VERSION}) from {shape.name.sql}")[0][0]
+            layout.check_free(server, schema, target)
+            highest = server.rows(f"select max({VERSION}) from {schema.name.sql}")[0][0]
             owner.era_base = highest >> ERA_SHIFT
-        return shape, target
+        return schema, target
 
-    def _plan(self, shape: ddl.Shape, target: Target | None) -> list[str]:
-        name, ours = shape.name, target is not None and target.owner == shape.owner
+    def _plan(self, schema: ddl.TargetSchema, target: Target | None) -> list[str]:
+        name, ours = schema.name, target is not None and target.owner == schema.owner
         steps = [] if ours else [ddl.create_floors(name.database)]
         if target is None:
-            steps.append(ddl.create(shape))
+            steps.append(ddl.create(schema))
         else:
             if not ours:
-                owner = literal(targets.OWNER.dump_text(shape.owner))
+                owner = literal(targets.OWNER.dump_text(schema.owner))
                 steps.append(f"alter table {name.sql} modify comment {owner}")
             scratch = Name(name.database, self._scratch + secrets.token_hex(4))
-            steps += ddl.adapt(shape, target, scratch, partial(targets.indexes, self._server, name))
-        view, comment = ddl.view(shape)
+            steps += ddl.adapt(
+                schema, target, scratch, partial(targets.indexes, self._server, name)
+            )
+        view, comment = ddl.view(schema)
         return [*steps, view] if layout.view_comment(self._server, name) != comment or steps else []
 
-    def _note_types(self, shape: ddl.Shape, former: Table | None) -> bool:
+    def _record_types(self, schema: ddl.TargetSchema, former: Table | None) -> bool:
         """Judged by the checkpoint, since a crash may have come between the DDL and its commit."""
-        table, noted = shape.table, self._checkpoint_store.state.types
-        before = noted.get(table.qualified, {}) if former else {}
+        table, recorded = schema.table, self._checkpoint_store.state.types
+        before = recorded.get(table.qualified, {}) if former else {}
         was = {column.id: column.type for column in former.columns} if former else {}
         was_generated = {each.id for each in (former and former.generated) or ()}
         outdated = False
         for at, (column, clickhouse_type) in enumerate(
-            zip(table.columns, shape.twins, strict=True)
+            zip(table.columns, schema.types, strict=True)
         ):
             if column.id in before:
                 # Bytes and text are both a String.
@@ -132,9 +136,9 @@ class TargetMigrator:
             elif column.id in was_generated:
                 outdated = True
             elif before and column.old_value is not None:
-                outdated |= ddl.old_value(shape, at) is None
-        noted[table.qualified] = {
-            column.id: shape.twins[at].name for at, column in enumerate(table.columns) if column.id
+                outdated |= ddl.old_value(schema, at) is None
+        recorded[table.qualified] = {
+            column.id: schema.types[at].name for at, column in enumerate(table.columns) if column.id
         }
         return outdated
 

@@ -8,9 +8,9 @@ from pumphouse.errors import RowRefused
 from pumphouse.progress import KeyText
 from pumphouse.tables import Table
 from pumphouse_workers.sinks.clickhouse.column_types import TEXT, as_stored
-from pumphouse_workers.sinks.clickhouse.ddl import Shape
+from pumphouse_workers.sinks.clickhouse.ddl import TargetSchema
 from pumphouse_workers.sinks.clickhouse.server import Server, literal, quoted
-from pumphouse_workers.sinks.clickhouse.targets import DELETED, FLOORS, VERSION, Target, misfit
+from pumphouse_workers.sinks.clickhouse.targets import DELETED, FLOORS, VERSION, Target, mismatch
 from pumphouse_workers.sinks.clickhouse.versions import RowVersion
 from pumphouse_workers.verify.protocols import KeyRange
 
@@ -21,29 +21,29 @@ AdmitNull: TypeAlias = Callable[[Table, str, str], None]
 
 
 class TargetRows:
-    def __init__(self, server: Server, shape: Shape, target: Target) -> None:
+    def __init__(self, server: Server, schema: TargetSchema, target: Target) -> None:
         self._server = server
-        self._shape = shape
-        self.table = table = shape.table
-        self.version_of = shape.owner.version_of
-        if lacking := [each.name for each in table.columns if each.name not in target.columns]:
-            raise misfit(shape.name, f"it has no column {lacking[0]}")
+        self._schema = schema
+        self.table = table = schema.table
+        self.version_of = schema.owner.version_of
+        if missing := [each.name for each in table.columns if each.name not in target.columns]:
+            raise mismatch(schema.name, f"it has no column {missing[0]}")
         stored = [target.columns[column.name] for column in table.columns]
         self._types = {each.name: each.type for each in stored}
         self._types |= {VERSION: "UInt256", DELETED: "UInt8"}
-        self._twins = [
+        self._column_types = [
             as_stored(clickhouse_type, stored[at].base)
-            for at, clickhouse_type in enumerate(shape.twins)
+            for at, clickhouse_type in enumerate(schema.types)
         ]
-        self._blank = [
-            NULL if each.nullable else self._twins[at].zero for at, each in enumerate(stored)
+        self._tombstone_values = [
+            NULL if each.nullable else self._column_types[at].zero for at, each in enumerate(stored)
         ]
         self._key = f"({', '.join(map(quoted, table.key_names))})"
         self._texts = ", ".join(f"toString({quoted(each.name)})" for each in table.columns)
-        self._above_floor = f"{VERSION} >= {shape.name.floor(shape.owner)}"
+        self._above_floor = f"{VERSION} >= {schema.name.floor(schema.owner)}"
 
     def tombstone(self, old: Row) -> Row:
-        values, given = list(self._blank), values_of(old)
+        values, given = list(self._tombstone_values), values_of(old)
         for at in self.table.key:
             values[at] = given[at]
         return row_of(values)
@@ -53,7 +53,7 @@ class TargetRows:
         if not rows:
             return []
         versions, deleted, texts = zip(*rows, strict=True)
-        values, width = b"".join(texts).split(SEPARATOR), len(self._twins)
+        values, width = b"".join(texts).split(SEPARATOR), len(self._column_types)
         return [
             *(self._column(at, values[at + 1 :: width], admit_null) for at in range(width)),
             versions,
@@ -62,12 +62,12 @@ class TargetRows:
 
     def insert(self, columns: Sequence[Sequence[Any]]) -> None:
         if columns:
-            self._server.insert(self._shape.name.sql, self._types, columns)
+            self._server.insert(self._schema.name.sql, self._types, columns)
 
     def remove_below(self, version: int) -> None:
         """The floor hides them at once, and also any that a former owner still sends."""
-        name = self._shape.name
-        floor: list[list[Any]] = [[self._shape.owner.floor_id], [version]]
+        name = self._schema.name
+        floor: list[list[Any]] = [[self._schema.owner.floor_id], [version]]
         self._server.insert(
             quoted(name.database, FLOORS), {"id": "String", "floor": "UInt256"}, floor
         )
@@ -78,14 +78,14 @@ class TargetRows:
     def any_below(self, version: int) -> bool:
         below = f"{_below(version)} and {self._above_floor}"
         return bool(
-            self._server.rows(f"select 1 from {self._shape.name.sql} final where {below} limit 1")
+            self._server.rows(f"select 1 from {self._schema.name.sql} final where {below} limit 1")
         )
 
     def latest(self, keys: Collection[KeyText]) -> Iterator[RowVersion]:
         """Tombstones too."""
-        for among in self._lists(keys):
+        for among in self._key_lists(keys):
             for version, deleted, *texts in self._server.stream(
-                f"select {VERSION}, {DELETED}, {self._texts} from {self._shape.name.sql}"
+                f"select {VERSION}, {DELETED}, {self._texts} from {self._schema.name.sql}"
                 f" where {self._key} in ({among}) and {self._above_floor}"
                 f" order by {VERSION} desc limit 1 by {self._key}"
             ):
@@ -100,12 +100,14 @@ class TargetRows:
             for operator, key in zip((">", "<="), span, strict=True)
             if key
         ]
-        select = f"select {self._texts} from {self._shape.name.sql} final where {self._above_floor}"
+        select = (
+            f"select {self._texts} from {self._schema.name.sql} final where {self._above_floor}"
+        )
         order = f" order by {self._key}" if ordered else ""
         return map(self._restore, self._server.stream(select + "".join(bounds) + order))
 
     def _column(self, at: int, texts: list[bytes], admit_null: AdmitNull) -> Sequence[Any]:
-        clickhouse_type, name = self._twins[at], self.table.columns[at].name
+        clickhouse_type, name = self._column_types[at], self.table.columns[at].name
         parse = clickhouse_type.parse
         try:
             if NULL not in texts:
@@ -116,16 +118,16 @@ class TargetRows:
                 f"A value of column {name} does not fit ClickHouse's {clickhouse_type.name}.",
                 "To keep that column as text, name it in the sink's `as_text` and apply the file.",
             ) from None
-        if self._blank[at] != NULL:
+        if self._tombstone_values[at] != NULL:
             nullable = f"Nullable({clickhouse_type.name})"
-            alter = f"alter table {self._shape.name.sql} modify column {quoted(name)} {nullable}"
+            alter = f"alter table {self._schema.name.sql} modify column {quoted(name)} {nullable}"
             admit_null(self.table, name, alter)
             self._server.run(alter)
-            self._types[name], self._blank[at] = nullable, NULL
+            self._types[name], self._tombstone_values[at] = nullable, NULL
         return values
 
     def _restore(self, texts: Sequence[bytes | None]) -> Row:
-        pairs = zip(self._twins, texts, strict=True)
+        pairs = zip(self._column_types, texts, strict=True)
         return row_of(
             [
                 NULL if text is None else clickhouse_type.restore(text)
@@ -133,14 +135,14 @@ class TargetRows:
             ]
         )
 
-    def _lists(self, keys: Collection[KeyText]) -> Iterator[str]:
-        twins = [self._twins[at] for at in self.table.key]
+    def _key_lists(self, keys: Collection[KeyText]) -> Iterator[str]:
+        key_types = [self._column_types[at] for at in self.table.key]
         listed, size_bytes = list[str](), 0
         for key in keys:
             try:
                 values = [
                     clickhouse_type.literal(each.encode())
-                    for clickhouse_type, each in zip(twins, key, strict=True)
+                    for clickhouse_type, each in zip(key_types, key, strict=True)
                 ]
             except ValueError:
                 # A key that does not fit cannot be there.

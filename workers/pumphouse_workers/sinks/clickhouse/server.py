@@ -34,7 +34,7 @@ _URL_OPTIONS = ("secure", "verify", "ca_cert", "client_cert", "client_cert_key")
 logging.getLogger("clickhouse_connect").addHandler(logging.NullHandler())
 _RETRY = "Then run `pumphouse retry` for this pipeline."
 _LOCKED = re.compile(r"Setting (\w+) is (?:unknown or )?readonly")
-_PASSING = re.compile(
+_TRANSIENT = re.compile(
     "TOO_MANY_|MEMORY_LIMIT|TIMEOUT|NOT_ENOUGH_SPACE|READ_ONLY|KEEPER|NETWORK|SOCKET|ABORTED"
     "|CANCELLED|QUOTA|UNFINISHED|CANNOT_READ_ALL_DATA|CANNOT_ASSIGN_ALTER|CANNOT_SCHEDULE"
     "|TABLE_IS_DROPPED|UNKNOWN_(TABLE|DATABASE|STATUS_OF_INSERT)|NO_SUCH_COLUMN|DEADLOCK"
@@ -98,7 +98,7 @@ class Server:
         self._address = address
         #: Where the checkpoints are.
         self.home = address.database or "pumphouse"
-        with self._explained():
+        with self._translated_errors():
             self._client = clickhouse_connect.get_client(
                 host=address.host,
                 port=address.port,
@@ -112,24 +112,24 @@ class Server:
             )
 
     def run(self, statement: str) -> None:
-        with self._explained():
+        with self._translated_errors():
             self._client.command(statement)
 
     def rows(self, select: str) -> list[Sequence[Any]]:
-        with self._explained():
+        with self._translated_errors():
             return list(self._client.query(select).result_rows)
 
     def stream(self, select: str) -> Iterator[Sequence[Any]]:
         """With strings as bytes."""
         formats = {"String": "bytes"}
         with (
-            self._explained(),
+            self._translated_errors(),
             self._client.query_rows_stream(select, query_formats=formats) as rows,
         ):
             yield from rows
 
     def insert(self, table: str, types: dict[str, str], columns: Sequence[Sequence[Any]]) -> None:
-        with self._explained():
+        with self._translated_errors():
             self._client.insert(
                 table,
                 columns,
@@ -178,14 +178,14 @@ class Server:
         self._client.close()
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translated_errors(self) -> Iterator[None]:
         try:
             yield
         except (ClickHouseError, urllib3.exceptions.HTTPError) as error:
             # The driver refuses such a setting itself, and its error then has no name.
             if isinstance(error, ProgrammingError) and (found := _LOCKED.fullmatch(str(error))):
                 raise _locked_setting(f"the setting {found[1]}") from None
-            raise _explain(getattr(error, "name", None), self._address) from None
+            raise _translate(getattr(error, "name", None), self._address) from None
 
 
 def _locked_setting(which: str) -> Blocked:
@@ -198,7 +198,7 @@ def _locked_setting(which: str) -> Blocked:
     )
 
 
-def _explain(name: str | None, address: Address) -> PumphouseError:
+def _translate(name: str | None, address: Address) -> PumphouseError:
     """Only the error's name is shown, since its text may quote a row."""
     if name is None:
         return Transient(
@@ -216,6 +216,6 @@ def _explain(name: str | None, address: Address) -> PumphouseError:
         return _locked_setting(f"one of the sink's settings ({name})")
     if name == "VIOLATED_CONSTRAINT":
         return RowRefused(cause, f"Drop or loosen that constraint at the sink. {_RETRY}")
-    if _PASSING.search(name):
+    if _TRANSIENT.search(name):
         return Transient("sink_busy", cause)
     return Blocked("sink_error", cause, f"Its system.query_log has the details. {_RETRY}")

@@ -20,7 +20,7 @@ from pumphouse_workers.sinks.clickhouse.layout import Layout
 from pumphouse_workers.sinks.clickhouse.migrator import TargetMigrator
 from pumphouse_workers.sinks.clickhouse.rows import TargetRows
 from pumphouse_workers.sinks.clickhouse.server import Server
-from pumphouse_workers.sinks.clickhouse.versions import Newest, Versioned
+from pumphouse_workers.sinks.clickhouse.versions import NewestVersions, Versioned
 from pumphouse_workers.tables.nulls import NullPolicy
 
 
@@ -77,18 +77,18 @@ class ClickHouseSink(Sink):
         merged = []
         for name, changes in self._by_table(batches).items():
             rows = self._targets[name]
-            newest = Newest(rows.table, changes, rows.latest, rows.tombstone)
+            newest = NewestVersions(rows.table, changes, rows.latest, rows.tombstone)
             merged.append((rows, newest, rows.convert(newest.rows.values(), self._admit_null)))
         for rows, newest, columns in merged:
             rows.insert(columns)
             if newest.floor:
                 rows.remove_below(newest.floor)
             self._context.heartbeat.beat()
-        return {rows.table.qualified for rows, newest, _ in merged if not newest.whole}
+        return {rows.table.qualified for rows, newest, _ in merged if not newest.complete}
 
     def _admit_null(self, table: Table, column: str, ddl: str) -> None:
         applied = self._nulls.admit(table.qualified, column, self.target_of(table), ddl)
-        self._checkpoint_store.note_change(applied)
+        self._checkpoint_store.log_schema_change(applied)
 
     def _by_table(self, batches: Sequence[Batch]) -> dict[str, list[Versioned]]:
         by_table: dict[str, list[Versioned]] = defaultdict(list)

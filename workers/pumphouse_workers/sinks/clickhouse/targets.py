@@ -148,12 +148,12 @@ def indexes(server: Server, name: Name) -> list[str]:
         f" where database = {literal(name.database)} and table = {literal(name.table)}"
     )
     return [
-        f"index {quoted(index)} ({expression}) type {kind} granularity {granularity}"
-        for index, expression, kind, granularity in rows
+        f"index {quoted(index)} ({expression}) type {type_name} granularity {granularity}"
+        for index, expression, type_name, granularity in rows
     ]
 
 
-def misfit(name: Name, reason: str) -> Blocked:
+def mismatch(name: Name, reason: str) -> Blocked:
     return Blocked(
         "target_mismatch",
         f"Table {name} in ClickHouse does not fit the source's: {reason}.",

@@ -13,7 +13,7 @@ Versioned: TypeAlias = tuple[int, int, Row, Row]
 RowVersion: TypeAlias = tuple[int, bool, Row]
 
 
-class Newest:
+class NewestVersions:
     """The sink may already hold some of these changes, or later ones, from before a crash."""
 
     def __init__(
@@ -26,7 +26,7 @@ class Newest:
         #: The version of the last truncate.
         self.floor = 0
         #: False if an update's unchanged values are nowhere to be found.
-        self.whole = True
+        self.complete = True
         self.rows: dict[Any, RowVersion] = {}
         key_of, rows = key_getter(table), self.rows
         self._key_of = key_of
@@ -54,6 +54,6 @@ class Newest:
         known = [each for each in (self.rows.get(key), self._stored.get(key)) if each]
         base_version, deleted, base = max(known, default=(0, True, b""))
         if deleted or not self.floor <= base_version < version:
-            self.whole = False
+            self.complete = False
             return b""
         return patched(base, patch)
