@@ -105,7 +105,7 @@ class Admin:
             spec.outbox_mib,
             excluded=excluded,
             origin=origin and json.dumps(origin),
-            books=checkpoints,
+            checkpoints=checkpoints,
             holds=spec.require_promotion,
             reviewed=None if reviewed is None else json.dumps(reviewed),
             decided=restored,
@@ -134,7 +134,7 @@ class Admin:
 
     def note_decisions_checked(self, partition: str, redis_run: str) -> None:
         """Record that this run of Redis lacks no decision that the partition's databases have."""
-        self._steer(partition, "checked", run=redis_run)
+        self._act_on(partition, "checked", run=redis_run)
 
     def declare(
         self, name: str, sinks: Sequence[str] = (), outbox_mib: int = DEFAULT_OUTBOX_MIB
@@ -156,7 +156,7 @@ class Admin:
                 self._topology.note_removed(pipeline.name, pipeline.id)
         else:
             self._topology.forget(pipeline.name, pipeline.id)
-            self._forget_services(pipeline.name, but=())
+            self._forget_services(pipeline.name, keep=())
 
     def services(self) -> Iterator[PipelineStatus]:
         return self._topology.home.services()
@@ -172,15 +172,15 @@ class Admin:
         pool: Any = scripts.client.connection_pool
         address = [pool.connection_kwargs.get(each) for each in ("host", "port", "db")]
         # The socket of an embedded Redis has another path on each run.
-        place = socket.gethostname() if "path" in pool.connection_kwargs else address
-        return own_id(repr((scripts.keys.namespace, getattr(pool, "service_name", place))))
+        location = socket.gethostname() if "path" in pool.connection_kwargs else address
+        return own_id(repr((scripts.keys.namespace, getattr(pool, "service_name", location))))
 
-    def _forget_services(self, pipeline: str, but: Collection[str]) -> None:
+    def _forget_services(self, pipeline: str, keep: Collection[str]) -> None:
         home, prefix = self._topology.home, str(Service.of_sink(pipeline, ""))
         for found in home.command(
             "ZRANGEBYLEX", home.scripts.keys.services, f"[{prefix}", f"({prefix}~"
         ):
-            if (name := found.decode()).removeprefix(prefix) not in but:
+            if (name := found.decode()).removeprefix(prefix) not in keep:
                 home.scripts.run("forget", {"pipeline": name, "id": own_id(name)})
 
     def was_removed(self, name: str) -> bool:
@@ -191,43 +191,43 @@ class Admin:
         relocation.move(self._topology, name, self._topology.group(group))
 
     def pause(self, partition: str) -> None:
-        self._steer(partition, "pause")
+        self._act_on(partition, "pause")
 
     def resume(self, partition: str) -> None:
-        self._steer(partition, "resume")
+        self._act_on(partition, "resume")
 
     def freeze(self, partition: str, cause: str = "it was frozen") -> None:
         """Ends the ownership at once, and refuses claims until `thaw`."""
-        self._steer(partition, "freeze", cause=cause)
+        self._act_on(partition, "freeze", cause=cause)
 
     def request_freeze(self, partition: str) -> None:
         """The same, but lets a worker that owns it finish its batch."""
-        self._steer(partition, "freeze")
+        self._act_on(partition, "freeze")
 
     def pin(self, partition: str, worker: str | None) -> None:
         """Has the partition move to a worker, and stay for as long as that one can hold it."""
-        self._steer(partition, "pin", worker=worker)
+        self._act_on(partition, "pin", worker=worker)
 
     def originate(self, name: str, origin: ResumePoint) -> None:
         """Has a source that remembers nothing start a new era there."""
-        self._steer(str(Partition(name)), "originate", origin=json.dumps(origin))
+        self._act_on(str(Partition(name)), "originate", origin=json.dumps(origin))
 
     def note_measured(self, name: str, at: float) -> None:
-        self._steer(str(Partition(name)), "measure", at=repr(at))
+        self._act_on(str(Partition(name)), "measure", at=repr(at))
 
     def promote(self, name: str) -> None:
         """Lifts the hold of `require_promotion`."""
-        self._steer(str(Partition(name)), "promote")
+        self._act_on(str(Partition(name)), "promote")
 
     def drain(self, worker: str, drained: bool = True) -> None:
         self._topology.home.scripts.run("drain", {"worker": worker, "drained": drained})
 
     def thaw(self, partition: str) -> None:
-        self._steer(partition, "thaw")
+        self._act_on(partition, "thaw")
 
     def revoke(self, partition: str, epoch: int, cause: str) -> None:
         """Ends `epoch` without asking its owner, if it still stands."""
-        self._steer(partition, "revoke", epoch=epoch, cause=cause)
+        self._act_on(partition, "revoke", epoch=epoch, cause=cause)
 
     def request_sync(self, name: str) -> int:
         """Asks capture for a marker. A sink whose report has this number has passed it."""
@@ -236,7 +236,9 @@ class Admin:
     def store_commands(self, name: str, sink: str, commands: Sequence[SinkCommand]) -> None:
         """For a sink whose checkpoint is kept in Redis."""
         role = Partition(name, sink).role
-        self._run("order", name, role=role, fields=checkpoint_codec.command_fields(commands))
+        self._run(
+            "store_commands", name, role=role, fields=checkpoint_codec.command_fields(commands)
+        )
 
     def schema_log(self, name: str, sink: str) -> list[LoggedChange]:
         """For a sink whose checkpoint is kept in Redis."""
@@ -263,7 +265,7 @@ class Admin:
 
     def names(self) -> set[str]:
         """Of the pipelines on every group that answers."""
-        return set().union(*self._topology.on_each_group(Group.residents))
+        return set().union(*self._topology.on_each_group(Group.stored_pipelines))
 
     def service_names(self) -> set[str]:
         home = self._topology.home
@@ -276,13 +278,15 @@ class Admin:
         return [found[name] for name in sorted(found)]
 
     def groups(self) -> list[GroupStatus]:
-        urls, places, statuses = self._topology.urls(), self._topology.assignments(), []
+        urls, assignments, statuses = self._topology.urls(), self._topology.assignments(), []
         for name, group in self._topology.groups().items():
             try:
                 group.check()
-                pipelines, problem = sorted(group.residents()), None
+                pipelines, problem = sorted(group.stored_pipelines()), None
             except PumphouseError as error:
-                pipelines = sorted(each for each, place in places.items() if place.group == name)
+                pipelines = sorted(
+                    each for each, assignment in assignments.items() if assignment.group == name
+                )
                 problem = str(error)
             statuses.append(
                 GroupStatus(name, redact(urls[name]) if name in urls else None, pipelines, problem)
@@ -291,11 +295,11 @@ class Admin:
 
     def note(self, name: str, actor: str, what: str) -> None:
         """Puts an operator's action into a pipeline's history."""
-        self._run("note", name, actor=actor, what=what)
+        self._run("record_action", name, actor=actor, what=what)
 
     def note_on_cluster(self, subject: str, actor: str, what: str) -> None:
         """For what outlives a pipeline. Read it as the history of `CLUSTER`."""
-        self._run("note", CLUSTER, subject=subject, actor=actor, what=what)
+        self._run("record_action", CLUSTER, subject=subject, actor=actor, what=what)
 
     def history(self, name: str, limit: int = 1000) -> list[HistoryEvent]:
         """A pipeline's latest changes of ownership and operators' actions, oldest first."""
@@ -314,10 +318,12 @@ class Admin:
     ) -> bool:
         """Returns False if the script chose to change nothing."""
         group = self._topology.locate(check_name("pipeline", name))
-        resident = group.residents([name]).get(name)
-        if resident:
+        stored_copy = group.stored_pipelines([name]).get(name)
+        if stored_copy:
             # A sink that has seen a later placement shows that Redis has forgotten a move.
-            placement = placement + 1 if placement > resident.placement else resident.placement
+            placement = (
+                placement + 1 if placement > stored_copy.placement else stored_copy.placement
+            )
         elif indexed := self._topology.assignments().get(name):
             placement = max(placement, indexed.placement)
         elif placement > 1:
@@ -329,7 +335,7 @@ class Admin:
             name,
             id=pipeline_id,
             placement=placement,
-            stored=bool(resident),
+            stored=bool(stored_copy),
             spec=spec,
             digests=digests,
             limit=outbox_mib * 1024 * 1024,
@@ -340,9 +346,9 @@ class Admin:
             raise _name_taken(name)
         return not reply.get("unchanged")
 
-    def _steer(self, partition: str, action: str, **arguments: Any) -> None:
+    def _act_on(self, partition: str, action: str, **arguments: Any) -> None:
         parsed = Partition.parse(partition)
-        self._run("steer", parsed.pipeline, role=parsed.role, action=action, **arguments)
+        self._run("partition_action", parsed.pipeline, role=parsed.role, action=action, **arguments)
 
     def _run(self, script: str, name: str, **arguments: Any) -> dict[str, Any]:
         """Follows a pipeline that is on the move."""
@@ -371,8 +377,8 @@ class Admin:
         except PumphouseError as error:
             if group.name == HOME:
                 raise
-            for name, place in sorted(self._topology.assignments().items()):
-                if place.group == group.name:
+            for name, assignment in sorted(self._topology.assignments().items()):
+                if assignment.group == group.name:
                     yield unreachable_pipeline(name, group.name, error)
 
 

@@ -66,13 +66,15 @@ class Session:
         self._committed: Position | None = None
         #: Called on the pump's thread each time that a successor would have no work to repeat.
         self.on_boundary: Callable[[], None] = lambda: None
-        self._pin: dict[str, Any] = {"pipeline": partition.pipeline, "role": partition.role}
-        self._pin |= self._run("open")
-        self._pin["nonce"] = nonce or secrets.token_hex(8)
+        self._identity: dict[str, Any] = {"pipeline": partition.pipeline, "role": partition.role}
+        self._identity |= self._run("open")
+        self._identity["nonce"] = nonce or secrets.token_hex(8)
         self.partition = partition
         self.group = scripts.keys.group
-        self.pipeline_id: str = self._pin["id"]
-        self.token = Token(self._pin["placement"], self._pin["epoch"], self._pin["nonce"])
+        self.pipeline_id: str = self._identity["id"]
+        self.token = Token(
+            self._identity["placement"], self._identity["epoch"], self._identity["nonce"]
+        )
 
     def __repr__(self) -> str:
         return f"<Session {self.partition} epoch {self.token.epoch}>"
@@ -113,15 +115,15 @@ class Session:
 
     def swap_record(self, expected: str, record: str) -> Reply:
         """For a shard: replaces its service's record, unless that has `changed`."""
-        return self._run("record", expected=expected, record=record)
+        return self._run("swap_record", expected=expected, record=record)
 
-    def outbid(self, seen: Token) -> Refused:
+    def handle_fenced_out(self, seen: Token) -> Refused:
         """Answers a token at the sink that beats this one. Returns what closed the session."""
         if seen.placement > self.token.placement:
             cause, epoch = "the sink has had an owner on a later group", None
         else:
             cause, epoch = f"the sink had seen epoch {seen.epoch}, which Redis forgot", seen.epoch
-        if self._run("outbid", seen=epoch, cause=cause).get("contested"):
+        if self._run("fenced_out", seen=epoch, cause=cause).get("contested"):
             raise Blocked(
                 "contested",
                 "Another cluster keeps taking this sink over, or Redis has forgotten a move.",
@@ -208,7 +210,7 @@ class Session:
     def read_checkpoint(self) -> Checkpoint:
         """For a delivery to a sink that can keep no checkpoint, and has no store for it."""
         self._require("delivery")
-        reply = self._run("books")
+        reply = self._run("stored_checkpoint")
         self.checkpoint_may_be_old = reply["old"]
         return checkpoint_codec.checkpoint(reply["fields"])
 
@@ -216,7 +218,9 @@ class Session:
         self, expected: Position | None, position: Position, delta: CheckpointDelta
     ) -> None:
         fields, dropped = checkpoint_codec.changed_fields(position, delta)
-        reply = self._run("books", expected=expected or "", fields=fields, dropped=dropped)
+        reply = self._run(
+            "stored_checkpoint", expected=expected or "", fields=fields, dropped=dropped
+        )
         if reply.get("rolled_back"):
             raise Transient("fenced", "Redis has lost this sink's latest checkpoint.")
         self.checkpoint_may_be_old = reply["old"]
@@ -244,7 +248,9 @@ class Session:
 
     def _run(self, script: str, payload: bytes = b"", **arguments: Any) -> Reply:
         self.check_open()
-        reply = self._scripts.run(script, self._pin | arguments, payload, self._deadline_seconds)
+        reply = self._scripts.run(
+            script, self._identity | arguments, payload, self._deadline_seconds
+        )
         self._closed = self._closed or refusal(reply)
         self.check_open()
         return reply
@@ -260,7 +266,7 @@ def renew_all(statuses: Mapping[Session, OwnerStatus | None]) -> None:
     if not sessions:
         return
     calls = [
-        session._pin | {"status": _encoded(statuses[session]), "progress": session.progress}
+        session._identity | {"status": _encoded(statuses[session]), "progress": session.progress}
         for session in sessions
     ]
     for session, reply in zip(sessions, sessions[0]._scripts.run_each("renew", calls), strict=True):

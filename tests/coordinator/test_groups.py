@@ -27,12 +27,12 @@ def claimed(opener, partition=CAPTURE):
 
 def where(cluster):
     found, _ = cluster.topology.search(cluster.topology.groups())
-    return {group: resident.placement for group, resident in found["p"].items()}
+    return {group: stored_copy.placement for group, stored_copy in found["p"].items()}
 
 
 def freeze_for(cluster, target):
     home = cluster.topology.home
-    return relocation.freeze(home, "p", home.residents()["p"], target)
+    return relocation.freeze(home, "p", home.stored_pipelines()["p"], target)
 
 
 def test_a_session_gets_moved_even_after_its_pipeline_has_come_back(cluster, far):

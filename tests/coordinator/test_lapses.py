@@ -89,7 +89,7 @@ def test_a_runtime_s_lease_ends_after_a_restart_of_redis():
         eventually(lambda: owner(cluster, "edge@runtime") is None, 10)
         # Any look at the cluster starts the grace, so a standby's first report need not.
         cluster.admin.workers()
-        eventually(lambda: not cluster.topology.home.survey()["edge@runtime/shard/0"].owner, 10)
+        eventually(lambda: not cluster.topology.home.leases()["edge@runtime/shard/0"].owner, 10)
         assert cluster.registry.report("edge", report("standby"))
 
 

@@ -67,7 +67,7 @@ def test_one_of_many_racing_claims_wins(cluster):
         (CAPTURE, lambda session: session.claim("a")),
         (DELIVERY, lambda session: session.checkpoint(at(1))),
         (DELIVERY, lambda session: session.request_reset(1)),
-        (DELIVERY, lambda session: session.outbid(Token(1, 50, "x"))),
+        (DELIVERY, lambda session: session.handle_fenced_out(Token(1, 50, "x"))),
     ],
 )
 def test_a_session_whose_epoch_has_ended_changes_nothing(cluster, partition, call):
@@ -219,19 +219,19 @@ def test_an_outage_leaves_the_session_open():
         assert session.stage(batch(0, 1))
 
 
-def test_outbidding_raises_the_epoch_until_it_is_a_contest(cluster):
+def test_being_fenced_out_raises_the_epoch_until_it_is_a_contest(cluster):
     for _ in range(5):
         session = claimed(cluster, DELIVERY)
         seen = session.token.epoch + 10
-        assert isinstance(session.outbid(Token(1, seen, "other")), Moved)
+        assert isinstance(session.handle_fenced_out(Token(1, seen, "other")), Moved)
         assert cluster.open(DELIVERY).token.epoch == seen + 1
     with pytest.raises(Blocked, match="Another cluster"):
-        claimed(cluster, DELIVERY).outbid(Token(1, 1000, "other"))
+        claimed(cluster, DELIVERY).handle_fenced_out(Token(1, 1000, "other"))
 
 
-def test_a_higher_placement_is_never_outbid(cluster):
+def test_a_higher_placement_is_never_overtaken(cluster):
     session = claimed(cluster, DELIVERY)
-    assert isinstance(session.outbid(Token(2, 9, "other")), Moved)
+    assert isinstance(session.handle_fenced_out(Token(2, 9, "other")), Moved)
     assert session.closed
     assert not cluster.open(DELIVERY).token.may_replace(Token(2, 9, "other"))
 

@@ -20,7 +20,7 @@ from pumphouse.session import Session
 
 
 @dataclass(frozen=True)
-class Holding:
+class LeaseView:
     """A partition as the balancer sees it."""
 
     epoch: int
@@ -34,7 +34,7 @@ class Holding:
 
 
 @dataclass(frozen=True)
-class Resident:
+class StoredPipeline:
     """A group's copy of a pipeline."""
 
     id: str
@@ -43,8 +43,8 @@ class Resident:
 
 
 _PAGE_SIZE = 100
-_HOLDINGS = TypeAdapter(dict[str, Holding])
-_RESIDENTS = TypeAdapter(dict[str, Resident])
+_LEASES = TypeAdapter(dict[str, LeaseView])
+_STORED_PIPELINES = TypeAdapter(dict[str, StoredPipeline])
 _WORKERS = TypeAdapter(dict[str, WorkerStatus])
 
 
@@ -128,10 +128,10 @@ class Group:
             self.scripts.run("heartbeat", {}, deadline_seconds=0)["workers"]
         )
 
-    def survey(self) -> dict[str, Holding]:
+    def leases(self) -> dict[str, LeaseView]:
         """Every partition that a worker could claim, by id."""
-        reply = self.scripts.run("survey", {}, deadline_seconds=0)
-        return _HOLDINGS.validate_python(reply["partitions"])
+        reply = self.scripts.run("list_leases", {}, deadline_seconds=0)
+        return _LEASES.validate_python(reply["partitions"])
 
     def rescue(
         self, partition: Partition, epoch: int, worker: str, cause: str, pin_seconds: int
@@ -139,7 +139,7 @@ class Group:
         """Ends the epoch of an owner that says it is cut off, and keeps the next for `worker`."""
         arguments = {"pipeline": partition.pipeline, "role": partition.role, "action": "rescue"}
         details = {"epoch": epoch, "worker": worker, "cause": cause, "pin_ms": pin_seconds * 1000}
-        self.scripts.run("steer", arguments | details)
+        self.scripts.run("partition_action", arguments | details)
 
     def wake(
         self, shard: Partition, deadline_seconds: float = connection.DEFAULT_DEADLINE_SECONDS
@@ -148,13 +148,15 @@ class Group:
         channel = self.scripts.keys.wake_channel
         self.command("PUBLISH", channel, str(shard), deadline_seconds=deadline_seconds)
 
-    def residents(
+    def stored_pipelines(
         self,
         names: list[str] | None = None,
         deadline_seconds: float = connection.DEFAULT_DEADLINE_SECONDS,
-    ) -> dict[str, Resident]:
-        reply = self.scripts.run("residents", {"names": names}, deadline_seconds=deadline_seconds)
-        return _RESIDENTS.validate_python(reply["residents"])
+    ) -> dict[str, StoredPipeline]:
+        reply = self.scripts.run(
+            "list_pipelines", {"names": names}, deadline_seconds=deadline_seconds
+        )
+        return _STORED_PIPELINES.validate_python(reply["pipelines"])
 
     def describe(self, names: list[str]) -> Iterator[PipelineStatus]:
         reply = self.scripts.run("describe", {"names": names})
@@ -179,13 +181,13 @@ class Group:
         ]
         return sorted(events, key=attrgetter("at"))[-limit:]
 
-    def serve(
+    def declare_service(
         self, name: str, settings: str, shards: int, needs: str, queue: str, replace: bool
     ) -> str:
         """Stores a service. Returns the settings that stand."""
         arguments = {"pipeline": name, "id": own_id(name), "service": settings, "shards": shards}
         more = {"needs": needs, "queue": queue, "replace": replace}
-        return str(self.scripts.run("serve", arguments | more)["service"])
+        return str(self.scripts.run("declare_service", arguments | more)["service"])
 
     def pipelines(self) -> Iterator[PipelineStatus]:
         return self._paged(self.scripts.keys.pipelines)

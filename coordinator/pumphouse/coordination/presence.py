@@ -7,7 +7,7 @@ from pumphouse.coordination import connection
 from pumphouse.coordination.scripts import Scripts
 
 # So that a flood of them cannot hold a renewal up.
-_MOST_MESSAGES = 1000
+_MAX_MESSAGES = 1000
 DEFAULT_LEASE_SECONDS = 3.0
 
 
@@ -44,7 +44,7 @@ class Presence:
 
         def drain() -> set[str]:
             news, timeout = set(), timeout_seconds
-            for _ in range(_MOST_MESSAGES):
+            for _ in range(_MAX_MESSAGES):
                 if not (message := self._subscription.get_message(timeout=timeout)):
                     break
                 timeout = 0

@@ -6,7 +6,7 @@ Every step is conditional on the placement and can be repeated, so anybody may f
 from collections.abc import Mapping
 from contextlib import suppress
 
-from pumphouse.coordination.group import Group, Resident
+from pumphouse.coordination.group import Group, StoredPipeline
 from pumphouse.coordination.scripts import Reply
 from pumphouse.coordination.topology import Assignment, Topology
 from pumphouse.errors import BadInput, PumphouseError
@@ -17,12 +17,12 @@ def move(topology: Topology, pipeline: str, target: Group) -> None:
     target.check()
     while True:
         group = topology.locate(pipeline)
-        resident = group.residents([pipeline]).get(pipeline)
-        if resident is None:
+        stored_copy = group.stored_pipelines([pipeline]).get(pipeline)
+        if stored_copy is None:
             raise BadInput("unknown_pipeline", f"There is no pipeline {pipeline}.")
-        if group is target and resident.moving_to is None:
+        if group is target and stored_copy.moving_to is None:
             return
-        frozen = freeze(group, pipeline, resident, target.name)
+        frozen = freeze(group, pipeline, stored_copy, target.name)
         try:
             if frozen:
                 finish(topology, pipeline, group, frozen)
@@ -34,9 +34,11 @@ def move(topology: Topology, pipeline: str, target: Group) -> None:
             raise PumphouseError(error.code, f"{cause} {error.cause}", error.remedy) from None
 
 
-def freeze(group: Group, pipeline: str, resident: Resident, target: str | None) -> Reply | None:
+def freeze(
+    group: Group, pipeline: str, stored_copy: StoredPipeline, target: str | None
+) -> Reply | None:
     """With no target, only reads a move that is under way. None if the pipeline has moved on."""
-    arguments = {"id": resident.id, "placement": resident.placement, "target": target}
+    arguments = {"id": stored_copy.id, "placement": stored_copy.placement, "target": target}
     reply = group.scripts.run("move_freeze", {"pipeline": pipeline} | arguments)
     return None if reply.get("stale") else reply
 
@@ -79,7 +81,7 @@ def _settle_one(
     topology: Topology,
     groups: Mapping[str, Group],
     pipeline: str,
-    copies: Mapping[str, Resident],
+    copies: Mapping[str, StoredPipeline],
     indexed: Assignment | None,
 ) -> None:
     # A group that was down at the time may still have a pipeline that has been removed.
@@ -97,6 +99,6 @@ def _settle_one(
         if frozen := freeze(groups[name], pipeline, copies[name], None):
             finish(topology, pipeline, groups[name], frozen)
     elif latest == indexed or topology.assign(pipeline, latest) == latest:
-        for other, resident in copies.items():
-            if other != name and resident.id == copies[name].id:
+        for other, stored_copy in copies.items():
+            if other != name and stored_copy.id == copies[name].id:
                 _retire(groups[other], pipeline, latest)

@@ -13,7 +13,7 @@ from typing import TypeVar
 import redis
 
 from pumphouse.coordination import connection
-from pumphouse.coordination.group import Group, Resident
+from pumphouse.coordination.group import Group, StoredPipeline
 from pumphouse.coordination.keys import (
     HOME,
     KEY_FORMAT,
@@ -130,7 +130,7 @@ class Topology:
         except Transient:
             entry = None
         indexed = groups.get(Assignment.parse(entry.decode()).group) if entry else None
-        if indexed and pipeline in indexed.residents([pipeline]):
+        if indexed and pipeline in indexed.stored_pipelines([pipeline]):
             return indexed
         found, failure = self.search(groups, [pipeline])
         if copies := found.get(pipeline):
@@ -146,14 +146,14 @@ class Topology:
     @staticmethod
     def search(
         groups: Mapping[str, Group], names: list[str] | None = None
-    ) -> tuple[dict[str, dict[str, Resident]], PumphouseError | None]:
+    ) -> tuple[dict[str, dict[str, StoredPipeline]], PumphouseError | None]:
         """Each pipeline's copies by group, and the error of a group that could not be asked."""
-        found: dict[str, dict[str, Resident]] = {}
+        found: dict[str, dict[str, StoredPipeline]] = {}
         failure = None
         for group in groups.values():
             try:
-                for name, resident in group.residents(names, deadline_seconds=0).items():
-                    found.setdefault(name, {})[group.name] = resident
+                for name, stored_copy in group.stored_pipelines(names, deadline_seconds=0).items():
+                    found.setdefault(name, {})[group.name] = stored_copy
             except PumphouseError as error:
                 failure = error
         return found, failure
@@ -161,7 +161,7 @@ class Topology:
     def assign(self, pipeline: str, assignment: Assignment) -> Assignment:
         """Returns what the index holds afterwards, which is never an earlier placement."""
         arguments = {"topology": self._keys.topology, "name": pipeline} | vars(assignment)
-        return Assignment.parse(self.home.scripts.run("place", arguments)["entry"])
+        return Assignment.parse(self.home.scripts.run("assign_group", arguments)["entry"])
 
     def admit(self, pipeline: str, pipeline_id: str, assignment: Assignment) -> None:
         self.home.command("SETNX", self._keys.format, KEY_FORMAT)

@@ -125,7 +125,7 @@ class Registry:
     ) -> None:
         # No worker has what a runtime needs, so its lease is left to its reporters.
         needs = "a reporter" if isinstance(spec, RuntimeSpec) else ""
-        self._home.serve(service, spec.model_dump_json(), 1, needs, "", replace)
+        self._home.declare_service(service, spec.model_dump_json(), 1, needs, "", replace)
         self._home.command("SREM", self._home.scripts.keys.removed, service)
 
     def change(
@@ -145,7 +145,7 @@ class Registry:
             reply = (
                 session.swap_record(**arguments)
                 if session
-                else self._home.scripts.run("record", arguments | {"pipeline": service})
+                else self._home.scripts.run("swap_record", arguments | {"pipeline": service})
             )
             if not reply.get("changed"):
                 return result

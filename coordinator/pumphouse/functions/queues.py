@@ -32,7 +32,9 @@ class Queues:
     def declare(self, queue: Queue, replace: bool = False) -> Queue:
         """Returns the one that stands."""
         settings = _QUEUE.dump_text(queue)
-        stored = self._home.serve(queue.name, settings, SHARDS, queue.function, queue.id, replace)
+        stored = self._home.declare_service(
+            queue.name, settings, SHARDS, queue.function, queue.id, replace
+        )
         return parse_queue(stored)
 
     def find(self, name: str, patience_seconds: float = 0) -> Queue:

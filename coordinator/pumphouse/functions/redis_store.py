@@ -59,13 +59,13 @@ class RedisCallStore:
             raise refused
 
     def revive(self, calls: Sequence[Call]) -> None:
-        self._run("calls_tend", list(map(_entry, calls)), revive=True)
+        self._run("calls_maintain", list(map(_entry, calls)), revive=True)
 
     def forget(self, keys: Sequence[str]) -> None:
-        self._run("calls_tend", [_entry(each) for each in self.look(keys) if each], forget=True)
+        self._run("calls_maintain", [_entry(each) for each in self.look(keys) if each], forget=True)
 
     def release(self, mark: str) -> None:
-        while self._run("calls_tend", [], mark=mark).get("more"):
+        while self._run("calls_maintain", [], mark=mark).get("more"):
             pass
 
     def clear(self) -> None:

@@ -48,17 +48,17 @@ def causes(status: PipelineStatus, workers: Sequence[WorkerStatus]) -> list[Caus
         each for each in workers if each.takes_partitions and status.needs in ("", *each.functions)
     ]
     # Nobody can say who ought to hold the partitions of a program's own pumps.
-    served = bool(able) or not (status.stored_spec or status.service)
+    has_worker = bool(able) or not (status.stored_spec or status.service)
     found: dict[tuple[str, str], Cause] = {}
     for partition in status.partitions:
-        for cause in _of_partition(status, partition, served):
+        for cause in _of_partition(status, partition, has_worker):
             key = cause.code, cause.text
             found[key] = replace(cause, where=status.name) if key in found else cause
     return sorted(found.values(), key=lambda cause: RANKS[cause.severity])
 
 
 def _of_partition(
-    status: PipelineStatus, partition: PartitionStatus, served: bool
+    status: PipelineStatus, partition: PartitionStatus, has_worker: bool
 ) -> Iterator[Cause]:
     name, sink, state = status.name, partition.sink, partition.state
 
@@ -75,7 +75,7 @@ def _of_partition(
             command,
             "blocked" if blocked else "attention",
         )
-    elif state == "unowned" and not served:
+    elif state == "unowned" and not has_worker:
         text = f"No worker has {status.needs}." if status.needs else "No worker is running."
         command = "pumphouse worker --import MODULE" if status.needs else "pumphouse worker"
         yield cause("no_worker", text, command, "blocked")

@@ -208,10 +208,10 @@ def _view(
     spec = None if status.unreachable else status.spec
     first, deliveries = partitions[0], [each for each in partitions if each.sink]
     errors = [each.last_error for each in partitions if each.last_error]
-    lag_seconds = _most(each.lag_seconds for each in partitions)
+    lag_seconds = _max_known(each.lag_seconds for each in partitions)
     copies = [each.backfill for each in deliveries if each.backfill]
     checkpoints = [each.checkpoint or "" for each in deliveries]
-    letters = [each.dead_letters for each in partitions]
+    dead_letters = [each.dead_letters for each in partitions]
     view = PipelineView(
         name=status.name,
         kind=status.kind,
@@ -231,7 +231,7 @@ def _view(
         freshness_seconds=_freshness(status, lag_seconds),
         lag_seconds=lag_seconds,
         lag_bytes=first.lag_bytes,
-        batches_pending=_most(each.batches_pending for each in partitions),
+        batches_pending=_max_known(each.batches_pending for each in partitions),
         log_measured=first.log_measured,
         retained_bytes=first.retained_bytes,
         retained_for=first.retained_for,
@@ -239,7 +239,7 @@ def _view(
         backfill=min(copies, key=lambda each: each.rows_copied, default=None),
         held=status.held,
         slow_stage=_slow_stage(partitions),
-        dead_letters=None if None in letters else sum(filter(None, letters)),
+        dead_letters=None if None in dead_letters else sum(filter(None, dead_letters)),
         schema_changes={
             each.sink: list(status.said[each.id].plans)
             for each in deliveries
@@ -256,10 +256,10 @@ def _of_runtime(status: PipelineStatus, view: PipelineView, now: float) -> Pipel
     record = parse_record(status, RuntimeRecord)
     (lease,) = status.partitions
     runtime = runtimes.view(spec, record, lease.owner, now)
-    heard = [each.last for each in runtime.captures if each.last]
-    latest = max(heard, key=lambda each: each.received_at, default=None)
-    is_heard = any(each.is_current for each in runtime.captures)
-    state: State = lease.state if not lease.owner else "running" if is_heard else "waiting"
+    reports = [each.last for each in runtime.captures if each.last]
+    latest = max(reports, key=lambda each: each.received_at, default=None)
+    is_reporting = any(each.is_current for each in runtime.captures)
+    state: State = lease.state if not lease.owner else "running" if is_reporting else "waiting"
     # One capture's figures say nothing of another that is silent.
     is_known = all(each.is_current for each in runtime.captures)
     ages = [each.freshness_seconds for each in runtime.captures]
@@ -269,22 +269,22 @@ def _of_runtime(status: PipelineStatus, view: PipelineView, now: float) -> Pipel
         state=state,
         partitions=[replace(lease, state=state)],
         last_outcome=latest.observation.outcome if latest else None,
-        totals=Totals(changes=sum(each.total_changes for each in heard)),
-        lag_seconds=_most(each.lag_seconds for each in runtime.captures) if is_known else None,
-        freshness_seconds=None if None in ages else _most(ages),
+        totals=Totals(changes=sum(each.total_changes for each in reports)),
+        lag_seconds=_max_known(each.lag_seconds for each in runtime.captures) if is_known else None,
+        freshness_seconds=None if None in ages else _max_known(ages),
     )
     causes = runtimes.causes(status.name, spec, record, runtime, now)
-    return _judged(view, sorted(causes, key=lambda each: health.RANKS[each.severity]))
+    return _with_causes(view, sorted(causes, key=lambda each: health.RANKS[each.severity]))
 
 
 def _of_connector(status: PipelineStatus, view: PipelineView, now: float) -> PipelineView:
     spec = ConnectorSpec.model_validate_json(status.service)
     record = parse_record(status, ConnectorRecord)
     view = replace(view, connector=commands.view(spec, record, now))
-    return _judged(view, [*view.causes, *commands.causes(status.name, spec, record, now)])
+    return _with_causes(view, [*view.causes, *commands.causes(status.name, spec, record, now)])
 
 
-def _judged(view: PipelineView, causes: list[Cause]) -> PipelineView:
+def _with_causes(view: PipelineView, causes: list[Cause]) -> PipelineView:
     severities = (each.severity for each in causes)
     return replace(
         view, causes=causes, health=min(severities, key=health.RANKS.__getitem__, default="ready")
@@ -302,10 +302,10 @@ def _freshness(status: PipelineStatus, lag_seconds: float | None) -> float | Non
         return None
     if status.stored_spec and any(not e or e.backfilling or e.incomplete for e in reports):
         return None
-    return _most([status.read_seconds, lag_seconds])
+    return _max_known([status.read_seconds, lag_seconds])
 
 
-def _most(values: Iterable[N | None]) -> N | None:
+def _max_known(values: Iterable[N | None]) -> N | None:
     return max((each for each in values if each is not None), default=None)
 
 
@@ -325,11 +325,11 @@ def _outcome(status: PipelineStatus, now: datetime) -> Outcome | None:
 def _slow_stage(partitions: Sequence[PartitionStatus]) -> str | None:
     """A sink that batches pile up for holds capture back too, so it is asked first."""
     behind = [each for each in partitions if (each.lag_seconds or 0) > _SLOW_SECONDS]
-    piling = [
+    backlogged = [
         each
         for each in behind
         if each.batches_pending and (each.batches_pending > 8 or each.state != "running")
     ]
-    if piling:
-        return max(piling, key=lambda each: each.batches_pending or 0).id
+    if backlogged:
+        return max(backlogged, key=lambda each: each.batches_pending or 0).id
     return behind[0].id if behind else None

@@ -32,8 +32,8 @@ def pipeline_status(name: str, group: str, stored: Reply, now_ms: int) -> Pipeli
     reports = {sink: REPORT.validate_json(text) for sink, text in stored["reports"].items()}
     copying = {sink for sink in committed if reports.get(sink, SinkReport()).backfilling}
     capture = leases["capture"]
-    reader = _said(capture)
-    capture_lag = _capture_lag(capture, reader, now_ms)
+    capture_status = _owner_status(capture)
+    capture_lag = _capture_lag(capture, capture_status, now_ms)
     # A sink is at least as far behind as capture, however little is waiting for it.
     lags = {
         sink: max(waiting_ms / 1000, capture_lag or 0)
@@ -44,17 +44,20 @@ def pipeline_status(name: str, group: str, stored: Reply, now_ms: int) -> Pipeli
         and parse_spec(stored["spec"]).require_promotion
         and "promoted" not in capture
     )
-    is_measured = reader.log_age_seconds is not None and reader.log_age_seconds <= LOG_STALE_SECONDS
-    log = reader if is_measured else None
+    is_measured = (
+        capture_status.log_age_seconds is not None
+        and capture_status.log_age_seconds <= LOG_STALE_SECONDS
+    )
+    log = capture_status if is_measured else None
     worst_lag = max(lags.values(), default=capture_lag)
-    has_gap = reader.error_code == "gap"
+    has_gap = capture_status.error_code == "gap"
     left_seconds = None if has_gap else _retention_left(capture, log, worst_lag, held)
-    is_stopped = bool(stored["spec"]) and not _is_reading(capture, reader)
+    is_stopped = bool(stored["spec"]) and not _is_reading(capture, capture_status)
     partitions, said = [], {}
     for sink in (None, *sorted(committed)):
         partition = Partition(name, sink)
         lease = leases[partition.role]
-        owner = said[str(partition)] = _said(lease)
+        owner = said[str(partition)] = _owner_status(lease)
         backfilling = bool(stored["spec"]) and (sink in copying if sink else bool(copying))
         status = _partition_status(partition, group, lease, owner, backfilling)
         pending = stored["pending"].get(sink, 0)
@@ -100,7 +103,7 @@ def service_status(name: str, group: str, stored: Reply, now_ms: int) -> Pipelin
     for shard in range(int(stored["shards"])):
         partition = Partition(name, shard=shard)
         lease = stored["leases"][partition.role]
-        owner = said[str(partition)] = _said(lease)
+        owner = said[str(partition)] = _owner_status(lease)
         status = _partition_status(partition, group, lease, owner, backfilling=False)
         lag_seconds = owner.lag_seconds and round(owner.lag_seconds, 3)
         # The first shard counts them for all, and only while it is at work.
@@ -132,12 +135,16 @@ def _partition_status(
     )
 
 
-def _is_reading(capture: Reply, reader: OwnerStatus) -> bool:
+def _is_reading(capture: Reply, capture_status: OwnerStatus) -> bool:
     """Return whether capture passes changes on, which some of its errors do not prevent."""
     if "owner" not in capture or "frozen" in capture:
         return False
-    leaves_a_table_out = reader.checked_sync is not None
-    return reader.state == "running" or leaves_a_table_out or reader.error_code == "copy_waits"
+    leaves_a_table_out = capture_status.checked_sync is not None
+    return (
+        capture_status.state == "running"
+        or leaves_a_table_out
+        or capture_status.error_code == "copy_waits"
+    )
 
 
 def _retention_left(
@@ -153,7 +160,7 @@ def _retention_left(
     return log.retention_left_seconds if log and not keeps_up else None
 
 
-def _said(lease: Reply) -> OwnerStatus:
+def _owner_status(lease: Reply) -> OwnerStatus:
     return OWNER.validate_json(lease.get("status", "{}"))
 
 

@@ -61,7 +61,7 @@ class Capture:
         self._copy_waits: tuple[str, float] | None = None
         self._redis_full: Transient | None = None
         #: The batch that there is no room for, and since when.
-        self._held: tuple[StagedBatch, float] | None = None
+        self._unstaged: tuple[StagedBatch, float] | None = None
         self._lag = CaptureLag(time.monotonic())
         self._retention = RetentionMeter()
         self._poll_at = self._examine_at = self._copy_at = self._changed_at = 0.0
@@ -72,11 +72,11 @@ class Capture:
         self._start()
         self._control.interrupt = self._source.interrupt
         self._lag = CaptureLag(time.monotonic())
-        while self._carry_on():
-            self._serve_backfills()
+        while self._should_continue():
+            self._advance_backfills()
             batches = self._read()
             self._note_lag(batches)
-            if not all(self._stage(self._ruled(batch)) for batch in batches):
+            if not all(self._stage(self._apply_column_rules(batch)) for batch in batches):
                 return
 
     def _note_lag(self, batches: list[Batch]) -> None:
@@ -88,7 +88,7 @@ class Capture:
         else:
             self._lag.note_no_change(not source.lag_seconds, now)
 
-    def _ruled(self, batch: Batch) -> Batch:
+    def _apply_column_rules(self, batch: Batch) -> Batch:
         """Excluded values end here, before Redis."""
         if not self._rules:
             return batch
@@ -136,18 +136,18 @@ class Capture:
 
     def _start_points(self) -> StartPoints:
         outbox = self._outbox
-        marks = [
+        checkpoints = [
             ResumePoint(at, outbox.resumes[sink]) for sink, at in outbox.checkpoints.items() if at
         ]
         boundary = ResumePoint(outbox.boundary, outbox.resume) if outbox.boundary else None
         started_from = [each.started_from for each in outbox.reports.values() if each.started_from]
-        return StartPoints(boundary, outbox.furthest, marks, outbox.origin, started_from)
+        return StartPoints(boundary, outbox.furthest, checkpoints, outbox.origin, started_from)
 
     def _reset(self) -> None:
         self._session.reset(self._outbox.reset)
         self._outbox = self._session.poll()
 
-    def _carry_on(self) -> bool:
+    def _should_continue(self) -> bool:
         self._control.beat()
         self._control.touch(self._source.silent_seconds)
         if self._control.take_news() or time.monotonic() >= self._poll_at:
@@ -214,7 +214,7 @@ class Capture:
             lag_seconds += silent_seconds
         lag_seconds += self._lag.extra_seconds(time.monotonic())
         status = self._retention.fill_in(OwnerStatus("running", lag_seconds=lag_seconds))
-        if error := self._redis_full or self._no_room():
+        if error := self._redis_full or self._backpressure_error():
             status = replace(status, state="retrying", error=str(error), error_code=error.code)
         elif silent_seconds > _SILENT_SECONDS:
             cause = (
@@ -237,11 +237,11 @@ class Capture:
             )
         self._control.report(self._session, status)
 
-    def _no_room(self) -> Transient | None:
+    def _backpressure_error(self) -> Transient | None:
         """Return why capture is held back, once that has lasted long enough to matter."""
-        if self._held is None or time.monotonic() - self._held[1] < _FULL_STALLED_SECONDS:
+        if self._unstaged is None or time.monotonic() - self._unstaged[1] < _FULL_STALLED_SECONDS:
             return None
-        if self._outbox.has_room(self._held[0]):
+        if self._outbox.has_room(self._unstaged[0]):
             cause = "Redis is nearly out of memory, so no sink gets new changes."
             return Transient("redis_full", cause, "Raise its maxmemory.")
         checkpoints = self._outbox.checkpoints
@@ -251,7 +251,7 @@ class Capture:
             f"The outbox is full until sink {slowest} goes on, so no sink gets new changes.",
         )
 
-    def _serve_backfills(self) -> None:
+    def _advance_backfills(self) -> None:
         if self._source.is_injecting:
             return
         if self._announcing:
@@ -264,9 +264,9 @@ class Capture:
             self._source.announce(self._catalog)
             self._announcing = True
         elif time.monotonic() >= self._copy_at:
-            self._copy(self._catalog)
+            self._request_chunk(self._catalog)
 
-    def _copy(self, catalog: Catalog) -> None:
+    def _request_chunk(self, catalog: Catalog) -> None:
         waits, self._copy_at = None, 0
         for table, copy in self._plan.requests(catalog, self._outbox):
             with turn(self._control, needed=True):
@@ -286,18 +286,18 @@ class Capture:
         staged = StagedBatch.of(batch.beyond(self._tail))
         garbage.note(len(staged.payload))
         wait_seconds = 0.005
-        while not self._offer(staged):
-            self._held = self._held or (staged, time.monotonic())
+        while not self._try_stage(staged):
+            self._unstaged = self._unstaged or (staged, time.monotonic())
             while True:
                 self._source.keep_alive()
                 self._control.sleep(wait_seconds)
                 wait_seconds = min(wait_seconds * 2, _MAX_FULL_WAIT_SECONDS)
                 self._poll()
-                if not self._carry_on():
+                if not self._should_continue():
                     return False
                 if self._outbox.has_room(staged):
                     break
-        self._tail, self._held = batch.through, None
+        self._tail, self._unstaged = batch.through, None
         if batch.transactions:
             self._changed_at = time.monotonic()
         self._poll_at = min(self._poll_at, time.monotonic() + _POLL_SECONDS)
@@ -307,11 +307,11 @@ class Capture:
             self._announcing = False
         return True
 
-    def _offer(self, staged: StagedBatch) -> bool:
+    def _try_stage(self, staged: StagedBatch) -> bool:
         age_seconds = self._source.age_seconds if staged.changes else self._source.lag_seconds
         age_seconds += self._lag.extra_seconds(time.monotonic())
         try:
-            staged_it = self._session.stage(staged, age_seconds)
+            was_staged = self._session.stage(staged, age_seconds)
         except OutboxBroken:
             self._reset()
             raise
@@ -321,4 +321,4 @@ class Capture:
             self._redis_full = error
             return False
         self._redis_full = None
-        return staged_it
+        return was_staged

@@ -26,10 +26,10 @@ class RetentionMeter:
         if retention and retention.spare_bytes is not None:
             self._samples.append((time.monotonic(), retention.spare_bytes))
 
-    def measure(self, pipeline: str, tend: Callable[[], Retention | None]) -> None:
-        """Note what `tend` finds, for a capture that is not reading. A failure notes nothing."""
+    def measure(self, pipeline: str, measure_log: Callable[[], Retention | None]) -> None:
+        """Note what `measure_log` finds, for a capture that is not reading. A failure notes nothing."""
         try:
-            self.note(tend())
+            self.note(measure_log())
         except (Blocked, Transient) as error:
             if error.code == "gap":
                 self.note(None)

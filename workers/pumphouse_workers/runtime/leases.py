@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from pumphouse.coordination.group import Group, Holding
+from pumphouse.coordination.group import Group, LeaseView
 from pumphouse.coordination.keys import HOME
 from pumphouse.coordination.presence import Presence
 from pumphouse.errors import BadInput, PumphouseError
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 # A dead worker is noticed within this time.
 _HEARTBEAT_SECONDS = 0.1
-_SURVEY_SECONDS = 1.0
+_REBALANCE_SECONDS = 1.0
 _RENEWALS_PER_LEASE = 3
 _OVERLOADED = 10**9
 
@@ -46,13 +46,13 @@ class LeaseManager:
         self._runners: dict[str, PartitionRunner] = {}
         self._workers: dict[str, WorkerStatus] = {}
         self._leaving = False
-        self._renew_at = self._survey_at = 0.0
-        self._patient_until = 0.0
+        self._renew_at = self._rebalance_at = 0.0
+        self._no_takeovers_until = 0.0
         #: When the loop last ran, and the first time since the last survey that it was held up.
         self._ticked_at: float | None = None
         self._stalled_at: float | None = None
         self._on_probation = False
-        self._trouble: str | None = "starting"
+        self._error_code: str | None = "starting"
         self._idle = False
 
     @property
@@ -65,13 +65,13 @@ class LeaseManager:
     def run(self) -> None:
         """Returns once it has left. With its Redis down, it has nothing to hand over."""
         try:
-            while not self._leaving or (self._runners and not self._trouble):
+            while not self._leaving or (self._runners and not self._error_code):
                 try:
                     self._tick()
                 except PumphouseError as error:
                     if isinstance(error, BadInput) and self.group.name == HOME:
                         raise
-                    self._note_trouble(error)
+                    self._note_error(error)
                     time.sleep(_HEARTBEAT_SECONDS)
         finally:
             for runner in self._runners.values():
@@ -79,31 +79,31 @@ class LeaseManager:
             self._presence.close()
 
     def _tick(self) -> None:
-        self._drop_ended()
+        self._drop_ended_runners()
         self._heartbeat()
         now = time.monotonic()
         newly_cut_off = self._reachability.watch(self._runners)
         if newly_cut_off or now >= self._renew_at:
             self._renew()
             self._renew_at = now + self._settings.lease_seconds / _RENEWALS_PER_LEASE
-        if not self._just_stalled() and now >= self._survey_at:
-            holdings = self.group.survey()
+        if not self._just_stalled() and now >= self._rebalance_at:
+            leases = self.group.leases()
             # The survey itself may have been held up.
             if not self._just_stalled():
-                self._rebalance(holdings)
-                self._survey_at, self._stalled_at = now + _SURVEY_SECONDS, None
-        if self._trouble:
+                self._rebalance(leases)
+                self._rebalance_at, self._stalled_at = now + _REBALANCE_SECONDS, None
+        if self._error_code:
             log.info("Worker %s has joined group %s", self._id, self.group.name)
-            self._trouble = None
+            self._error_code = None
 
         # Calls can wake it thousands of times a second, and need no heartbeat each.
         until = time.monotonic() + _HEARTBEAT_SECONDS
         while (left := until - time.monotonic()) > 0:
-            if self._pass_on(self._presence.wait(left)):
-                self._survey_at = 0
+            if self._notify_runners(self._presence.wait(left)):
+                self._rebalance_at = 0
                 return
 
-    def _pass_on(self, news: set[str]) -> bool:
+    def _notify_runners(self, news: set[str]) -> bool:
         """True if ownership may have changed."""
         for name in news:
             if runner := self._runners.get(name) or self._runners.get(f"{name}/capture"):
@@ -114,29 +114,31 @@ class LeaseManager:
         """What held us up, Redis or the machine, may have held up the others. Let them renew."""
         now, lease_seconds = time.monotonic(), self._settings.lease_seconds
         if self._ticked_at and now - self._ticked_at > lease_seconds / 3:
-            if self._stalled_at is None or self._trouble:
+            if self._stalled_at is None or self._error_code:
                 self._stalled_at = now
             # A worker that is held up all the time must still look now and then.
-            self._patient_until = min(now + lease_seconds / 2, self._stalled_at + 4 * lease_seconds)
+            self._no_takeovers_until = min(
+                now + lease_seconds / 2, self._stalled_at + 4 * lease_seconds
+            )
         self._ticked_at = now
-        return now < self._patient_until
+        return now < self._no_takeovers_until
 
-    def _note_trouble(self, error: PumphouseError) -> None:
-        if error.code != self._trouble:
+    def _note_error(self, error: PumphouseError) -> None:
+        if error.code != self._error_code:
             log.warning("Group %s: %s", self.group.name, error)
         if error.code == "redis_denied":
             self.group.scripts.resolve_again()
-        self._trouble, self._renew_at, self._survey_at = error.code, 0, 0
+        self._error_code, self._renew_at, self._rebalance_at = error.code, 0, 0
 
-    def _drop_ended(self) -> None:
+    def _drop_ended_runners(self) -> None:
         for partition, runner in list(self._runners.items()):
-            if runner.over:
+            if runner.has_ended:
                 runner.control.stop("its lease was lost")
                 del self._runners[partition]
-                self._survey_at = 0
+                self._rebalance_at = 0
 
     def _heartbeat(self) -> None:
-        me = replace(self._status(), leaving=self._leaving, wary=self._reachability.wary)
+        me = replace(self._status(), leaving=self._leaving, wary=self._reachability.has_unreachable)
         workers = self.group.heartbeat(me, self._presence, self._settings.lease_seconds)
         if me.id not in workers:
             self._presence.subscribe()
@@ -147,46 +149,46 @@ class LeaseManager:
             log.warning("Worker %s lost a lease, and gets no share until it stays awake", me.id)
         self._on_probation = on_probation
         if workers != self._workers:
-            self._workers, self._survey_at = workers, 0
+            self._workers, self._rebalance_at = workers, 0
 
     def _renew(self) -> None:
-        held = [runner for runner in self._runners.values() if runner.session]
-        renew_all({each.session: each.status() for each in held if each.session})
-        for runner in held:
-            if cause := runner.overdue():
+        claimed = [runner for runner in self._runners.values() if runner.session]
+        renew_all({each.session: each.status() for each in claimed if each.session})
+        for runner in claimed:
+            if cause := runner.reason_to_abandon():
                 with suppress(PumphouseError):
                     runner.hand_over(cause)
 
-    def _rebalance(self, holdings: dict[str, Holding]) -> None:
-        if self._idle != (not holdings):
-            self._idle = not holdings
+    def _rebalance(self, leases: dict[str, LeaseView]) -> None:
+        if self._idle != (not leases):
+            self._idle = not leases
             if self._idle:
                 log.info(
                     "Group %s has no pipeline. One needs: pumphouse apply FILE", self.group.name
                 )
-        takers = {name: each for name, each in self._workers.items() if each.takes_partitions}
-        plan = _plan(takers, holdings)
-        self._reachability.forget_all_but(holdings)
+        eligible = {name: each for name, each in self._workers.items() if each.takes_partitions}
+        plan = _plan(eligible, leases)
+        self._reachability.forget_all_but(leases)
         for partition, runner in self._runners.items():
-            held = holdings.get(partition)
-            if runner.claim and (held is None or held.epoch != runner.claim.token.epoch):
+            lease = leases.get(partition)
+            if runner.claim and (lease is None or lease.epoch != runner.claim.token.epoch):
                 self._renew_at = 0
-            elif held:
-                self._steer(runner, held, plan.get(partition, self._id))
-        if self._id not in takers:
+            elif lease:
+                self._stop_or_keep(runner, lease, plan.get(partition, self._id))
+        if self._id not in eligible:
             return
-        for partition, held in holdings.items():
+        for partition, lease in leases.items():
             if partition in self._runners:
                 continue
-            if plan.get(partition) == self._id and held.owner is None:
+            if plan.get(partition) == self._id and lease.owner is None:
                 self._runners[partition] = PartitionRunner(
                     partition, self.group, self._presence, self._worker_context
                 )
-            elif held.cut_off and held.owner:
-                self._reachability.try_rescue(partition, held)
+            elif lease.cut_off and lease.owner:
+                self._reachability.try_rescue(partition, lease)
 
-    def _steer(self, runner: PartitionRunner, held: Holding, planned: str) -> None:
-        if cause := self._reason_to_stop(runner, held, planned):
+    def _stop_or_keep(self, runner: PartitionRunner, lease: LeaseView, planned: str) -> None:
+        if cause := self._reason_to_stop(runner, lease, planned):
             runner.stop(cause)
         else:
             runner.move(None if planned == self._id else f"the balancer moved it to {planned}")
@@ -194,44 +196,50 @@ class LeaseManager:
             with suppress(PumphouseError):
                 runner.hand_over(runner.control.stop_cause)
 
-    def _reason_to_stop(self, runner: PartitionRunner, held: Holding, planned: str) -> str | None:
+    def _reason_to_stop(
+        self, runner: PartitionRunner, lease: LeaseView, planned: str
+    ) -> str | None:
         if self._leaving:
             return f"{self._id} was told to stop"
         if self.drained:
             return f"{self._id} was drained"
-        if held.freezing:
+        if lease.freezing:
             return "it was frozen"
-        if runner.claim and held.paused != runner.claim.paused:
-            return "it was paused" if held.paused else "it was resumed"
-        if planned != self._id and held.pin == planned:
+        if runner.claim and lease.paused != runner.claim.paused:
+            return "it was paused" if lease.paused else "it was resumed"
+        if planned != self._id and lease.pin == planned:
             return f"an operator moved it to {planned}"
         return None
 
 
-def _plan(takers: dict[str, WorkerStatus], holdings: dict[str, Holding]) -> dict[str, str]:
+def _plan(eligible: dict[str, WorkerStatus], leases: dict[str, LeaseView]) -> dict[str, str]:
     """Each function's shards are shared out by themselves, among the workers that have it."""
-    by_need: dict[str, dict[str, Holding]] = defaultdict(dict)
-    for partition, held in holdings.items():
-        by_need[held.needs][partition] = held
+    by_need: dict[str, dict[str, LeaseView]] = defaultdict(dict)
+    for partition, lease in leases.items():
+        by_need[lease.needs][partition] = lease
     plan: dict[str, str] = {}
-    for needs, alike in by_need.items():
-        able = {name: each for name, each in takers.items() if not needs or needs in each.functions}
-        plan |= _share_out(able, alike)
+    for needs, its_leases in by_need.items():
+        able = {
+            name: each for name, each in eligible.items() if not needs or needs in each.functions
+        }
+        plan |= _assign_leases(able, its_leases)
     return plan
 
 
-def _share_out(takers: dict[str, WorkerStatus], holdings: dict[str, Holding]) -> dict[str, str]:
+def _assign_leases(
+    eligible: dict[str, WorkerStatus], leases: dict[str, LeaseView]
+) -> dict[str, str]:
     """A worker that cannot reach some database, or is on probation, is given no more."""
-    wary = {name for name, worker in takers.items() if worker.wary}
+    restricted = {name for name, worker in eligible.items() if worker.wary}
     return assign(
-        takers,
-        {name: held.owner for name, held in holdings.items()},
+        eligible,
+        {name: lease.owner for name, lease in leases.items()},
         {
-            name: held.pin or (held.owner if held.owner in wary else None)
-            for name, held in holdings.items()
+            name: lease.pin or (lease.owner if lease.owner in restricted else None)
+            for name, lease in leases.items()
         },
         {
             name: each.load_elsewhere + (_OVERLOADED if each.wary else 0)
-            for name, each in takers.items()
+            for name, each in eligible.items()
         },
     )

@@ -30,7 +30,7 @@ _FIRST_RETRY_SECONDS = 0.05
 _MAX_RETRY_SECONDS = 1.0
 _RECHECK_SECONDS = 10
 _STALLED_SECONDS = 10
-_TEND_SECONDS = 4
+_MEASURE_SECONDS = 4
 _UNKNOWN_ERROR_ATTEMPTS = 3
 _UNKNOWN_ERROR_KEPT_SECONDS = 3600
 
@@ -62,7 +62,7 @@ class PartitionRunner:
         self._thread.start()
 
     @property
-    def over(self) -> bool:
+    def has_ended(self) -> bool:
         """A thread that is stuck may outlive its session, and can then do no harm."""
         return not self._thread.is_alive() or bool(self.session and self.session.closed)
 
@@ -105,7 +105,7 @@ class PartitionRunner:
         if cause := self._move_cause:
             self.control.stop(cause)
 
-    def overdue(self) -> str | None:
+    def reason_to_abandon(self) -> str | None:
         """Why the partition should be given up without waiting for the pump, if it should."""
         now, settings = time.monotonic(), self._settings
         if self.control.stopping and self.control.waiting:
@@ -135,17 +135,17 @@ class PartitionRunner:
         self.claim, self.session, self._log = claim, session, log_of(session)
         self._log.info("Claimed")
         try:
-            self._hold(session, claim)
+            self._run_until_stopped(session, claim)
             self.hand_over(self.control.stop_cause or "")
         except PumphouseError as error:
             if not self._handed_over:
                 self._log.info("Lost. %s", error.cause)
 
-    def _hold(self, session: Session, claim: Claim) -> None:
+    def _run_until_stopped(self, session: Session, claim: Claim) -> None:
         pumps = Pumps(session, claim, self._group, self.control, self._worker_context)
         while not self.control.stopping:
             if claim.paused:
-                self._stand_still(session, claim, "paused", None)
+                self._hold_idle(session, claim, "paused", None)
                 continue
             try:
                 Retrying(
@@ -156,7 +156,7 @@ class PartitionRunner:
                 )(self._pump, session, pumps)
             except Blocked as error:
                 self._log.error("Blocked: %s", error)
-                self._stand_still(session, claim, "blocked", error)
+                self._hold_idle(session, claim, "blocked", error)
 
     def _pump(self, session: Session, pumps: Pumps) -> None:
         if self.control.stopping:
@@ -164,13 +164,13 @@ class PartitionRunner:
         try:
             pumps.run()
         except FencedOut as error:
-            raise session.outbid(error.stored) from None
+            raise session.handle_fenced_out(error.stored) from None
         except PumphouseError:
             raise
         except Exception as error:
-            raise self._unknown(error, session.progress) from error
+            raise self._classify_unexpected(error, session.progress) from error
 
-    def _unknown(self, error: Exception, progress: str | None) -> PumphouseError:
+    def _classify_unexpected(self, error: Exception, progress: str | None) -> PumphouseError:
         """Blocks after a few in a row, with no progress between them."""
         self._log.error("%s", describe_unexpected(error))
         cause = f"An unexpected {type(error).__name__} stopped the pump."
@@ -203,18 +203,18 @@ class PartitionRunner:
             with suppress(Transient):
                 self.control.report(session, OwnerStatus("retrying", str(error), error.code))
 
-    def _stand_still(
+    def _hold_idle(
         self, session: Session, claim: Claim, state: State, error: Blocked | None
     ) -> None:
         """Keeps the lease, in order to show why nothing moves and how much log that holds."""
         status = OwnerStatus(state, str(error), error.code) if error else OwnerStatus(state)
         if isinstance(error, AwaitingApproval):
             status = replace(status, plans=error.plans)
-        tend_at, meter = 0.0, RetentionMeter()
+        measure_at, meter = 0.0, RetentionMeter()
         until = time.monotonic() + (_RECHECK_SECONDS if error and error.recheck else float("inf"))
         is_capture = session.partition.kind == "capture"
 
-        def tend() -> Retention | None:
+        def measure_log() -> Retention | None:
             with logging_unexpected(self._log):
                 source = connectors.for_source(claim.spec.source, self._settings.secrets)
                 return source.tend(session.pipeline_id)
@@ -223,9 +223,9 @@ class PartitionRunner:
         while not self.control.stopping and time.monotonic() < until:
             with suppress(Transient):
                 self.control.report(session, meter.fill_in(status) if is_capture else status)
-            if is_capture and time.monotonic() >= tend_at:
-                tend_at = time.monotonic() + _TEND_SECONDS
-                meter.measure(session.partition.pipeline, tend)
+            if is_capture and time.monotonic() >= measure_at:
+                measure_at = time.monotonic() + _MEASURE_SECONDS
+                meter.measure(session.partition.pipeline, measure_log)
                 with suppress(Transient):
                     self.control.report(session, meter.fill_in(status))
             self.control.sleep(1)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 
-from pumphouse.coordination.group import Group, Holding
+from pumphouse.coordination.group import Group, LeaseView
 from pumphouse.coordination.keys import Partition
 from pumphouse.errors import PumphouseError
 from pumphouse.specs import PipelineSpec
@@ -32,57 +32,63 @@ class Reachability:
         self._settings = settings
         self._probing: set[str] = set()
         #: Partitions that this worker was cut off from, until it has connected for them again.
-        self._unreached: set[str] = set()
+        self._unreachable: set[str] = set()
         self._watched_at = time.monotonic()
 
     @property
-    def wary(self) -> bool:
-        return bool(self._unreached)
+    def has_unreachable(self) -> bool:
+        return bool(self._unreachable)
 
     def watch(self, runners: Mapping[str, PartitionRunner]) -> bool:
         """Probes for each silent pump. True if one has just turned out to be cut off."""
-        news, now = False, time.monotonic()
+        newly_cut_off, now = False, time.monotonic()
         # No probe was started meanwhile, so a pump's silence says nothing of its source or sink.
         unwatched_seconds, self._watched_at = max(0, now - self._watched_at - _WATCH_SECONDS), now
         for partition, runner in runners.items():
             control = runner.control
-            control.excuse(unwatched_seconds)
+            control.discount_silence(unwatched_seconds)
             idle = control.waiting or control.status.state in ("paused", "blocked")
             if runner.claim is None or runner.claim.service or idle:
                 control.touch()
             quiet_seconds = time.monotonic() - control.last_contact
             if quiet_seconds > _SUSPECT_SECONDS:
-                self._start(partition, partial(self._confirm, runner), _PROBE_INTERVAL_SECONDS)
+                self._start_probe(
+                    partition, partial(self._probe_own, runner), _PROBE_INTERVAL_SECONDS
+                )
             cut_off = quiet_seconds > max(self._settings.lease_seconds, 2 * _SUSPECT_SECONDS)
-            news |= cut_off and not control.cut_off
+            newly_cut_off |= cut_off and not control.cut_off
             control.cut_off = cut_off
             if cut_off:
-                self._unreached.add(partition)
-        for partition in list(self._unreached):
+                self._unreachable.add(partition)
+        for partition in list(self._unreachable):
             if partition not in runners or not runners[partition].control.cut_off:
-                self._start(partition, partial(self._recheck, partition), _RESCUE_INTERVAL_SECONDS)
-        return news
+                self._start_probe(
+                    partition, partial(self._recheck, partition), _RESCUE_INTERVAL_SECONDS
+                )
+        return newly_cut_off
 
     def forget_all_but(self, partitions: Iterable[str]) -> None:
-        self._unreached.intersection_update(partitions)
+        self._unreachable.intersection_update(partitions)
 
-    def try_rescue(self, partition: str, held: Holding) -> None:
-        self._start(partition, partial(self._rescue, partition, held), _RESCUE_INTERVAL_SECONDS)
+    def try_rescue(self, partition: str, lease: LeaseView) -> None:
+        self._start_probe(
+            partition, partial(self._rescue, partition, lease), _RESCUE_INTERVAL_SECONDS
+        )
 
-    def _confirm(self, runner: PartitionRunner) -> None:
+    def _probe_own(self, runner: PartitionRunner) -> None:
         if runner.claim:
             self._probe(str(runner.partition), runner.claim.spec)
             runner.control.touch()
 
     def _recheck(self, partition: str) -> None:
         if self._reaches(partition):
-            self._unreached.discard(partition)
+            self._unreachable.discard(partition)
 
-    def _rescue(self, partition_id: str, held: Holding) -> None:
+    def _rescue(self, partition_id: str, lease: LeaseView) -> None:
         if self._reaches(partition_id):
             partition, me = Partition.parse(partition_id), self._settings.id
-            cause = f"{held.owner} could not reach the {partition.peer}, and {me} could"
-            self._group.rescue(partition, held.epoch, me, cause, _RESCUE_PIN_SECONDS)
+            cause = f"{lease.owner} could not reach the {partition.peer}, and {me} could"
+            self._group.rescue(partition, lease.epoch, me, cause, _RESCUE_PIN_SECONDS)
 
     def _reaches(self, partition: str) -> bool:
         """As quickly as an owner must, or a slow server would pass the partition round for ever."""
@@ -100,7 +106,9 @@ class Reachability:
         elif sink in spec.sinks:
             connectors.for_sink(spec.sinks[sink], secrets).probe()
 
-    def _start(self, partition: str, action: Callable[[], None], interval_seconds: float) -> None:
+    def _start_probe(
+        self, partition: str, action: Callable[[], None], interval_seconds: float
+    ) -> None:
         """One at a time for each partition, each on a thread, since a dead link hangs."""
 
         def run() -> None:

@@ -74,7 +74,7 @@ class RunnerControl:
     def touch(self, seconds_ago: float = 0) -> None:
         self.last_contact = max(self.last_contact, time.monotonic() - seconds_ago)
 
-    def excuse(self, seconds: float) -> None:
+    def discount_silence(self, seconds: float) -> None:
         """Leaves out of the time since the last contact a spell when none could be sought."""
         self.last_contact = min(self.last_contact + seconds, time.monotonic())
 

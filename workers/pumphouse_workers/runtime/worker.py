@@ -41,7 +41,7 @@ class Worker:
         self._worker_context = WorkerContext(
             settings, cluster.queues, pool, cluster.registry, cluster.admin
         )
-        self._me = WorkerStatus(
+        self._status = WorkerStatus(
             settings.id,
             os.getpid(),
             socket.gethostname(),
@@ -80,7 +80,7 @@ class Worker:
         while not self._leaving:
             with suppress(Transient):
                 self._declare_functions(replace=True)
-                if self._me.functions:
+                if self._status.functions:
                     self._worker_context.pool.sweep()
                 return
             time.sleep(_TOPOLOGY_SECONDS)
@@ -92,7 +92,9 @@ class Worker:
         share = (time.process_time() - used) / max(time.monotonic() - began, 0.05)
         unit_bytes = 1 if sys.platform == "darwin" else 1024
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes
-        self._me = replace(self._me, cpu_percent=round(100 * share, 1), peak_memory_bytes=peak)
+        self._status = replace(
+            self._status, cpu_percent=round(100 * share, 1), peak_memory_bytes=peak
+        )
 
     def _join(self, group: Group) -> None:
         manager = LeaseManager(group, self._worker_context, lambda: self._status_in(group.name))
@@ -111,11 +113,11 @@ class Worker:
         managers = {name: manager for name, (manager, _) in list(self._managers.items())}
         earlier = [name for name in managers if (name != HOME, name) < (group != HOME, group)]
         load = sum(managers[name].load for name in earlier)
-        return replace(self._me, drained=managers[HOME].drained, load_elsewhere=load)
+        return replace(self._status, drained=managers[HOME].drained, load_elsewhere=load)
 
     def _follow_topology(self) -> None:
         chores: list[Callable[[], object]] = [
-            lambda: self._match_members(self._topology.groups()),
+            lambda: self._match_managers(self._topology.groups()),
             lambda: relocation.settle(self._topology),
             *(runner.start_if_needed for runner in self._jobs),
             lambda: self._declare_functions(replace=False),
@@ -133,7 +135,7 @@ class Worker:
         for name, settings in self._worker_context.pool.functions.items():
             queues.declare(queues.of_function(name, settings.store), replace)
 
-    def _match_members(self, groups: dict[str, Group]) -> None:
+    def _match_managers(self, groups: dict[str, Group]) -> None:
         """A group with a new URL may be the same Redis, so its old member must be gone first."""
         for name, (manager, thread) in list(self._managers.items()):
             if groups.get(name) is not manager.group:

@@ -18,7 +18,7 @@ local function keys_of(base)
     committed = base .. 'committed',  -- hash: sink -> checkpoint, or '' if it has reported none
     applied = base .. 'applied',      -- hash: sink -> position, its open transaction included
     reports = base .. 'reports',      -- hash: sink -> opaque report
-    books = base .. 'books:',         -- by role, a hash for each sink that keeps no checkpoint
+    checkpoint = base .. 'books:',         -- by role, a hash for each sink that keeps no checkpoint
     queue = base .. 'queue',          -- hash: a function's totals, and the mark last released
     calls = base .. 'calls',          -- hash: key -> opaque call
     shard = base .. 'shard:',         -- for each shard, a sorted set of its queued keys
@@ -262,7 +262,7 @@ local function drop_partition(role, cause)
   local sink = role:match('^delivery/(.*)')
   if sink then
     redis.call('SADD', keys.retired, role)
-    redis.call('UNLINK', keys.books .. role)
+    redis.call('UNLINK', keys.checkpoint .. role)
     for _, key in ipairs({keys.committed, keys.applied, keys.reports}) do
       redis.call('HDEL', key, sink)
     end
@@ -305,7 +305,7 @@ local function delete_pipeline()
   delete_calls()
   redis.call('ZREM', prefix .. 'services', args.pipeline)
   for _, roles in ipairs({roles_of(keys), redis.call('SMEMBERS', keys.retired)}) do
-    for _, role in ipairs(roles) do redis.call('UNLINK', keys.lease .. role, keys.books .. role) end
+    for _, role in ipairs(roles) do redis.call('UNLINK', keys.lease .. role, keys.checkpoint .. role) end
   end
   for _, key in pairs(keys) do redis.call('UNLINK', key) end
   redis.call('ZREM', prefix .. 'pipelines', args.pipeline)

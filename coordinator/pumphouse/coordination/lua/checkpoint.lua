@@ -1,7 +1,7 @@
 #!lua flags=allow-oom
 -- Records how far a sink is, which may be lower than before, and trims the outbox.
 -- Returns where to read on. That is found by position, since a rollback issues entry ids again.
-local MOST_BATCHES = 512
+local MAX_BATCHES = 512
 local refused = check_claim()
 if refused then return refused end
 
@@ -17,7 +17,7 @@ trim()
 -- How many batches make up the next read, and the one after it.
 local reset, last = unpack(redis.call('HMGET', keys.tail, 'reset', 'sequence'))
 local counts, read, bytes, readable = {0, 0}, 1, 0, 0
-for number, member in ipairs(members_after(keys, args.applied, MOST_BATCHES)) do
+for number, member in ipairs(members_after(keys, args.applied, MAX_BATCHES)) do
   local entry = index_entry(member)
   if number == 1 then last = entry.id:match('-(%d+)') - 1 end
   if bytes > 0 and bytes + entry.bytes > args.max_bytes then read, bytes = read + 1, 0 end

@@ -19,13 +19,13 @@ if not stored_id then
   redis.call('HSET', keys.tail, 'reset', 1, 'sequence', 0, 'bytes', 0)
   if args.origin then redis.call('HSET', keys.lease .. 'capture', 'origin', args.origin) end
   -- Capture may wait for every sink's checkpoint before it starts.
-  for sink, mark in pairs(args.stopped or {}) do
-    redis.call('HSET', keys.committed, sink, mark[1])
-    redis.call('HSET', keys.applied, sink, mark[1])
+  for sink, point in pairs(args.stopped or {}) do
+    redis.call('HSET', keys.committed, sink, point[1])
+    redis.call('HSET', keys.applied, sink, point[1])
     redis.call('HSET', keys.reports, sink, '{}')
-    redis.call('HSET', keys.lease .. 'delivery/' .. sink, 'resume', mark[2])
+    redis.call('HSET', keys.lease .. 'delivery/' .. sink, 'resume', point[2])
   end
-  for role, fields in pairs(args.books or {}) do set_fields(keys.books .. role, fields) end
+  for role, fields in pairs(args.checkpoints or {}) do set_fields(keys.checkpoint .. role, fields) end
 end
 if is_behind then
   redis.call('HSET', keys.pipeline, 'revision', args.decided.revision)

@@ -3,12 +3,12 @@
 local key = prefix .. 'workers'
 
 -- A worker that has lost a lease must stay responsive for a time, which doubles with each loss.
-local MOST_PROBATION_MS = 300000
+local MAX_PROBATION_MS = 300000
 local function on_probation(channel, was_silent)
   local probation = hash(probation_key(channel))
   local serving = tonumber(probation.until_ms or 0) > now_ms
   if not (probation.lost or (serving and was_silent)) then return serving end
-  local length_ms = math.min(2 * (probation.length_ms or args.lease_ms), MOST_PROBATION_MS)
+  local length_ms = math.min(2 * (probation.length_ms or args.lease_ms), MAX_PROBATION_MS)
   redis.call('HDEL', probation_key(channel), 'lost')
   redis.call('HSET', probation_key(channel), 'length_ms', length_ms, 'until_ms', now_ms + length_ms)
   redis.call('PEXPIRE', probation_key(channel), PROBATION_KEPT_MS)

@@ -15,14 +15,14 @@ if target ~= pipeline.moving_to then
     'moving_placement', (pipeline.moving_placement or pipeline.placement) + 1)
 end
 
-local leases, books = {}, {}
+local leases, checkpoints = {}, {}
 for _, role in ipairs(roles) do
-  leases[role], books[role] = hash(keys.lease .. role), hash(keys.books .. role)
+  leases[role], checkpoints[role] = hash(keys.lease .. role), hash(keys.checkpoint .. role)
 end
 return cjson.encode({
   pipeline = hash(keys.pipeline),
   leases = leases,
-  books = books,
+  checkpoints = checkpoints,
   committed = hash(keys.committed),
   reports = hash(keys.reports),
   furthest = furthest_staged(),

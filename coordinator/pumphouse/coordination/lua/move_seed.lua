@@ -13,7 +13,7 @@ for _, entry in ipairs(cjson.decode(args.frozen.history)) do
   redis.call('XADD', keys.history, entry[1], unpack(entry[2]))
 end
 for role, lease in pairs(args.frozen.leases) do set_fields(keys.lease .. role, lease) end
-for role, books in pairs(args.frozen.books) do set_fields(keys.books .. role, books) end
+for role, fields in pairs(args.frozen.checkpoints) do set_fields(keys.checkpoint .. role, fields) end
 set_fields(keys.committed, args.frozen.committed)
 set_fields(keys.applied, args.frozen.committed)
 set_fields(keys.reports, args.frozen.reports)

@@ -9,16 +9,16 @@ if lease.frozen or pipeline.moving_to then return frozen(name .. ' is frozen.') 
 
 -- Work that holds up a whole process, such as one huge row, would cost each owner its lease in
 -- turn. So the lease doubles whenever two expiries have no progress between them.
-local MOST_EXTENSION = 64
+local MAX_EXTENSION = 64
 local REMEMBERED_PERIODS = 100
 local function note_expiry()
   -- A pump that is paused or in trouble makes no progress whatever its lease is.
   local status = cjson.decode(lease.status or '{}')
-  local stands_still = lease.paused or (status.error and status.error_code ~= 'stalled')
-  if not lease.progress or stands_still then return end
+  local is_stopped = lease.paused or (status.error and status.error_code ~= 'stalled')
+  if not lease.progress or is_stopped then return end
   local is_recent = lease.late_ms and now_ms < lease.late_ms + REMEMBERED_PERIODS * period_ms(lease)
   if is_recent and lease.progress == lease.expired_progress then
-    redis.call('HSET', key, 'extension', math.min(2 * (lease.extension or 1), MOST_EXTENSION))
+    redis.call('HSET', key, 'extension', math.min(2 * (lease.extension or 1), MAX_EXTENSION))
   end
   redis.call('HSET', key, 'expired_progress', lease.progress, 'late_ms', now_ms)
 end

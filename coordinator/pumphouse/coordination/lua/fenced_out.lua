@@ -1,12 +1,12 @@
 #!lua flags=allow-oom
 -- The live owner has met a token at its sink that beats its own. Ends this epoch, and goes on
 -- above `args.seen` if that is given, unless it keeps happening.
-local MOST_BIDS, WINDOW_MS = 5, 60000
+local MAX_ATTEMPTS, WINDOW_MS = 5, 60000
 local refused, lease = check_claim()
 if refused then return refused end
 
 local recent = now_ms - tonumber(lease.bid_ms or 0) < WINDOW_MS and tonumber(lease.bids) or 0
-if recent >= MOST_BIDS then return cjson.encode({contested = true}) end
+if recent >= MAX_ATTEMPTS then return cjson.encode({contested = true}) end
 end_epoch(args.role, args.cause)
 redis.call('HSET', keys.lease .. args.role, 'epoch', math.max(args.epoch, args.seen or 0) + 1,
   'bids', recent + 1, 'bid_ms', now_ms)

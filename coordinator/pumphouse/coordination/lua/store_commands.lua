@@ -2,5 +2,5 @@
 -- Adds an operator's orders to the checkpoint that Redis keeps for a sink.
 if redis.call('HEXISTS', keys.lease .. args.role, 'digest') == 0 then return cjson.encode({missing = true}) end
 if redis.call('HEXISTS', keys.pipeline, 'moving_to') == 1 then return cjson.encode({moving = true}) end
-set_fields(keys.books .. args.role, args.fields)
+set_fields(keys.checkpoint .. args.role, args.fields)
 return '{}'

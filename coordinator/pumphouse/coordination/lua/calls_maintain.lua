@@ -5,13 +5,13 @@ local AT_ONCE = 5000
 if redis.call('HGET', keys.pipeline, 'queue') ~= args.queue then return '{}' end
 local calls = cmsgpack.unpack(ARGV[3])
 
-local function unweigh(key)
+local function release_bytes(key)
   if args.weighed then redis.call('HINCRBY', keys.queue, 'kept', 0 - redis.call('HSTRLEN', keys.calls, key)) end
 end
 
 for _, call in ipairs(args.revive and calls or {}) do
   if redis.call('SREM', keys.failed, call[1]) == 1 then
-    unweigh(call[1])
+    release_bytes(call[1])
     redis.call('HSET', keys.calls, call[1], call[4])
     redis.call('ZREM', keys.ended, call[3] .. ' ' .. call[1])
     local number = redis.call('HINCRBY', keys.queue, 'number', 1)
@@ -25,7 +25,7 @@ end
 
 for _, call in ipairs(args.forget and calls or {}) do
   if not redis.call('ZSCORE', keys.shard .. call[2], call[1]) then
-    unweigh(call[1])
+    release_bytes(call[1])
     redis.call('HDEL', keys.calls, call[1])
     redis.call('SREM', keys.failed, call[1])
     redis.call('ZREM', keys.ended, call[3] .. ' ' .. call[1])
@@ -40,7 +40,7 @@ local due = redis.call('ZRANGE', keys.ended, '-', '(' .. args.mark .. '!', 'BYLE
 if #due == 0 then return '{}' end
 for index, member in ipairs(due) do
   due[index] = member:match(' (.*)')
-  unweigh(due[index])
+  release_bytes(due[index])
 end
 redis.call('HDEL', keys.calls, unpack(due))
 redis.call('SREM', keys.failed, unpack(due))

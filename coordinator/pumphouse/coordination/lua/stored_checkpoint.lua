@@ -4,7 +4,7 @@
 -- It stays old until it has passed a batch that was staged in this run.
 local refused = check_claim()
 if refused then return refused end
-local key = keys.books .. args.role
+local key = keys.checkpoint .. args.role
 local position, run = unpack(redis.call('HMGET', key, 'position', 'run'))
 if not args.fields then
   return cjson.encode({fields = hash(key), old = position and run ~= run_id()})
