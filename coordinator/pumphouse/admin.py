@@ -1,4 +1,4 @@
-"""Listing, status and administration. It follows the topology and cannot write as an owner."""
+"""Listing, status and administration of pipelines."""
 
 import hashlib
 import heapq
@@ -37,6 +37,7 @@ from pumphouse.schema import LoggedChange
 from pumphouse.secrets import redact
 from pumphouse.specs import DEFAULT_OUTBOX_MIB, STORED_SPEC, PipelineSpec
 
+#: The name under which the cluster's own history is kept.
 CLUSTER = ""
 _MOVES_FOLLOWED = 3
 _NAME = attrgetter("name")
@@ -47,6 +48,13 @@ def new_pipeline_id() -> str:
 
 
 class Admin:
+    """Reads and changes the cluster's state in Redis, for callers that own no partition.
+
+    Commands, the web API and workers all use it, from any thread. It finds a pipeline's group
+    through the `Topology`, and follows a pipeline that is being moved. It can end an epoch, but
+    cannot write as an owner: that takes a `Session`. It never connects to a source or a sink.
+    """
+
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
 
@@ -67,13 +75,14 @@ class Admin:
         only_if_older: bool = False,
         stopped: Mapping[str, ResumePoint] | None = None,
     ) -> None:
-        """Stores a pipeline for workers to run. Partitions whose settings change start again.
+        """Store a pipeline for workers to run. Partitions whose settings change are restarted.
 
-        For one that Redis lacks, `origin` is where its source starts, and `lost` has the sinks
-        whose checkpoints went with Redis. The pauses, freezes and promotion of `decided` are put
-        back if Redis has an earlier revision. With `only_if_older`, nothing else changes either
-        unless it has. `stopped` has the checkpoints of paused and frozen sinks, which will not
-        report their own.
+        Three arguments matter only if Redis lacks the pipeline. `origin` is where its source
+        starts. `lost` names the sinks whose checkpoints were lost with Redis. `stopped` has the
+        checkpoints of paused and frozen sinks, which will not report their own.
+
+        The pauses, freezes and promotion in `decided` are restored if Redis has an earlier
+        revision. With `only_if_older`, nothing at all changes unless it has.
         """
         source = spec.source.model_dump_json() + repr((spec.column_rules, spec.require_promotion))
         settings = {None: source} | {
@@ -139,7 +148,7 @@ class Admin:
     def declare(
         self, name: str, sinks: Sequence[str] = (), outbox_mib: int = DEFAULT_OUTBOX_MIB
     ) -> None:
-        """Makes partitions for pumps of your own. Workers leave them alone."""
+        """Create partitions for your own pumps. Workers leave them alone."""
         stored = self.find(name)
         if stored and stored.spec:
             raise _name_taken(name)
@@ -147,7 +156,7 @@ class Admin:
         self._declare(name, own_id(name), 1, "", dict.fromkeys(roles, "own"), outbox_mib)
 
     def forget(self, pipeline: PipelineStatus) -> None:
-        """Deletes a pipeline's keys. Its slot and its sinks are the caller's to clean up."""
+        """Delete a pipeline's keys. The caller must clean up its replication slot and its sinks."""
         if pipeline.service:
             self._topology.home.scripts.run(
                 "forget", {"pipeline": pipeline.name, "id": pipeline.id}
@@ -162,12 +171,12 @@ class Admin:
         return self._topology.home.services()
 
     def everything(self) -> Iterator[PipelineStatus]:
-        """Whatever has partitions."""
+        """Return every pipeline, and then every service."""
         return chain(self.pipelines(), self.services())
 
     @property
     def fingerprint(self) -> str:
-        """Tells this cluster from another, by its Redis's address and its namespace."""
+        """An id for this cluster, made from its Redis's address and its namespace."""
         scripts = self._topology.home.scripts
         pool: Any = scripts.client.connection_pool
         address = [pool.connection_kwargs.get(each) for each in ("host", "port", "db")]
@@ -184,7 +193,7 @@ class Admin:
                 home.scripts.run("forget", {"pipeline": name, "id": own_id(name)})
 
     def was_removed(self, name: str) -> bool:
-        """True from `forget` until it is stored again, or the home group is lost."""
+        """Return True after `forget`, until the name is stored again or the home group is lost."""
         return self._topology.was_removed(name)
 
     def move(self, name: str, group: str) -> None:
@@ -197,56 +206,59 @@ class Admin:
         self._act_on(partition, "resume")
 
     def freeze(self, partition: str, cause: str = "it was frozen") -> None:
-        """Ends the ownership at once, and refuses claims until `thaw`."""
+        """End the partition's epoch at once, and refuse claims until `thaw`."""
         self._act_on(partition, "freeze", cause=cause)
 
     def request_freeze(self, partition: str) -> None:
-        """The same, but lets a worker that owns it finish its batch."""
+        """Freeze the partition once its owner has finished the current batch."""
         self._act_on(partition, "freeze")
 
     def pin(self, partition: str, worker: str | None) -> None:
-        """Has the partition move to a worker, and stay for as long as that one can hold it."""
+        """Move the partition to a worker, and keep it there while that worker can hold it."""
         self._act_on(partition, "pin", worker=worker)
 
     def originate(self, name: str, origin: ResumePoint) -> None:
-        """Has a source that remembers nothing start a new era there."""
+        """Set where capture starts again, for a source that keeps no position of its own."""
         self._act_on(str(Partition(name)), "originate", origin=json.dumps(origin))
 
     def note_measured(self, name: str, at: float) -> None:
+        """Record when `evidence collect` last began, as a Unix time."""
         self._act_on(str(Partition(name)), "measure", at=repr(at))
 
     def promote(self, name: str) -> None:
-        """Lifts the hold of `require_promotion`."""
+        """Let a pipeline with `require_promotion` acknowledge its source."""
         self._act_on(str(Partition(name)), "promote")
 
     def drain(self, worker: str, drained: bool = True) -> None:
+        """Have a worker hand over its partitions and take no more, or undo that."""
         self._topology.home.scripts.run("drain", {"worker": worker, "drained": drained})
 
     def thaw(self, partition: str) -> None:
         self._act_on(partition, "thaw")
 
     def revoke(self, partition: str, epoch: int, cause: str) -> None:
-        """Ends `epoch` without asking its owner, if it still stands."""
+        """End `epoch` without asking its owner, if it is still the current one."""
         self._act_on(partition, "revoke", epoch=epoch, cause=cause)
 
     def request_sync(self, name: str) -> int:
-        """Asks capture for a marker. A sink whose report has this number has passed it."""
+        """Ask capture for a marker, and return its number. A sink reports it once past it."""
         return int(self._run("request_sync", name)["sync"])
 
     def store_commands(self, name: str, sink: str, commands: Sequence[SinkCommand]) -> None:
-        """For a sink whose checkpoint is kept in Redis."""
+        """Store an operator's commands for a sink whose checkpoint is kept in Redis."""
         role = Partition(name, sink).role
         self._run(
             "store_commands", name, role=role, fields=checkpoint_codec.command_fields(commands)
         )
 
     def schema_log(self, name: str, sink: str) -> list[LoggedChange]:
-        """For a sink whose checkpoint is kept in Redis."""
+        """Return the logged schema changes of a sink whose checkpoint is kept in Redis."""
         group = self._topology.locate(name)
         key = group.scripts.keys.pipeline(name, f"books:{Partition(name, sink).role}")
         return checkpoint_codec.schema_log(checkpoint_codec.decoded(group.command("HGETALL", key)))
 
     def find(self, name: str) -> PipelineStatus | None:
+        """Return the status of a pipeline or a service, or None if there is none of that name."""
         if not Service.parse(name):
             check_name("pipeline", name)
         group = self._topology.locate(name)
@@ -258,13 +270,13 @@ class Admin:
         return found
 
     def pipelines(self) -> Iterator[PipelineStatus]:
-        """Every pipeline in order of name, read a page at a time."""
+        """Yield every pipeline in order of name, reading a page at a time."""
         listings = map(self._listing, self._topology.groups().values())
         for _, copies in groupby(heapq.merge(*listings, key=_NAME), _NAME):
             yield max(copies, key=attrgetter("placement"))
 
     def names(self) -> set[str]:
-        """Of the pipelines on every group that answers."""
+        """Return the names of the pipelines on every group that answers."""
         return set().union(*self._topology.on_each_group(Group.stored_pipelines))
 
     def service_names(self) -> set[str]:
@@ -294,15 +306,15 @@ class Admin:
         return statuses
 
     def note(self, name: str, actor: str, what: str) -> None:
-        """Puts an operator's action into a pipeline's history."""
+        """Record an operator's action in a pipeline's history."""
         self._run("record_action", name, actor=actor, what=what)
 
     def note_on_cluster(self, subject: str, actor: str, what: str) -> None:
-        """For what outlives a pipeline. Read it as the history of `CLUSTER`."""
+        """Record an action that outlives a pipeline, in the history of `CLUSTER`."""
         self._run("record_action", CLUSTER, subject=subject, actor=actor, what=what)
 
     def history(self, name: str, limit: int = 1000) -> list[HistoryEvent]:
-        """A pipeline's latest changes of ownership and operators' actions, oldest first."""
+        """Return a pipeline's latest ownership changes and operators' actions, oldest first."""
         return self._topology.locate(name).history(name, limit)
 
     def _declare(
@@ -316,7 +328,7 @@ class Admin:
         excluded: str = "",
         **more: object,
     ) -> bool:
-        """Returns False if the script chose to change nothing."""
+        """Choose the placement and run declare.lua. Returns False if that changed nothing."""
         group = self._topology.locate(check_name("pipeline", name))
         stored_copy = group.stored_pipelines([name]).get(name)
         if stored_copy:
@@ -351,7 +363,7 @@ class Admin:
         self._run("partition_action", parsed.pipeline, role=parsed.role, action=action, **arguments)
 
     def _run(self, script: str, name: str, **arguments: Any) -> dict[str, Any]:
-        """Follows a pipeline that is on the move."""
+        """Run a script on a pipeline's group, following the pipeline if it is being moved."""
         for _ in range(_MOVES_FOLLOWED):
             group = self._topology.locate(name)
             reply = group.scripts.run(script, {"pipeline": name} | arguments)
@@ -363,7 +375,7 @@ class Admin:
                 raise BadInput(
                     "unknown_partition",
                     f"There is no partition {name}/{arguments.get('role', 'capture')}.",
-                    "See which there are with: pumphouse status",
+                    "List the partitions with: pumphouse status",
                 )
         raise Transient(
             "moving",

@@ -1,4 +1,4 @@
-"""A session: the only way to write as a partition's owner."""
+"""Sessions: the only way to write to Redis as a partition's owner."""
 
 import json
 import secrets
@@ -25,6 +25,8 @@ MAX_READ_BYTES = 4 * 1024 * 1024
 
 @dataclass(frozen=True)
 class Claim:
+    """What winning a lease gives its owner: the fencing token, and the settings for this epoch."""
+
     token: Token
     paused: bool
     _spec: str = field(repr=False)
@@ -37,15 +39,23 @@ class Claim:
 
     @property
     def spec(self) -> PipelineSpec:
-        """The pipeline's settings for this epoch. A change to them ends it."""
+        """The pipeline's settings. They hold for the whole epoch, since a change ends it."""
         return STORED_SPEC.validate_json(self._spec)
 
 
 class Session:
-    """Pinned for life to one partition, group and epoch.
+    """One owner's access to one partition, bound for life to one group and one epoch.
 
-    `Moved` or `Frozen` closes it for good. `Transient` leaves it open: Redis did not answer within
-    the deadline, and the call may be repeated.
+    Creating a session runs open.lua, which ends the previous epoch if its lease is forfeit. `claim`
+    then takes the lease. Every later script first checks the epoch and this session's nonce, so an
+    owner that has been replaced can change nothing in Redis. `token` carries the same fence to the
+    sink.
+
+    In a worker, the partition's thread makes the pump's calls. The `LeaseManager` thread renews the
+    lease through `renew_all`, and may `complete` the session without waiting for the pump.
+
+    `Moved` or `Frozen` closes a session for good. `Transient` leaves it open: Redis did not answer
+    within the deadline, and the call may be repeated.
     """
 
     def __init__(
@@ -58,13 +68,13 @@ class Session:
         outbox = scripts.keys.pipeline(partition.pipeline, "outbox")
         self._reader = Reader(scripts, outbox, deadline_seconds)
         self._has_staged = False
-        #: Redis may have lost later books than those that it keeps for this delivery.
+        #: Redis may have lost a later checkpoint than the one that it keeps for this delivery.
         self.checkpoint_may_be_old = False
         #: Changes whenever the pump gets further. None until known, and for a shard.
         self.progress: str | None = None
         self._in_transaction = self._in_snapshot = False
         self._committed: Position | None = None
-        #: Called on the pump's thread each time that a successor would have no work to repeat.
+        #: Called on the pump's thread whenever a new owner would have no work to repeat.
         self.on_boundary: Callable[[], None] = lambda: None
         self._identity: dict[str, Any] = {"pipeline": partition.pipeline, "role": partition.role}
         self._identity |= self._run("open")
@@ -85,7 +95,10 @@ class Session:
 
     @property
     def has_unfinished_work(self) -> bool:
-        """True inside a source transaction, or the one read of a table that has no key."""
+        """True inside a source transaction, or inside the snapshot of a table with no key.
+
+        A new owner would have to repeat either from its start.
+        """
         return self._in_transaction or self._in_snapshot
 
     def claim(
@@ -94,7 +107,10 @@ class Session:
         presence: Presence | None = None,
         lease_seconds: float = DEFAULT_LEASE_SECONDS,
     ) -> Claim:
-        """Takes the lease. With a presence, it also ends as soon as this process does."""
+        """Take the lease, or raise `Moved` if another session has claimed this epoch.
+
+        With a `presence`, the lease ends as soon as this process dies, without waiting to expire.
+        """
         channel = presence.channel if presence else ""
         reply = self._run("claim", owner=owner, channel=channel, lease_ms=int(lease_seconds * 1000))
         return Claim(
@@ -107,18 +123,24 @@ class Session:
         )
 
     def renew(self, status: OwnerStatus | None = None) -> None:
+        """Extend the lease, and publish `status` if it is given."""
         self._run("renew", status=_encoded(status), progress=self.progress)
 
     def complete(self, cause: str = "its owner was done") -> None:
+        """Give the partition up and close the session. `cause` goes into the history."""
         self._run("complete", cause=cause)
         self._closed = Moved("This session has completed.")
 
     def swap_record(self, expected: str, record: str) -> Reply:
-        """For a shard: replaces its service's record, unless that has `changed`."""
+        """Replace a service's record if it is still `expected`. Else the reply has `changed`."""
         return self._run("swap_record", expected=expected, record=record)
 
     def handle_fenced_out(self, seen: Token) -> Refused:
-        """Answers a token at the sink that beats this one. Returns what closed the session."""
+        """End this epoch because the sink holds the later token `seen`.
+
+        If Redis has forgotten epochs, the next one starts above the sink's. Returns the error that
+        closed the session. Raises `Blocked` if this keeps happening.
+        """
         if seen.placement > self.token.placement:
             cause, epoch = "the sink has had an owner on a later group", None
         else:
@@ -133,7 +155,7 @@ class Session:
         return self._closed
 
     def poll(self) -> OutboxState:
-        """For capture: the outbox, the sinks and how far the source may be acknowledged."""
+        """Return what capture needs: the outbox's state, and the sinks' checkpoints and reports."""
         outbox = OutboxState.from_reply(self._run("poll"))
         copied = [each.rows_copied for each in outbox.reports.values() if each.backfilling]
         # The log goes on while one chunk of a backfill fails again and again.
@@ -142,7 +164,10 @@ class Session:
         return outbox
 
     def stage(self, batch: Batch | StagedBatch, age_seconds: float = 0) -> bool:
-        """For capture: appends a batch. False if the outbox is full."""
+        """Append one of capture's batches to the outbox. Returns False if the outbox is full.
+
+        Raises `OutboxBroken` if the batch does not continue the tail, as after Redis lost writes.
+        """
         self._require("capture")
         staged = StagedBatch.of(batch) if isinstance(batch, Batch) else batch
         ends = (staged.through, staged.after)
@@ -172,13 +197,13 @@ class Session:
         return True
 
     def reset(self, number: int) -> None:
-        """For capture: drops the outbox, unless reset `number` is already over."""
+        """Empty the outbox, unless it is already past reset `number`. Only capture may."""
         self._require("capture")
         self._run("reset", reset=number)
         self._has_staged = False
 
     def request_reset(self, number: int) -> None:
-        """For a delivery that needs batches which reset `number` no longer has."""
+        """Ask capture for a reset, because reset `number` lacks batches that this sink needs."""
         self._run("request_reset", reset=number)
 
     def checkpoint(
@@ -189,7 +214,10 @@ class Session:
         read_bytes: int = MAX_READ_BYTES,
         resume: str = "",
     ) -> None:
-        """For a delivery: says what the sink holds durably, and in its open transaction."""
+        """Record a delivery's progress, trim the outbox, and find where `read` goes on.
+
+        The sink holds `committed` durably, and `applied` in its open transaction.
+        """
         self._require("delivery")
         self._next_read = self._run(
             "checkpoint",
@@ -208,7 +236,7 @@ class Session:
             self.on_boundary()
 
     def read_checkpoint(self) -> Checkpoint:
-        """For a delivery to a sink that can keep no checkpoint, and has no store for it."""
+        """Return the checkpoint that Redis keeps for a sink with no checkpoint store."""
         self._require("delivery")
         reply = self._run("stored_checkpoint")
         self.checkpoint_may_be_old = reply["old"]
@@ -217,6 +245,7 @@ class Session:
     def write_checkpoint(
         self, expected: Position | None, position: Position, delta: CheckpointDelta
     ) -> None:
+        """Advance the checkpoint in Redis. Raises `Transient` unless it is at `expected`."""
         fields, dropped = checkpoint_codec.changed_fields(position, delta)
         reply = self._run(
             "stored_checkpoint", expected=expected or "", fields=fields, dropped=dropped
@@ -227,11 +256,11 @@ class Session:
 
     @property
     def readable_bytes(self) -> int:
-        """What the last `checkpoint` found waiting, as far as the next two reads."""
+        """The size of the next two reads, as the last `checkpoint` found it."""
         return int(self._next_read["bytes"]) if self._next_read else 0
 
     def read(self, timeout_seconds: float = 0.5) -> list[Entry]:
-        """For a delivery: the batches after the last `checkpoint`. Waits if there are none."""
+        """Return the batches after the last `checkpoint`, waiting up to the timeout for one."""
         self.check_open()
         if self._next_read is None:
             raise RuntimeError("call checkpoint() first, to say where reading starts")
@@ -242,7 +271,7 @@ class Session:
             raise RuntimeError(f"only a {kind} may do this, and this is {self.partition}")
 
     def check_open(self) -> None:
-        """Raises if the session is already known to be closed. It does not ask Redis."""
+        """Raise if the session is already known to be closed. Does not ask Redis."""
         if self._closed:
             raise self._closed.with_traceback(None)
 
@@ -261,7 +290,7 @@ def _encoded(status: OwnerStatus | None) -> str | None:
 
 
 def renew_all(statuses: Mapping[Session, OwnerStatus | None]) -> None:
-    """Renews sessions of one group in one round trip. Those that are refused are closed."""
+    """Renew sessions of one group in one round trip, and close those that are refused."""
     sessions = [session for session in statuses if not session.closed]
     if not sessions:
         return

@@ -1,4 +1,4 @@
-"""One Redis primary: where a pipeline's leases and outbox live."""
+"""A group: one Redis primary, which holds the leases and outboxes of its pipelines."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
@@ -21,13 +21,16 @@ from pumphouse.session import Session
 
 @dataclass(frozen=True)
 class LeaseView:
-    """A partition as the balancer sees it."""
+    """A partition's lease as the balancer sees it. `owner` is None if it is free to claim."""
 
     epoch: int
     owner: str | None = None
     paused: bool = False
+    #: It freezes when this epoch ends.
     freezing: bool = False
+    #: Its owner cannot reach the source or sink.
     cut_off: bool = False
+    #: The worker that a handoff or a rescue has chosen.
     pin: str | None = None
     #: The function that a worker must have to hold it.
     needs: str = ""
@@ -35,7 +38,7 @@ class LeaseView:
 
 @dataclass(frozen=True)
 class StoredPipeline:
-    """A group's copy of a pipeline."""
+    """A group's copy of a pipeline. During a move, the higher placement is the real one."""
 
     id: str
     placement: int
@@ -49,7 +52,12 @@ _WORKERS = TypeAdapter(dict[str, WorkerStatus])
 
 
 class Group:
-    """Borrows its client, and never closes it."""
+    """One Redis primary, and the operations on it that need no lease.
+
+    A `LeaseManager` sends heartbeats and lists leases here, a `PartitionRunner` opens its `Session`
+    here, and `Admin` reads status. It has no thread of its own, and any thread may call it. It
+    borrows its client, and never closes it.
+    """
 
     def __init__(self, keys: Keys, connect: Callable[[], redis.Redis]) -> None:
         self.name = keys.group
@@ -64,9 +72,9 @@ class Group:
         deadline_seconds: float = connection.DEFAULT_DEADLINE_SECONDS,
         nonce: str = "",
     ) -> Session:
-        """A session on this group, whatever the topology says.
+        """Open a session on this group, without consulting the topology.
 
-        Sessions of one epoch that are given one `nonce` share a claim, across processes too.
+        Sessions of one epoch that are given the same `nonce` share a claim, even across processes.
         """
         return Session(self.scripts, Partition.parse(partition), deadline_seconds, nonce)
 
@@ -76,7 +84,7 @@ class Group:
         return presence
 
     def check(self) -> None:
-        """Raises unless this Redis can hold a cluster of this release."""
+        """Raise unless this Redis can hold a cluster of this release."""
         info = self.command("INFO", deadline_seconds=0)
         if int(str(info["redis_version"]).split(".")[0]) < 7:
             raise Blocked(
@@ -108,7 +116,7 @@ class Group:
     def heartbeat(
         self, worker: WorkerStatus, presence: Presence, lease_seconds: float
     ) -> dict[str, WorkerStatus]:
-        """Says that a worker lives, and returns all that do."""
+        """Record that a worker is alive, and return all live workers."""
         arguments = {
             "worker": asdict(worker) | {"channel": presence.channel},
             "lease_ms": int(lease_seconds * 1000),
@@ -129,14 +137,14 @@ class Group:
         )
 
     def leases(self) -> dict[str, LeaseView]:
-        """Every partition that a worker could claim, by id."""
+        """Return the lease of every partition that a worker could claim, by partition id."""
         reply = self.scripts.run("list_leases", {}, deadline_seconds=0)
         return _LEASES.validate_python(reply["partitions"])
 
     def rescue(
         self, partition: Partition, epoch: int, worker: str, cause: str, pin_seconds: int
     ) -> None:
-        """Ends the epoch of an owner that says it is cut off, and keeps the next for `worker`."""
+        """End the epoch of an owner that reports being cut off, and keep the next for `worker`."""
         arguments = {"pipeline": partition.pipeline, "role": partition.role, "action": "rescue"}
         details = {"epoch": epoch, "worker": worker, "cause": cause, "pin_ms": pin_seconds * 1000}
         self.scripts.run("partition_action", arguments | details)
@@ -144,7 +152,7 @@ class Group:
     def wake(
         self, shard: Partition, deadline_seconds: float = connection.DEFAULT_DEADLINE_SECONDS
     ) -> None:
-        """Tells a shard's owner that it has news."""
+        """Tell a shard's owner that there is work."""
         channel = self.scripts.keys.wake_channel
         self.command("PUBLISH", channel, str(shard), deadline_seconds=deadline_seconds)
 
@@ -165,7 +173,7 @@ class Group:
             yield build(name, self.name, stored, reply["now_ms"])
 
     def history(self, name: str, limit: int) -> list[HistoryEvent]:
-        """A pipeline's latest events, oldest first. They include leases that have just lapsed."""
+        """Return a pipeline's latest events, oldest first, with leases that have just lapsed."""
         reply = self.scripts.run("history", {"pipeline": name, "limit": str(limit)})
         events = [
             HistoryEvent(
@@ -184,7 +192,7 @@ class Group:
     def declare_service(
         self, name: str, settings: str, shards: int, needs: str, queue: str, replace: bool
     ) -> str:
-        """Stores a service. Returns the settings that stand."""
+        """Store a service, and return the settings that are now in force."""
         arguments = {"pipeline": name, "id": own_id(name), "service": settings, "shards": shards}
         more = {"needs": needs, "queue": queue, "replace": replace}
         return str(self.scripts.run("declare_service", arguments | more)["service"])
@@ -196,7 +204,7 @@ class Group:
         return self._paged(self.scripts.keys.services)
 
     def _paged(self, key: str) -> Iterator[PipelineStatus]:
-        """In order of name."""
+        """Yield the status of each name in a sorted set, in order, a page at a time."""
         start = "-"
         while page := self.command(
             "ZRANGEBYLEX", key, start, "+", "LIMIT", 0, _PAGE_SIZE, deadline_seconds=0
@@ -207,6 +215,6 @@ class Group:
     def command(
         self, *words: str | int, deadline_seconds: float = connection.DEFAULT_DEADLINE_SECONDS
     ) -> Any:
-        """One plain command that is safe to repeat."""
+        """Run one plain Redis command, which must be safe to repeat."""
         execute: Any = self.scripts.client.execute_command
         return connection.call(lambda: execute(*words), deadline_seconds)

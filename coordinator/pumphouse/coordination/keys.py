@@ -20,7 +20,7 @@ _SUFFIXES: dict[ServiceKind, str] = {"runtime": "@runtime", "connector": "@conne
 
 
 def shown(name: str) -> str:
-    """For a message. What was typed as a name may be a URL, with its password."""
+    """Quote a name for a message, without the password if a URL was typed in its place."""
     return repr((redact(name) if "://" in name else name)[:160])
 
 
@@ -43,7 +43,7 @@ def check_function_name(name: str) -> str:
 
 
 def own_id(name: str) -> str:
-    """The same for every caller, so that many can declare one name at once."""
+    """Return an id derived from the name, so that many callers can declare one name at once."""
     return hashlib.sha256(name.encode()).hexdigest()[:16]
 
 
@@ -130,6 +130,7 @@ class Partition:
 
     @property
     def role(self) -> str:
+        """The partition's name within its pipeline, as it appears in Redis keys."""
         if self.shard is not None:
             return f"shard/{self.shard}"
         return "capture" if self.sink is None else f"delivery/{self.sink}"
@@ -140,7 +141,7 @@ class Partition:
 
 @dataclass(frozen=True)
 class Keys:
-    """One group's keys. Those of a pipeline are named in lua/_shared.lua."""
+    """The names of one group's keys and channels. A pipeline's are in lua/_shared.lua."""
 
     namespace: str
     group: str
@@ -165,7 +166,7 @@ class Keys:
 
     @property
     def jobs(self) -> str:
-        """The start of rq's keys."""
+        """The prefix of the job queue's keys, which rq manages."""
         return f"{self.namespace}:v{KEY_FORMAT}:rq"
 
     @property

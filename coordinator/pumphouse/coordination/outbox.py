@@ -57,6 +57,8 @@ class StagedBatch:
 
 @dataclass(frozen=True)
 class Entry:
+    """A batch as a delivery reads it, with the number of the outbox reset that it belongs to."""
+
     reset: int
     #: The first batch after a reset starts as early as the source can.
     first: bool
@@ -65,10 +67,14 @@ class Entry:
 
 
 class Reader:
-    """Reads where checkpoint.lua says. With a backlog, it fetches the next read meanwhile."""
+    """Reads the outbox for one delivery's `Session`, from where checkpoint.lua says.
+
+    While there is a backlog, a short-lived thread fetches the next read as the sink applies this
+    one.
+    """
 
     def __init__(self, scripts: Scripts, key: str, deadline_seconds: float) -> None:
-        # Not its client, which is replaced when a password rotates.
+        # The client is looked up at each read, since it is replaced when a password rotates.
         self._scripts = scripts
         self._key = key
         self._deadline_seconds = deadline_seconds
@@ -117,9 +123,11 @@ class Reader:
 
 @dataclass(frozen=True)
 class OutboxState:
+    """The outbox and the sinks' progress at one instant, as poll.lua gives them to capture."""
+
     reset: int
     reset_wanted: bool
-    #: The end of the last batch, and the last boundary. None after a reset.
+    #: The end of the last batch, and the last transaction boundary. None after a reset.
     tail: Position | None
     boundary: Position | None
     #: The furthest that any sink can be, resets included. None until every sink has reported.
@@ -137,7 +145,7 @@ class OutboxState:
     resume: str = ""
     resumes: dict[str, str] = field(default_factory=dict)
     origin: ResumePoint | None = None
-    #: As in `Claim`.
+    #: See `Claim.unchecked_run`.
     unchecked_run: str = ""
 
     @classmethod
@@ -164,4 +172,5 @@ class OutboxState:
         )
 
     def has_room(self, batch: StagedBatch) -> bool:
+        """Return whether the batch fits. An empty outbox takes a batch of any size."""
         return self.held_bytes == 0 or self.held_bytes + batch.size_bytes <= self.limit_bytes

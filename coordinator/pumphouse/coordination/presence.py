@@ -6,13 +6,21 @@ from typing import Any
 from pumphouse.coordination import connection
 from pumphouse.coordination.scripts import Scripts
 
-# So that a flood of them cannot hold a renewal up.
+# The limit for one `wait`, so that a flood of messages cannot delay a renewal.
 _MAX_MESSAGES = 1000
 DEFAULT_LEASE_SECONDS = 3.0
 
 
 class Presence:
-    """The same connection carries wake-up calls, so call `wait` regularly."""
+    """A subscription to a channel of its own, which shows Redis that this process is alive.
+
+    A lease records the channel. When the process dies its connection closes, the scripts find no
+    subscriber, and the lease lapses at once. A process that hangs stays subscribed, and loses its
+    leases only when they expire.
+
+    The same connection receives the group's wake-up messages, so call `wait` regularly. It is not
+    thread-safe: in a worker, only the `LeaseManager` thread uses the connection.
+    """
 
     def __init__(self, scripts: Scripts) -> None:
         self.channel = scripts.keys.presence_channel(secrets.token_hex(8))
@@ -29,7 +37,7 @@ class Presence:
         self.close()
 
     def subscribe(self) -> None:
-        """Always on a new connection, since Redis may no longer see the old one."""
+        """Subscribe on a new connection, since Redis may no longer see the old one."""
         self.close()
         self._subscription = self._scripts.client.pubsub()
 
@@ -40,7 +48,10 @@ class Presence:
         connection.call(attempt, deadline_seconds=0)
 
     def wait(self, timeout_seconds: float) -> set[str]:
-        """Waits for news: the names of pipelines, and "" if ownership may have changed."""
+        """Wait for wake-up messages, and return them.
+
+        Each is the name of a pipeline or a shard, or "" if ownership may have changed.
+        """
 
         def drain() -> set[str]:
             news, timeout = set(), timeout_seconds

@@ -19,7 +19,7 @@ Reply = dict[str, Any]
 
 @cache
 def _load(name: str) -> tuple[str, str]:
-    """A script's digest and text, with the shared functions put in after its first line."""
+    """Return a script's digest and text, with _shared.lua inserted after its first line."""
     folder = files(__package__) / "lua"
     shebang, _, body = (folder / f"{name}.lua").read_text("utf-8").partition("\n")
     text = "\n".join((shebang, (folder / "_shared.lua").read_text("utf-8"), body))
@@ -27,6 +27,7 @@ def _load(name: str) -> tuple[str, str]:
 
 
 def refusal(reply: Reply) -> Refused | None:
+    """Return the error for a reply that refuses a session, or None for any other reply."""
     if "moved" in reply:
         return Moved(reply["moved"])
     if "frozen" in reply:
@@ -35,7 +36,7 @@ def refusal(reply: Reply) -> Refused | None:
 
 
 class Scripts:
-    """The scripts, bound for life to one group's Redis."""
+    """Runs the Lua scripts on one group's Redis. Any thread may call it."""
 
     def __init__(self, keys: Keys, connect: Callable[[], redis.Redis]) -> None:
         self.keys = keys
@@ -43,11 +44,11 @@ class Scripts:
 
     @cached_property
     def client(self) -> redis.Redis:
-        """Made at first use, so that one group's missing secret does not concern the others."""
+        """The client, made at first use so that one group's missing secret stops no other."""
         return self._connect()
 
     def resolve_again(self) -> None:
-        """For when the password in the group's URL may have been rotated."""
+        """Drop the client, so that the next call picks up a rotated password."""
         vars(self).pop("client", None)
 
     def run(
@@ -57,6 +58,7 @@ class Scripts:
         payload: bytes = b"",
         deadline_seconds: float = connection.DEFAULT_DEADLINE_SECONDS,
     ) -> Reply:
+        """Run a script and return its JSON reply, retrying until the deadline if Redis is away."""
         reply: Reply = json.loads(self.run_raw(name, arguments, payload, deadline_seconds))
         return reply
 
@@ -67,7 +69,7 @@ class Scripts:
         payload: bytes = b"",
         deadline_seconds: float = connection.DEFAULT_DEADLINE_SECONDS,
     ) -> Any:
-        """For a script that does not answer in JSON."""
+        """Run a script, and return its reply undecoded."""
         digest, text = _load(name)
         command = self._command(arguments)
 
@@ -80,7 +82,7 @@ class Scripts:
         return connection.call(attempt, deadline_seconds)
 
     def run_each(self, name: str, calls: Sequence[dict[str, Any]]) -> list[Reply]:
-        """Many calls of one script in one round trip, with no retry."""
+        """Run one script many times in one round trip, with no retry."""
         digest, text = _load(name)
         with self.client.pipeline(transaction=False) as pipeline:
             pipeline.script_load(text)

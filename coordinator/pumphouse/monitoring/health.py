@@ -24,10 +24,12 @@ _TABLES_NAMED = 5
 
 @dataclass(frozen=True)
 class Cause:
+    """One reason that a pipeline is not healthy, with the command to run next."""
+
     severity: Health
     #: Stable, for filters and alerts.
     code: str
-    #: A partition's id, or the name of all that it concerns.
+    #: A partition's id, or the pipeline's name if several partitions share the cause.
     where: str
     text: str
     command: str
@@ -43,7 +45,7 @@ NO_PIPELINE = Cause(
 
 
 def causes(status: PipelineStatus, workers: Sequence[WorkerStatus]) -> list[Cause]:
-    """Worst first. One that several partitions share is given once."""
+    """Return a pipeline's problems, worst first. One that partitions share is listed once."""
     able = [
         each for each in workers if each.takes_partitions and status.needs in ("", *each.functions)
     ]
@@ -97,7 +99,7 @@ def _of_partition(
     if report and report.incomplete:
         text = (
             f"Sink {sink} may lack rows of {', '.join(report.incomplete)}. "
-            "Have Debezium snapshot them, then say so."
+            "Have Debezium snapshot them, then confirm that with a backfill command."
         )
         yield cause("incomplete", text, f"pumphouse backfill {name} --sink {sink}")
     if report and (dropped := _dropped_at_source(status, sink or "", report.retired)):
@@ -105,7 +107,7 @@ def _of_partition(
         tables = ", ".join(dropped[:_TABLES_NAMED]) + (f" and {more} more" if more > 0 else "")
         text = (
             f"The source no longer has {tables}, so the copy at sink {sink} is out of date. "
-            "Drop or rename it there, then have the sink look again."
+            "Drop or rename it there, then have the sink check again."
         )
         yield cause("table_dropped", text, f"pumphouse wait {name}")
     if partition.kind != "capture":

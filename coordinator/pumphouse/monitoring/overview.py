@@ -52,12 +52,14 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class PipelineView:
+    """A pipeline or a service as operators see it: its health, its causes and its figures."""
+
     name: str
     kind: str
     group: str
     health: Health
     causes: list[Cause]
-    #: That of its worst partition.
+    #: The state of its worst partition.
     state: State
     partitions: list[PartitionStatus]
     source: Endpoint | None = None
@@ -67,11 +69,11 @@ class PipelineView:
     last_outcome: Outcome | None = None
     #: None while its group is down.
     totals: Totals | None = field(default_factory=Totals)
-    #: That of the sink which is furthest behind.
+    #: The checkpoint of the sink that is furthest behind.
     checkpoint: Position | None = None
     last_change_at: datetime | None = None
     last_error: LastError | None = None
-    #: Every sink has all that the source had committed this long ago.
+    #: Every sink is up to date as of this long ago.
     freshness_seconds: float | None = None
     lag_seconds: float | None = None
     lag_bytes: int | None = None
@@ -83,10 +85,10 @@ class PipelineView:
     #: Until the source drops log that is still needed. None if it has no limit, or no growth.
     retention_left_seconds: float | None = None
     backfill: Backfill | None = None
-    #: The id of the partition that sets the pace, while it is behind.
+    #: The id of the partition that is the bottleneck, while it is behind.
     slow_stage: str | None = None
     dead_letters: int | None = 0
-    #: For `require_promotion`.
+    #: True while `require_promotion` keeps the source from being acknowledged.
     held: bool = False
     #: By sink, the changes that wait for approval.
     schema_changes: dict[str, list[SchemaPlan]] = field(default_factory=dict)
@@ -97,7 +99,7 @@ class PipelineView:
     def matches(
         self, state: str | None, worker: str | None, group: str | None, cause: str | None
     ) -> bool:
-        """`state` is a health, or the state of any of its partitions."""
+        """Return whether it passes the filters. `state` is a health, or any partition's state."""
         return (
             state in (None, self.health, *(each.state for each in self.partitions))
             and worker in (None, *(each.owner for each in self.partitions))
@@ -108,6 +110,8 @@ class PipelineView:
 
 @dataclass(frozen=True)
 class WorkerView:
+    """A live worker as operators see it, with the partitions that it owns."""
+
     id: str
     pid: int
     host: str
@@ -117,24 +121,26 @@ class WorkerView:
     functions: tuple[str, ...]
     cpu_percent: float
     peak_memory_bytes: int
-    #: Each one's epoch, by its id.
+    #: The epoch of each partition that it owns, by partition id.
     partitions: dict[str, int]
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The whole cluster at one moment."""
+
     at: datetime
     health: Health
     counts: dict[Health, int]
     #: Worst first.
     pipelines: list[PipelineView]
     workers: list[WorkerView]
-    #: Those that concern no one pipeline.
+    #: Problems of the cluster as a whole.
     causes: list[Cause]
 
     @property
     def runtimes(self) -> dict[str, list[str]]:
-        """Who runs what: each one's captures."""
+        """The names of the captures that each runtime runs, by runtime."""
         found = {"workers": sorted(each.name for each in self.pipelines if each.kind == "pipeline")}
         for view in self.pipelines:
             if view.runtime:
@@ -154,7 +160,7 @@ def snapshot(
     workers: Sequence[WorkerStatus],
     only: Container[str] | None = None,
 ) -> Snapshot:
-    """With `only`, the workers still show all that they hold."""
+    """Build the cluster's view. `only` limits the pipelines, but not what workers show."""
     now, statuses = datetime.now(UTC), list(found)
     names = {each.name for each in statuses}
     services: dict[str, list[PipelineStatus]] = {}
@@ -197,7 +203,7 @@ def _view(
 ) -> PipelineView:
     partitions, causes = status.partitions, health.causes(status, workers)
     shards = [shard for each in services for shard in each.partitions]
-    # The delivery speaks for its shards' faults, but only once it has calls for them.
+    # The delivery reports its shards' errors, but only once it has calls for them.
     causes += [
         cause
         for each in services
@@ -296,7 +302,7 @@ def _endpoint(spec: EndpointSpec) -> Endpoint:
 
 
 def _freshness(status: PipelineStatus, lag_seconds: float | None) -> float | None:
-    """Return how long ago every sink was whole. None while one lacks a table or part of one."""
+    """Return how long ago every sink was up to date. None while one lacks any of a table."""
     reports = [status.reports.get(each.sink) for each in status.partitions if each.sink]
     if status.read_seconds is None or status.said[status.partitions[0].id].checked_sync is not None:
         return None
@@ -323,7 +329,10 @@ def _outcome(status: PipelineStatus, now: datetime) -> Outcome | None:
 
 
 def _slow_stage(partitions: Sequence[PartitionStatus]) -> str | None:
-    """A sink that batches pile up for holds capture back too, so it is asked first."""
+    """Return the id of the partition that is the bottleneck, or None if none is behind.
+
+    A sink with a backlog holds capture back too, so sinks are considered first.
+    """
     behind = [each for each in partitions if (each.lag_seconds or 0) > _SLOW_SECONDS]
     backlogged = [
         each

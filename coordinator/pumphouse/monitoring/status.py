@@ -26,7 +26,7 @@ LOG_STALE_SECONDS = 20
 
 @dataclass(frozen=True)
 class OwnerStatus:
-    """What an owner says of itself. Until it has made progress, it is not running."""
+    """What an owner reports with each renewal. It is not `running` until it has made progress."""
 
     state: State = "retrying"
     error: str | None = None
@@ -38,13 +38,13 @@ class OwnerStatus:
     retention_window_seconds: float | None = None
     #: How long ago the four figures above were measured, or measuring them began to fail.
     log_age_seconds: float | None = None
-    #: Set where each `wait` tests the error again: the last request that did.
+    #: For an error that each `wait` checks again: the number of the last request that did.
     checked_sync: int | None = None
     #: This worker cannot reach the source or sink. One that can may take the partition.
     cut_off: bool = False
     #: Schema changes that wait for approval.
     plans: tuple[SchemaPlan, ...] = ()
-    #: Of a function, said by its first shard.
+    #: A function's count, which its first shard reports.
     dead_letters: int = 0
 
     @cached_property
@@ -66,13 +66,15 @@ class OwnerStatus:
 
 @dataclass(frozen=True)
 class WorkerStatus:
+    """What a worker reports with each heartbeat."""
+
     id: str
     pid: int
     host: str
     version: str
     leaving: bool = False
     drained: bool = False
-    #: There is a database that it cannot reach.
+    #: It is given no more partitions: it cannot reach some database, or is on probation.
     wary: bool = False
     #: Partitions that it holds on groups which come before this one.
     load_elsewhere: int = 0
@@ -89,6 +91,8 @@ class WorkerStatus:
 
 @dataclass(frozen=True)
 class GroupStatus:
+    """A group, the pipelines on it, and its error if it cannot be used."""
+
     name: str
     #: Without credentials. None for home, which is the Redis that was named.
     url: str | None
@@ -98,6 +102,8 @@ class GroupStatus:
 
 @dataclass(frozen=True)
 class Backfill:
+    """How far one sink's backfill is."""
+
     tables: int
     tables_pending: int
     rows_copied: int
@@ -118,7 +124,7 @@ class Totals:
 
 @dataclass(frozen=True)
 class LastError:
-    """It stays after the fault is over."""
+    """A partition's latest error, which is kept after the fault is over."""
 
     at: datetime
     code: str
@@ -127,7 +133,7 @@ class LastError:
 
 @dataclass(frozen=True)
 class PartitionStatus:
-    """A figure that cannot be measured now is None."""
+    """One partition's owner, state and figures. A figure that cannot be measured now is None."""
 
     id: str
     pipeline: str
@@ -160,6 +166,8 @@ class PartitionStatus:
 
 @dataclass(frozen=True)
 class PipelineStatus:
+    """All that Redis knows of one pipeline or service, read at one instant."""
+
     name: str
     id: str
     group: str
@@ -168,7 +176,7 @@ class PipelineStatus:
     sync: int
     partitions: list[PartitionStatus]
     reports: dict[str, SinkReport]
-    #: What each owner said, by partition id.
+    #: What each owner last reported, by partition id.
     said: dict[str, OwnerStatus]
     stored_spec: str
     #: Set if its group is down, in which case little else is known.
@@ -176,7 +184,7 @@ class PipelineStatus:
     #: For a service, which has shards and no spec: its settings, and the function that it needs.
     service: str = ""
     needs: str = ""
-    #: Of a runtime or a connector.
+    #: The stored record of a runtime or a connector.
     record: str = ""
     totals: Totals = Totals()
     last_change_at: datetime | None = None
@@ -203,7 +211,7 @@ class PipelineStatus:
 
     @property
     def spec(self) -> PipelineSpec | None:
-        """None for a pipeline that a program declared for its own pumps."""
+        """The pipeline's settings, or None if a program declared it for its own pumps."""
         if self.unreachable:
             raise self.unreachable
         return parse_spec(self.stored_spec) if self.stored_spec else None
@@ -211,6 +219,8 @@ class PipelineStatus:
 
 @dataclass(frozen=True)
 class HistoryEvent:
+    """A change of ownership, or an operator's action."""
+
     at: datetime
     partition: str
     epoch: int

@@ -175,7 +175,7 @@ def _time(unix_ms: str) -> datetime:
 
 
 def unreachable_pipeline(name: str, group: str, error: PumphouseError) -> PipelineStatus:
-    """Keeps a pipeline in sight while its group is down."""
+    """Return a placeholder status, so that a pipeline stays listed while its group is down."""
     capture, message = str(Partition(name)), f"Group {group} is down. {error.cause}"
     partition = PartitionStatus(
         capture, name, "capture", None, group, None, 0, "retrying", message, error.code
@@ -193,7 +193,7 @@ def _state(lease: Reply, said: OwnerStatus, backfilling: bool) -> State:
 
 
 def _capture_lag(lease: Reply, said: OwnerStatus, now_ms: int) -> float | None:
-    """While nobody reads the source, the lag is at least the time since somebody did."""
+    """Return capture's lag. While nobody reads the source, it is the time since somebody did."""
     if "read_ms" not in lease:
         return None
     if said.lag_seconds is not None:

@@ -20,6 +20,10 @@ def wait_until_synced(
     timeout_seconds: float | None,
     on_progress: Callable[[PipelineStatus], None] = lambda _: None,
 ) -> None:
+    """Return once every sink has all that the source had committed when this was called.
+
+    Raises on a timeout, or if a partition is blocked or the pipeline is gone.
+    """
     sync, seen_at = None, time.monotonic()
     for _ in attempts(timeout_seconds, _FIRST_POLL_SECONDS, _MAX_POLL_SECONDS):
         try:
@@ -63,4 +67,4 @@ def _why_waiting(pipeline: PipelineStatus) -> str:
         if partition.state not in ("running", "backfilling"):
             next_step = partition.error or remedies.get(partition.state, "")
             return f"{partition.id} is {partition.state}. {next_step}"
-    return "It is still at work: wait longer, or see `pumphouse status`."
+    return "It is still catching up: wait longer, or see `pumphouse status`."

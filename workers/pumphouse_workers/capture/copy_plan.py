@@ -1,7 +1,4 @@
-"""What capture should put into the stream next for the sinks' backfills.
-
-A sink's report is as old as its checkpoint, so it is advanced by what was staged since.
-"""
+"""Chooses the catalogs and backfill chunks that capture should stage next. No I/O."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -27,12 +24,18 @@ class _StagedChunk:
 
 
 class CopyPlan:
+    """Tracks the catalogs and chunks that capture has staged, to work out what each sink needs.
+
+    A sink's report is as old as its checkpoint, so the plan advances it by what was staged since.
+    """
+
     def __init__(self) -> None:
         self._chunks: deque[_StagedChunk] = deque()
         self._announced: tuple[str, int, bool] | None = None
         self._announced_at: Position = ""
 
     def staged(self, batch: Batch) -> None:
+        """Note a batch that has entered the outbox."""
         if batch.catalog:
             self._announced = (batch.catalog.digest, batch.catalog.sync, batch.catalog.incomplete)
             self._announced_at = batch.through
@@ -43,7 +46,7 @@ class CopyPlan:
             )
 
     def needs_catalog(self, catalog: Catalog, outbox: OutboxState) -> bool:
-        """True if it is news, or if a sink has passed its last announcement and lacks it."""
+        """Return whether the catalog is new, or a sink passed its announcement and lacks it."""
         current = (catalog.digest, catalog.sync)
         return self._announced != (*current, catalog.incomplete) or any(
             (report.catalog, report.sync) != current
@@ -52,7 +55,7 @@ class CopyPlan:
         )
 
     def requests(self, catalog: Catalog, outbox: OutboxState) -> Iterator[tuple[str, Copy]]:
-        """Tables and cursors that are worth reading now, the neediest sink's first."""
+        """Yield tables and cursors to read, first for the sink with the fewest chunks waiting."""
         while self._chunks and self._chunks[0].position <= (outbox.oldest_checkpoint or ""):
             self._chunks.popleft()
         predictions = [
@@ -69,6 +72,7 @@ class CopyPlan:
     def _predict(
         self, reported: dict[str, Copy], position: Position
     ) -> tuple[int, dict[str, Copy]]:
+        """Return how many staged chunks a sink has yet to apply, and its cursors after them."""
         copies, ahead = dict(reported), 0
         for chunk in self._chunks:
             copy = copies.get(chunk.table)

@@ -2,10 +2,10 @@
 
 
 class CaptureLag:
-    """A source says how old a change was when it was sent.
+    """Measures the lag that a source's own figure leaves out.
 
-    That leaves out the time for which capture then waits for room in the outbox, and the time for
-    which later changes lie in the connection's buffers meanwhile. This adds both.
+    A source says how old a change was when it was sent. Capture may then wait for room in the
+    outbox, and later changes lie in the connection's buffers meanwhile. This adds both.
     """
 
     def __init__(self, now: float) -> None:

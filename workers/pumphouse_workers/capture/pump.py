@@ -35,6 +35,19 @@ _MAX_FULL_WAIT_SECONDS = 0.2
 
 
 class Capture:
+    """Reads a source's log and stages it in the outbox, for one pipeline.
+
+    It runs on its `PartitionRunner`'s thread, and talks to the `Source`, to Redis through the
+    `Session`, and to the worker through the `RunnerControl`. Each pass of its loop requests any
+    catalog or backfill chunk that a sink needs, reads batches, applies the column rules and stages
+    the result. Between passes it polls Redis, and acknowledges the source up to the oldest sink
+    checkpoint, never further.
+
+    It needs nothing from the previous owner. After a takeover, `_start` gives the source the
+    outbox's last transaction boundary and the sinks' checkpoints, and `_stage` skips whatever the
+    outbox already has.
+    """
+
     def __init__(
         self,
         session: Session,
@@ -51,7 +64,9 @@ class Capture:
         self._control = control
         self._plan = CopyPlan()
         self._outbox = session.poll()
+        #: The end of the last batch in the outbox.
         self._tail: Position = ""
+        #: The furthest position that the source's log is known to have.
         self._reached: Position = ""
         self._catalog: Catalog | None = None
         self._problems: list[PumphouseError] = []
@@ -68,7 +83,7 @@ class Capture:
         self._measure_at = 0.0
 
     def run(self) -> None:
-        """Returns when told to stop, or when the source must be opened again for a reset."""
+        """Pump until told to stop, or until an outbox reset needs the source to be reopened."""
         self._start()
         self._control.interrupt = self._source.interrupt
         self._lag = CaptureLag(time.monotonic())
@@ -89,7 +104,7 @@ class Capture:
             self._lag.note_no_change(not source.lag_seconds, now)
 
     def _apply_column_rules(self, batch: Batch) -> Batch:
-        """Excluded values end here, before Redis."""
+        """Apply the column rules, so that excluded values never reach Redis."""
         if not self._rules:
             return batch
         known = self._rules.bindings
@@ -99,6 +114,7 @@ class Capture:
         return batch
 
     def _read(self) -> list[Batch]:
+        """Read the next batches. An idle source gets a longer wait, which can be interrupted."""
         now = time.monotonic()
         if self._catalog is None or self._copy_at or self._announcing:
             timeout = _COPY_RETRY_SECONDS
@@ -115,6 +131,7 @@ class Capture:
             return self._source.read(timeout)
 
     def _start(self) -> None:
+        """Start the source, and reset the outbox if the source cannot continue from its tail."""
         if self._outbox.reset_wanted:
             self._reset()
         deadline = time.monotonic() + _REPORTS_SECONDS
@@ -148,6 +165,7 @@ class Capture:
         self._outbox = self._session.poll()
 
     def _should_continue(self) -> bool:
+        """Poll if that is due, and return False if the pump must stop or reset."""
         self._control.beat()
         self._control.touch(self._source.silent_seconds)
         if self._control.take_news() or time.monotonic() >= self._poll_at:
@@ -155,13 +173,14 @@ class Capture:
         return not (self._control.stopping or self._outbox.reset_wanted)
 
     def _poll(self) -> None:
+        """Read the sinks' progress, acknowledge the source, run periodic checks, and report."""
         self._outbox = self._session.poll()
         self._poll_at = time.monotonic() + _POLL_SECONDS
         if self._outbox.tail not in (None, self._tail):
             self._reset()
             raise OutboxBroken
         if self._outbox.unchecked_run:
-            # It may have forgotten a sink, whose changes the source must not be told to drop.
+            # Redis may have forgotten a sink, whose changes the source must not be told to drop.
             self._check_decisions(self._outbox.unchecked_run)
         self._check_reached()
         held = self._spec.require_promotion and not self._outbox.promoted
@@ -178,6 +197,7 @@ class Capture:
             self._poll_at = max(self._poll_at, min(self._examine_at, self._measure_at))
 
     def _check_reached(self) -> None:
+        """Have the source raise if its log lacks a position that the outbox or a sink has."""
         known = (self._outbox.tail, *self._outbox.checkpoints.values())
         furthest = max(position or "" for position in known)
         if furthest > self._reached:
@@ -186,6 +206,7 @@ class Capture:
         self._source.check_history(self._start_points())
 
     def _examine(self) -> None:
+        """Read the source's catalog again, and note the tables that cannot be captured."""
         began = time.monotonic()
         examined = self._source.examine(
             self._catalog is None or self._outbox.sync != self._examined_sync
@@ -209,6 +230,7 @@ class Capture:
         )
 
     def _report(self) -> None:
+        """Report the lag, the log's size and the most urgent problem, if there is one."""
         silent_seconds, lag_seconds = self._source.silent_seconds, self._source.lag_seconds
         if silent_seconds > _POLL_SECONDS:
             lag_seconds += silent_seconds
@@ -248,14 +270,15 @@ class Capture:
         slowest = min(checkpoints, key=lambda sink: checkpoints[sink] or "")
         return Transient(
             "outbox_full",
-            f"The outbox is full until sink {slowest} goes on, so no sink gets new changes.",
+            f"The outbox is full until sink {slowest} catches up, so no sink gets new changes.",
         )
 
     def _advance_backfills(self) -> None:
+        """Have the source put the catalog, or else the next backfill chunk, into its stream."""
         if self._source.is_injecting:
             return
         if self._announcing:
-            # The source dropped it, since it was no longer true.
+            # The source dropped the announcement, since the catalog had changed.
             self._announcing, self._catalog = False, None
             self._examine_at = self._poll_at = 0
         if self._catalog is None:
@@ -280,7 +303,7 @@ class Capture:
         self._copy_waits = (waits, since) if waits else None
 
     def _stage(self, batch: Batch) -> bool:
-        """Waits while the outbox is full. False if the pump must end instead."""
+        """Stage a batch, waiting while the outbox is full. Returns False if the pump must end."""
         if batch.through <= self._tail:
             return True
         staged = StagedBatch.of(batch.beyond(self._tail))
@@ -308,6 +331,7 @@ class Capture:
         return True
 
     def _try_stage(self, staged: StagedBatch) -> bool:
+        """Try once to stage a batch. Returns False if the outbox or Redis is full."""
         age_seconds = self._source.age_seconds if staged.changes else self._source.lag_seconds
         age_seconds += self._lag.extra_seconds(time.monotonic())
         try:

@@ -13,10 +13,12 @@ _SAMPLES = 60
 
 
 class RetentionMeter:
+    """Samples how much log the source keeps, and estimates when it will drop needed log."""
+
     def __init__(self) -> None:
         self._latest: Retention | None = None
         self._measured_at = time.monotonic()
-        #: Why the source no longer has the pipeline's place in its log.
+        #: Why the source no longer has the pipeline's position in its log.
         self._gap: str | None = None
         #: Times, and the room that the log had left then.
         self._samples: deque[tuple[float, int]] = deque(maxlen=_SAMPLES)
@@ -27,7 +29,10 @@ class RetentionMeter:
             self._samples.append((time.monotonic(), retention.spare_bytes))
 
     def measure(self, pipeline: str, measure_log: Callable[[], Retention | None]) -> None:
-        """Note what `measure_log` finds, for a capture that is not reading. A failure notes nothing."""
+        """Note what `measure_log` returns, for a capture that is not reading.
+
+        A gap in the log is kept for the status. Any other failure is ignored.
+        """
         try:
             self.note(measure_log())
         except (Blocked, Transient) as error:

@@ -10,7 +10,7 @@ def assign(
     pins: Mapping[str, str | None] | None = None,
     load_elsewhere: Mapping[str, int] | None = None,
 ) -> dict[str, str]:
-    """Maps each partition to a worker.
+    """Map each partition to a worker.
 
     A partition that is pinned to one of the workers goes there. Around those and the load
     elsewhere, counts end within one of each other, with the fewest moves that allows. Where that
@@ -65,7 +65,7 @@ def assign(
 
 
 def _keep(partitions: list[str], allowed: int) -> tuple[list[str], list[str]]:
-    """Splits into kept and shed, keeping one partition of each pipeline before any second one."""
+    """Split into kept and shed, keeping one partition of each pipeline before any second one."""
     seen: Counter[str] = Counter()
     rank = {}
     for partition in partitions:

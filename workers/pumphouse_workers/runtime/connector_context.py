@@ -1,4 +1,4 @@
-"""What a connector is given of a session."""
+"""Builds the `ConnectorContext`: the part of a session that a connector may use."""
 
 import time
 
@@ -27,6 +27,8 @@ def connector_context(session: Session, control: RunnerControl, queues: Queues) 
 
 
 class _Heartbeat:
+    """The `Heartbeat` that a connector calls during slow work, backed by the `RunnerControl`."""
+
     def __init__(self, session: Session, control: RunnerControl) -> None:
         self._session = session
         self._control = control
@@ -58,6 +60,8 @@ class _Heartbeat:
 
 
 class _RedisCheckpointStore:
+    """The `CheckpointStore` for a sink that has no other. The lease is its fence."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._position: Position | None = None

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class DecisionStores:
-    """One pipeline's source and sinks, as far as they can keep decisions."""
+    """Reads and writes a pipeline's decisions in those of its source and sinks that keep them."""
 
     pipeline: str
     spec: PipelineSpec
@@ -44,7 +44,7 @@ class DecisionStores:
     def _on_each(
         self, names: Collection[str], act: Callable[[Connector, str], T]
     ) -> dict[str, T | PumphouseError]:
-        """Side by side, so that several unreachable servers cost one timeout."""
+        """Run `act` on each in parallel, so that several unreachable servers cost one timeout."""
 
         def attempt(name: str) -> T | PumphouseError:
             try:
@@ -147,7 +147,7 @@ def save(
 
 
 def why_not_durable(pipeline: str, written: Mapping[str, bool | PumphouseError]) -> str | None:
-    """A decision is durable in the source, or else in every sink that can keep one."""
+    """Return a warning unless the source has the decision, or every sink that can keep one has."""
     failures = [each for each in written.values() if isinstance(each, PumphouseError)]
     in_sinks = [outcome for name, outcome in written.items() if name != SOURCE and outcome]
     if written.get(SOURCE) is True or (in_sinks and all(each is True for each in in_sinks)):
@@ -160,4 +160,5 @@ def why_not_durable(pipeline: str, written: Mapping[str, bool | PumphouseError])
 
 
 def readable(found: Mapping[str, list[Decisions] | PumphouseError]) -> list[Decisions]:
+    """Return the decisions from every store that answered."""
     return [each for kept in found.values() if isinstance(kept, list) for each in kept]

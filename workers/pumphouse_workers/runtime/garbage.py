@@ -11,6 +11,7 @@ _passed_bytes = 0
 
 
 def note(size_bytes: int) -> None:
+    """Count bytes that a pump has handled, and collect garbage once there are enough."""
     global _passed_bytes
     _passed_bytes += size_bytes
     if _passed_bytes >= _EVERY_BYTES:

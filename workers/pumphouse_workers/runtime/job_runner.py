@@ -21,6 +21,8 @@ _IDLE_SECONDS = 30
 
 
 class JobRunner:
+    """Starts and stops one job queue's child process. The worker's topology thread polls it."""
+
     def __init__(
         self, home: Group, worker: str, environment: Mapping[str, str], queue: str
     ) -> None:
@@ -43,7 +45,7 @@ class JobRunner:
             )
 
     def stop(self) -> None:
-        """A job that is cut short is enqueued again by whoever waits for it."""
+        """Kill the process. A job that is cut short is enqueued again by whoever waits for it."""
         if process := self._process:
             self._process = None
             process.kill()

@@ -1,7 +1,4 @@
-"""A worker's part in one group: says that it lives, keeps its leases, takes and gives partitions.
-
-Its loop calls nothing but that group's Redis, so no source or sink can delay a renewal.
-"""
+"""A worker's leases in one group: heartbeats, renewals, and taking and giving up partitions."""
 
 import logging
 import time
@@ -27,10 +24,21 @@ log = logging.getLogger(__name__)
 _HEARTBEAT_SECONDS = 0.1
 _REBALANCE_SECONDS = 1.0
 _RENEWALS_PER_LEASE = 3
+# A load so high that the balancer gives the worker nothing more.
 _OVERLOADED = 10**9
 
 
 class LeaseManager:
+    """Keeps one worker's leases in one group, and starts and stops its `PartitionRunner`s.
+
+    `run` has a thread of its own, which calls nothing but the group's Redis, so no source or sink
+    can delay a renewal. Each tick sends a heartbeat, renews the leases when that is due, and waits
+    on the `Presence` for wake-up messages.
+
+    Once a second, and whenever ownership or the set of workers may have changed, `_rebalance`
+    compares the leases with the plan. A takeover starts there.
+    """
+
     def __init__(
         self, group: Group, worker_context: WorkerContext, status: Callable[[], WorkerStatus]
     ) -> None:
@@ -39,7 +47,7 @@ class LeaseManager:
         self._settings = settings = worker_context.settings
         self._status = status
         self._id = settings.id
-        #: As this group last said. Home's word holds for the whole worker.
+        #: As this group last reported. The home group's value applies to the whole worker.
         self.drained = False
         self._presence = Presence(group.scripts)
         self._reachability = Reachability(group, settings)
@@ -48,7 +56,7 @@ class LeaseManager:
         self._leaving = False
         self._renew_at = self._rebalance_at = 0.0
         self._no_takeovers_until = 0.0
-        #: When the loop last ran, and the first time since the last survey that it was held up.
+        #: When the loop last ran, and the first time since the last rebalance that it was held up.
         self._ticked_at: float | None = None
         self._stalled_at: float | None = None
         self._on_probation = False
@@ -57,13 +65,14 @@ class LeaseManager:
 
     @property
     def load(self) -> int:
+        """How many captures and deliveries it runs. Shards do not count."""
         return sum(runner.partition.shard is None for runner in list(self._runners.values()))
 
     def leave(self) -> None:
         self._leaving = True
 
     def run(self) -> None:
-        """Returns once it has left. With its Redis down, it has nothing to hand over."""
+        """Tick until `leave` is called, and then until all is handed over or Redis is down."""
         try:
             while not self._leaving or (self._runners and not self._error_code):
                 try:
@@ -88,7 +97,7 @@ class LeaseManager:
             self._renew_at = now + self._settings.lease_seconds / _RENEWALS_PER_LEASE
         if not self._just_stalled() and now >= self._rebalance_at:
             leases = self.group.leases()
-            # The survey itself may have been held up.
+            # That call itself may have been held up.
             if not self._just_stalled():
                 self._rebalance(leases)
                 self._rebalance_at, self._stalled_at = now + _REBALANCE_SECONDS, None
@@ -104,14 +113,18 @@ class LeaseManager:
                 return
 
     def _notify_runners(self, news: set[str]) -> bool:
-        """True if ownership may have changed."""
+        """Pass wake-up messages to their pumps. Returns True if ownership may have changed."""
         for name in news:
             if runner := self._runners.get(name) or self._runners.get(f"{name}/capture"):
                 runner.control.notify()
         return "" in news
 
     def _just_stalled(self) -> bool:
-        """What held us up, Redis or the machine, may have held up the others. Let them renew."""
+        """Return True for a while after this loop was held up, to put off rebalancing.
+
+        Whatever held it up, Redis or the machine, may have held up other workers too. They get time
+        to renew before their partitions are taken.
+        """
         now, lease_seconds = time.monotonic(), self._settings.lease_seconds
         if self._ticked_at and now - self._ticked_at > lease_seconds / 3:
             if self._stalled_at is None or self._error_code:
@@ -138,6 +151,7 @@ class LeaseManager:
                 self._rebalance_at = 0
 
     def _heartbeat(self) -> None:
+        """Record that this worker is alive, subscribing again if its presence has gone."""
         me = replace(self._status(), leaving=self._leaving, wary=self._reachability.has_unreachable)
         workers = self.group.heartbeat(me, self._presence, self._settings.lease_seconds)
         if me.id not in workers:
@@ -146,12 +160,13 @@ class LeaseManager:
         self.drained = workers.get(me.id, me).drained
         on_probation = workers.get(me.id, me).wary and not me.wary
         if on_probation and not self._on_probation:
-            log.warning("Worker %s lost a lease, and gets no share until it stays awake", me.id)
+            log.warning("Worker %s lost a lease, and gets no more until it stays responsive", me.id)
         self._on_probation = on_probation
         if workers != self._workers:
             self._workers, self._rebalance_at = workers, 0
 
     def _renew(self) -> None:
+        """Renew every lease, and give up each partition whose pump is not worth waiting for."""
         claimed = [runner for runner in self._runners.values() if runner.session]
         renew_all({each.session: each.status() for each in claimed if each.session})
         for runner in claimed:
@@ -160,11 +175,16 @@ class LeaseManager:
                     runner.hand_over(cause)
 
     def _rebalance(self, leases: dict[str, LeaseView]) -> None:
+        """Stop the runners that should not be here, and start one for each free partition of ours.
+
+        A partition with a live owner is not taken: that owner computes the same plan, and hands it
+        over. The exception is an owner that is cut off, which `Reachability` deals with.
+        """
         if self._idle != (not leases):
             self._idle = not leases
             if self._idle:
                 log.info(
-                    "Group %s has no pipeline. One needs: pumphouse apply FILE", self.group.name
+                    "Group %s has no pipeline. Add one with: pumphouse apply FILE", self.group.name
                 )
         eligible = {name: each for name, each in self._workers.items() if each.takes_partitions}
         plan = _plan(eligible, leases)
@@ -188,6 +208,7 @@ class LeaseManager:
                 self._reachability.try_rescue(partition, lease)
 
     def _stop_or_keep(self, runner: PartitionRunner, lease: LeaseView, planned: str) -> None:
+        """Stop a runner, ask it to move, or leave it. One that is idle is handed over at once."""
         if cause := self._reason_to_stop(runner, lease, planned):
             runner.stop(cause)
         else:
@@ -213,7 +234,10 @@ class LeaseManager:
 
 
 def _plan(eligible: dict[str, WorkerStatus], leases: dict[str, LeaseView]) -> dict[str, str]:
-    """Each function's shards are shared out by themselves, among the workers that have it."""
+    """Map each partition to a worker.
+
+    Each function's shards are balanced separately, among the workers that have the function.
+    """
     by_need: dict[str, dict[str, LeaseView]] = defaultdict(dict)
     for partition, lease in leases.items():
         by_need[lease.needs][partition] = lease
@@ -229,7 +253,7 @@ def _plan(eligible: dict[str, WorkerStatus], leases: dict[str, LeaseView]) -> di
 def _assign_leases(
     eligible: dict[str, WorkerStatus], leases: dict[str, LeaseView]
 ) -> dict[str, str]:
-    """A worker that cannot reach some database, or is on probation, is given no more."""
+    """Balance partitions. A worker that is cut off or on probation keeps its own, and no more."""
     restricted = {name for name, worker in eligible.items() if worker.wary}
     return assign(
         eligible,

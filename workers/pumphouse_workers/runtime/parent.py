@@ -6,7 +6,10 @@ from collections.abc import Callable
 
 
 def when_gone(action: Callable[[], object]) -> None:
-    """The parent holds our standard input open. Anything else here that reads it finds it empty."""
+    """Call `action` on a thread when the parent exits, which closes our standard input.
+
+    Anything else in this process that reads standard input finds it empty.
+    """
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 

@@ -1,4 +1,4 @@
-"""One ownership of one partition, on a thread of its own: claim, pump, retry, complete."""
+"""One worker's ownership of one partition, for one epoch."""
 
 import logging
 import threading
@@ -36,6 +36,16 @@ _UNKNOWN_ERROR_KEPT_SECONDS = 3600
 
 
 class PartitionRunner:
+    """Claims a partition, runs its pump until told to stop, and hands the partition over.
+
+    The constructor starts the runner's thread, which opens a `Session`, claims the lease and runs
+    `Pumps`. A `Transient` error restarts the pump after a backoff. A `Blocked` error or a pause
+    keeps the lease without pumping. If the claim fails or the lease is lost, the thread ends.
+
+    The public methods are for the `LeaseManager` thread, which renews the lease. The two threads
+    share state through the `RunnerControl`.
+    """
+
     def __init__(
         self, partition: str, group: Group, presence: Presence, worker_context: WorkerContext
     ) -> None:
@@ -51,7 +61,7 @@ class PartitionRunner:
         self._settings = worker_context.settings
         self._retry_seconds = 0.0
         self._unknown_errors = 0
-        #: When the last of them came, and how far the pump was.
+        #: When the last unexpected error came, and how far the pump was.
         self._unknown_at = 0.0
         self._unknown_progress: str | None = None
         #: Why the balancer wants the partition, while the pump finishes what it has begun.
@@ -63,11 +73,14 @@ class PartitionRunner:
 
     @property
     def has_ended(self) -> bool:
-        """A thread that is stuck may outlive its session, and can then do no harm."""
+        """True once the thread has ended or the session is closed.
+
+        A stuck thread may outlive its session, but is fenced and can do no harm.
+        """
         return not self._thread.is_alive() or bool(self.session and self.session.closed)
 
     def status(self) -> OwnerStatus:
-        """What to say with a renewal. A pump that is stuck is never running."""
+        """Return the status to send with a renewal. A stuck pump is never shown as running."""
         status, peer = (
             self.control.status.aged(time.monotonic() - self.control.reported_at),
             self.partition.peer,
@@ -83,12 +96,12 @@ class PartitionRunner:
         return replace(status, cut_off=True) if self.control.cut_off else status
 
     def stop(self, cause: str) -> None:
-        """Tells the pump to stop. One that takes longer than a lease period is cut off."""
+        """Tell the pump to stop. After a lease period, the partition is handed over anyway."""
         self._stopped_at = self._stopped_at or time.monotonic()
         self.control.stop(cause)
 
     def move(self, cause: str | None) -> None:
-        """Stops the pump once that loses no work, however long it takes. None calls that off."""
+        """Stop the pump once no work would be lost, however long that takes. None cancels that."""
         self._move_cause = cause
         if not self._is_mid_work():
             self._stop_if_moving()
@@ -106,7 +119,7 @@ class PartitionRunner:
             self.control.stop(cause)
 
     def reason_to_abandon(self) -> str | None:
-        """Why the partition should be given up without waiting for the pump, if it should."""
+        """Return why the partition should be given up without waiting for the pump, or None."""
         now, settings = time.monotonic(), self._settings
         if self.control.stopping and self.control.waiting:
             return self.control.stop_cause
@@ -118,6 +131,7 @@ class PartitionRunner:
         return None
 
     def hand_over(self, cause: str) -> None:
+        """End the epoch, so that another worker can claim at once. Either thread may call it."""
         if self.session:
             self.session.complete(cause)
             self._handed_over = True
@@ -159,6 +173,7 @@ class PartitionRunner:
                 self._hold_idle(session, claim, "blocked", error)
 
     def _pump(self, session: Session, pumps: Pumps) -> None:
+        """Run the pump once, and turn fencing and unexpected errors into our own kinds."""
         if self.control.stopping:
             return
         try:
@@ -171,7 +186,7 @@ class PartitionRunner:
             raise self._classify_unexpected(error, session.progress) from error
 
     def _classify_unexpected(self, error: Exception, progress: str | None) -> PumphouseError:
-        """Blocks after a few in a row, with no progress between them."""
+        """Log the error. Return `Transient`, or `Blocked` after a few with no progress."""
         self._log.error("%s", describe_unexpected(error))
         cause = f"An unexpected {type(error).__name__} stopped the pump."
         now = time.monotonic()
@@ -190,7 +205,7 @@ class PartitionRunner:
         )
 
     def _next_wait(self, _: RetryCallState) -> float:
-        """Doubles for as long as the pump makes no progress."""
+        """Return the next backoff, which doubles for as long as the pump makes no progress."""
         doubled = 0 if self.control.status.state == "running" else self._retry_seconds * 2
         self._retry_seconds = min(max(doubled, _FIRST_RETRY_SECONDS), _MAX_RETRY_SECONDS)
         return self._retry_seconds
@@ -206,7 +221,7 @@ class PartitionRunner:
     def _hold_idle(
         self, session: Session, claim: Claim, state: State, error: Blocked | None
     ) -> None:
-        """Keeps the lease, in order to show why nothing moves and how much log that holds."""
+        """Keep the lease while paused or blocked, to report why and how much log is retained."""
         status = OwnerStatus(state, str(error), error.code) if error else OwnerStatus(state)
         if isinstance(error, AwaitingApproval):
             status = replace(status, plans=error.plans)

@@ -22,7 +22,12 @@ from pumphouse_workers.transforms.chain import TransformChain
 
 @dataclass
 class Pumps:
-    """Runs the pump of one claimed partition, again after each error."""
+    """Builds and runs the pump of one claimed partition, on its `PartitionRunner`'s thread.
+
+    The runner calls `run` again after each error. A source or a sink is opened afresh each time,
+    with the session's fencing token, and given to `Capture` or `Delivery`. Before that, `Pumps`
+    checks that Redis has not lost an operator's decision, such as a pause.
+    """
 
     session: Session
     claim: Claim

@@ -27,6 +27,12 @@ _WATCH_SECONDS = 0.25
 
 
 class Reachability:
+    """Probes sources and sinks for one `LeaseManager`, whose thread calls it.
+
+    Each probe has a thread of its own. On the owner, `watch` marks a pump as cut off, which the
+    next renewal publishes. On the other workers, `try_rescue` answers that.
+    """
+
     def __init__(self, group: Group, settings: WorkerSettings) -> None:
         self._group = group
         self._settings = settings
@@ -37,10 +43,11 @@ class Reachability:
 
     @property
     def has_unreachable(self) -> bool:
+        """True while there is a source or sink that this worker was cut off from and still is."""
         return bool(self._unreachable)
 
     def watch(self, runners: Mapping[str, PartitionRunner]) -> bool:
-        """Probes for each silent pump. True if one has just turned out to be cut off."""
+        """Start a probe for each silent pump. Returns True if one is newly found to be cut off."""
         newly_cut_off, now = False, time.monotonic()
         # No probe was started meanwhile, so a pump's silence says nothing of its source or sink.
         unwatched_seconds, self._watched_at = max(0, now - self._watched_at - _WATCH_SECONDS), now
@@ -71,6 +78,7 @@ class Reachability:
         self._unreachable.intersection_update(partitions)
 
     def try_rescue(self, partition: str, lease: LeaseView) -> None:
+        """Probe for another owner's partition, and take it over if this worker can connect."""
         self._start_probe(
             partition, partial(self._rescue, partition, lease), _RESCUE_INTERVAL_SECONDS
         )
@@ -91,7 +99,10 @@ class Reachability:
             self._group.rescue(partition, lease.epoch, me, cause, _RESCUE_PIN_SECONDS)
 
     def _reaches(self, partition: str) -> bool:
-        """As quickly as an owner must, or a slow server would pass the partition round for ever."""
+        """Return whether a probe succeeds as quickly as an owner's must. Raises if it fails.
+
+        Without the time limit, a slow server would have workers pass the partition round for ever.
+        """
         pipeline = next(self._group.describe([Partition.parse(partition).pipeline]), None)
         if not (pipeline and pipeline.spec):
             return False
@@ -109,7 +120,7 @@ class Reachability:
     def _start_probe(
         self, partition: str, action: Callable[[], None], interval_seconds: float
     ) -> None:
-        """One at a time for each partition, each on a thread, since a dead link hangs."""
+        """Run `action` on a thread, since a dead link hangs. One at a time for each partition."""
 
         def run() -> None:
             try:

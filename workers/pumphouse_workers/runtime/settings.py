@@ -21,6 +21,8 @@ def default_worker_id() -> str:
 
 @dataclass(frozen=True)
 class WorkerSettings:
+    """One worker's id, timeouts and secrets."""
+
     id: str = field(default_factory=default_worker_id)
     lease_seconds: float = DEFAULT_LEASE_SECONDS
     #: How long one call to a source or sink may take before its partition is given up.

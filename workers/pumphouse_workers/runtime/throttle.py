@@ -26,7 +26,7 @@ _queue: deque[threading.Event] = deque()
 
 @contextmanager
 def turn(control: RunnerControl, needed: bool) -> Iterator[None]:
-    """Pumps that keep up do little at a time, and need none."""
+    """Wait for a turn to work on a backlog, if `needed`. A pump that keeps up needs none."""
     if not needed:
         yield
         return
@@ -54,7 +54,7 @@ def _admit() -> None:
         if now - looked_at >= _LOOK_SECONDS:
             _cpu[:] = now, time.process_time()
             if _cpu[1] - used < _IDLE_SHARE * (now - looked_at):
-                # Those whose turn it is only wait for their databases.
+                # The CPU is idle, so the admitted pumps are only waiting for their databases.
                 free = max(free, _AT_ONCE)
         for _ in range(min(free, len(_queue))):
             admitted = _queue.popleft()

@@ -17,7 +17,7 @@ def describe_unexpected(error: Exception) -> str:
 def logging_unexpected(
     log: logging.Logger | logging.LoggerAdapter[logging.Logger],
 ) -> Iterator[None]:
-    """Logs and swallows any error but our own, for a thread that must go on."""
+    """Log and swallow any error but a `PumphouseError`, for a thread that must go on."""
     try:
         yield
     except PumphouseError:

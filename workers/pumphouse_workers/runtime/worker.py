@@ -1,4 +1,4 @@
-"""A worker: one member in each group, so that a group that is down stops only its own pipelines."""
+"""A worker process. Start here to follow how a partition changes owner."""
 
 import logging
 import os
@@ -32,6 +32,27 @@ _LOAD_SECONDS = 2
 
 
 class Worker:
+    """Runs one `LeaseManager` for each group, so a group that is down stops only its pipelines.
+
+    `run` occupies the calling thread, and only measures the process's load. Each manager has a
+    thread of its own, as does each `PartitionRunner` that it starts. A topology thread joins and
+    leaves groups, finishes interrupted moves, and starts job processes.
+
+    A takeover, when another worker dies or hangs:
+
+    1. Its `Presence` closes or its lease expires, so list_leases.lua shows no owner.
+    2. Every `LeaseManager` computes the same plan with `balance.assign`. The one that the plan
+       names starts a `PartitionRunner`.
+    3. The runner opens a `Session`: open.lua ends the old epoch, and claim.lua takes the new one.
+       From then on Redis refuses the old owner.
+    4. `Pumps` opens the source or sink with the new fencing token. `Capture` goes on from the
+       outbox's tail. `Delivery` fences the sink, and goes on from its checkpoint.
+    5. If the old owner wakes, its next call to Redis closes its session, and its manager drops the
+       runner.
+
+    In a planned handover, the old owner stops its pump and runs complete.lua in place of step 1.
+    """
+
     def __init__(
         self, cluster: Cluster, settings: WorkerSettings, jobs: Sequence[JobRunner], pool: Pool
     ) -> None:
@@ -53,10 +74,11 @@ class Worker:
         self._leaving = False
 
     def leave(self) -> None:
-        """Makes `run` hand every partition over and return. Safe in a signal handler."""
+        """Make `run` hand every partition over and return. Safe in a signal handler."""
         self._leaving = True
 
     def run(self) -> None:
+        """Work until `leave` is called. Raises the error of a lease manager that failed."""
         self._prepare()
         self._join(self._topology.home)
         threading.Thread(target=self._follow_topology, name="topology", daemon=True).start()
@@ -76,7 +98,7 @@ class Worker:
         log.info("Worker %s has left the cluster", self._settings.id)
 
     def _prepare(self) -> None:
-        """Waits for Redis, which may have gone since it was first reached."""
+        """Declare the functions, waiting for Redis if it has gone since it was first reached."""
         while not self._leaving:
             with suppress(Transient):
                 self._declare_functions(replace=True)
@@ -109,7 +131,10 @@ class Worker:
             self._failure, self._leaving = error, True
 
     def _status_in(self, group: str) -> WorkerStatus:
-        """Each group balances around those before it, so no two can undo each other's moves."""
+        """Return this worker's status for one group, with its load on the groups before that one.
+
+        Each group balances around those before it, so no two can undo each other's moves.
+        """
         managers = {name: manager for name, (manager, _) in list(self._managers.items())}
         earlier = [name for name in managers if (name != HOME, name) < (group != HOME, group)]
         load = sum(managers[name].load for name in earlier)
@@ -124,19 +149,25 @@ class Worker:
         ]
         while not self._leaving:
             for chore in chores:
-                # Members report a Redis that is down.
+                # The lease managers report a Redis that is down.
                 with suppress(PumphouseError), logging_unexpected(log):
                     chore()
             time.sleep(_TOPOLOGY_SECONDS)
 
     def _declare_functions(self, replace: bool) -> None:
-        """Again and again, since Redis may lose them. The worker that started last has the word."""
+        """Store this worker's functions in Redis. It is repeated, since Redis may lose them.
+
+        Only the call at startup replaces stored settings, so the worker that started last wins.
+        """
         queues = self._worker_context.queues
         for name, settings in self._worker_context.pool.functions.items():
             queues.declare(queues.of_function(name, settings.store), replace)
 
     def _match_managers(self, groups: dict[str, Group]) -> None:
-        """A group with a new URL may be the same Redis, so its old member must be gone first."""
+        """Start a lease manager for each new group, and stop those of groups that are gone.
+
+        A group with a new URL may be the same Redis, so its old manager must end first.
+        """
         for name, (manager, thread) in list(self._managers.items()):
             if groups.get(name) is not manager.group:
                 manager.leave()

@@ -1,7 +1,16 @@
--- Put in front of every script.
--- KEYS[1]: the start of the pipeline's key names. ARGV: the start of the group's key names,
--- the arguments as JSON, and an opaque payload.
--- Every script is safe to repeat after a lost reply, and writes only after its last check.
+-- Helpers that scripts.py puts in front of every script.
+--
+-- KEYS[1] is the prefix of the pipeline's keys. ARGV has the prefix of the group's keys, the
+-- arguments as JSON, and an opaque payload. Every script is safe to repeat after a lost reply, and
+-- writes only after its last check.
+--
+-- Words that the scripts' contracts use:
+--   role       a partition within its pipeline: capture, delivery/SINK or shard/N
+--   epoch      one period of ownership of a partition, which has at most one claim
+--   claim      "holds the claim" means that check_claim passes
+--   refusal    {moved} or {frozen}, with the reason. Either closes the caller's session.
+--   placement  a number that rises each time that the pipeline moves to another group
+--   run        one life of a Redis server. A restart or a failover starts another.
 local prefix = ARGV[1]
 local args = cjson.decode(ARGV[2])
 local HISTORY_LENGTH = 1000
@@ -18,7 +27,7 @@ local function keys_of(base)
     committed = base .. 'committed',  -- hash: sink -> checkpoint, or '' if it has reported none
     applied = base .. 'applied',      -- hash: sink -> position, its open transaction included
     reports = base .. 'reports',      -- hash: sink -> opaque report
-    checkpoint = base .. 'books:',         -- by role, a hash for each sink that keeps no checkpoint
+    checkpoint = base .. 'books:',         -- by role, the checkpoint of a sink that cannot keep it
     queue = base .. 'queue',          -- hash: a function's totals, and the mark last released
     calls = base .. 'calls',          -- hash: key -> opaque call
     shard = base .. 'shard:',         -- for each shard, a sorted set of its queued keys
@@ -42,7 +51,7 @@ local function set_fields(key, fields)
   for field, value in pairs(fields) do redis.call('HSET', key, field, value) end
 end
 
--- Lua's own < follows the server's locale.
+-- Compares two strings byte by byte, because Lua's own < follows the server's locale.
 local function before(a, b)
   for i = 1, math.min(#a, #b) do
     if a:byte(i) ~= b:byte(i) then return a:byte(i) < b:byte(i) end
@@ -94,7 +103,7 @@ local function worker_record(id)
   return stored and cjson.decode(stored) or nil
 end
 
--- It takes both presence and a fresh heartbeat: a frozen worker stays subscribed.
+-- A live worker has both presence and a fresh heartbeat, since a hung process stays subscribed.
 local function alive(worker)
   return worker ~= nil and worker.expires_ms > now_ms and present(worker.channel)
 end
@@ -105,13 +114,14 @@ local function pin_of(lease)
   return lease.pin
 end
 
+-- Wakes the group's workers.
 -- An empty message says that ownership may change. A pipeline's name, or a shard's, says that its
 -- pump has news.
 local function wake(message)
   redis.call('PUBLISH', prefix .. 'wake', message)
 end
 
--- `at_ms` is for an event that happened before anybody noticed it.
+-- Adds an event to the history. `at_ms` is for one that happened before anybody noticed it.
 local function record(role, epoch, event, worker, cause, at_ms)
   redis.call('XADD', keys.history, 'MAXLEN', '~', HISTORY_LENGTH, '*',
     'role', role, 'epoch', epoch, 'event', event, 'worker', worker, 'cause', cause,
@@ -154,7 +164,7 @@ local function in_grace(lease)
   return run.id ~= run_id() or now_ms < run.reached_ms + period_ms(lease)
 end
 
--- As `lapse`, but only once somebody else may take the partition.
+-- Returns what `lapse` does, but only once somebody else may take the partition.
 local function forfeit(lease)
   if lease.owner and not in_grace(lease) then return lapse(lease) end
 end
@@ -168,6 +178,8 @@ end
 local PROBATION_KEPT_MS = 900000
 local function probation_key(channel) return channel .. ':probation' end
 
+-- Removes the owner, if any, raises the epoch and wakes the workers. From here on, check_claim
+-- refuses every call of the old owner.
 local function end_epoch(role, cause)
   local key = keys.lease .. role
   local lease = hash(key)
@@ -203,7 +215,7 @@ local function check_epoch()
   return nil, lease
 end
 
--- The same, for the live claim. Every call of an owner starts here.
+-- As check_epoch, and the session must also hold the claim. Every call of an owner starts here.
 local function check_claim()
   local refused, lease = check_epoch()
   if refused then return refused end
@@ -223,7 +235,7 @@ local function members_after(k, position, count)
   return redis.call('ZRANGE', k.index, '(' .. position .. '!', '+', 'BYLEX', 'LIMIT', 0, count)
 end
 
--- A sink may hold anything that was ever staged, whether or not it has said so.
+-- The furthest position ever staged, across resets. A sink may hold that much without saying so.
 local function furthest_staged()
   local tail = hash(keys.tail)
   local earlier, now = tail.furthest or '', tail.position or ''
@@ -269,7 +281,7 @@ local function drop_partition(role, cause)
   end
 end
 
--- One command with many arguments, or pairs of them, which is far faster than one command each.
+-- Runs one command with many arguments, or pairs of them, which is far faster than one each.
 -- Returns the replies' elements, for a command that has some.
 local function call_with_all(command, key, values)
   local replies = {}

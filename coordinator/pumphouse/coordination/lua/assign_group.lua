@@ -1,6 +1,8 @@
 #!lua flags=allow-oom
--- On the home group: records where a pipeline lives, unless a later placement is known.
--- Returns what is recorded now.
+-- Records which group a pipeline lives on. Runs on the home group.
+-- Checks:  no equal or later placement is recorded.
+-- Changes: the pipeline's entry in the topology.
+-- Returns: {entry}, as it is recorded now.
 local key = args.topology
 local known = redis.call('HGET', key, args.name)
 if not known or tonumber(known:match('%d+$')) < args.placement then

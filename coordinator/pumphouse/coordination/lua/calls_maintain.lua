@@ -1,6 +1,10 @@
 #!lua flags=allow-oom
--- Revives or forgets the payload's calls, each {key, shard, mark, record, bytes}, or releases
--- some of those that are kept until `args.mark`.
+-- Requeues failed calls (`args.revive`), deletes ended ones (`args.forget`), or releases some of
+-- those that are kept until `args.mark`. The payload has {key, shard, mark, record, bytes} for
+-- each.
+-- Checks:  the queue is still `args.queue`.
+-- Changes: the calls, their sets and the totals. Wakes the shard of a requeued call.
+-- Returns: {more}, which is true if more may be left to release, or {}.
 local AT_ONCE = 5000
 if redis.call('HGET', keys.pipeline, 'queue') ~= args.queue then return '{}' end
 local calls = cmsgpack.unpack(ARGV[3])

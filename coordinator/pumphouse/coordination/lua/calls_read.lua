@@ -1,6 +1,9 @@
 #!lua flags=no-writes
--- Answers with a list: the calls with `args.keys`, a shard's oldest, those that have failed, or
--- with none of these the totals.
+-- Reads a function's queue.
+-- Checks:  nothing.
+-- Changes: nothing.
+-- Returns: a list, not JSON: the calls with `args.keys`, the failed calls, or the oldest calls of
+--          `args.shard`. With none of these, the totals: pending, failed and the last receipt.
 if args.keys or args.failed then
   return call_with_all('HMGET', keys.calls, args.keys or redis.call('SMEMBERS', keys.failed))
 end

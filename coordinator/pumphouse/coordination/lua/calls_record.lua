@@ -1,6 +1,9 @@
 #!lua flags=allow-oom
--- For a shard's owner: replaces its queued calls with the payload's, each
--- {key, queued, failed, mark, record, bytes}.
+-- Stores the outcomes of a shard's calls. The payload has {key, queued, failed, mark, record,
+-- bytes} for each.
+-- Checks:  the caller holds the claim. A call that is no longer queued is skipped.
+-- Changes: the calls' records, the shard's queue, the failed and ended sets, and the totals.
+-- Returns: {}, or a refusal.
 local refused = check_claim()
 if refused then return refused end
 local shard, calls = keys.shard .. args.shard, cmsgpack.unpack(ARGV[3])

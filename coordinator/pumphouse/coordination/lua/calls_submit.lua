@@ -1,5 +1,9 @@
 #!lua
--- Adds the payload's calls, each {key, shard, mark, record, bytes}, and wakes the shards that had none.
+-- Queues calls. The payload has {key, shard, mark, record, bytes} for each.
+-- Checks:  the queue is still `args.queue`, and is within its limits. A call is skipped if it is
+--          known already, or if its mark has been released.
+-- Changes: adds the calls, updates the totals, and wakes each shard that had none.
+-- Returns: {receipt}, {} if the queue is full, or {missing}.
 if redis.call('HGET', keys.pipeline, 'queue') ~= args.queue then return cjson.encode({missing = true}) end
 local calls, totals = cmsgpack.unpack(ARGV[3]), hash(keys.queue)
 local known, floor = call_with_all('HMGET', keys.calls, firsts(calls)), totals.floor or ''

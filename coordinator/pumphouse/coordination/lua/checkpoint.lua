@@ -1,6 +1,10 @@
 #!lua flags=allow-oom
--- Records how far a sink is, which may be lower than before, and trims the outbox.
--- Returns where to read on. That is found by position, since a rollback issues entry ids again.
+-- Records how far a sink is, which may be lower than before, and says where to read next. That is
+-- found by position, since a Redis that rolls back issues entry ids again.
+-- Checks:  the caller holds the claim.
+-- Changes: the sink's positions, resume token and report. Trims the outbox, and wakes capture if
+--          the report is new.
+-- Returns: {reset, sequence, counts, bytes} for the next two reads, or a refusal.
 local MAX_BATCHES = 512
 local refused = check_claim()
 if refused then return refused end

@@ -1,5 +1,10 @@
 #!lua flags=allow-oom
--- Takes the lease if the epoch still stands and has had no other claim.
+-- Takes a partition's lease. In a takeover, this follows open.lua.
+-- Checks:  the session's epoch is current, nobody else has claimed it, and the partition is not
+--          pinned to another worker that can take it.
+-- Changes: sets the lease's owner, nonce, presence channel and expiry, and adds to the history.
+--          Drops a pin to a worker that cannot take the partition.
+-- Returns: {spec, service, paused, reviewed, unchecked_run}, or a refusal.
 local refused, lease = check_epoch()
 if refused then return refused end
 if lease.nonce and lease.nonce ~= args.nonce then

@@ -1,5 +1,8 @@
 #!lua flags=allow-oom
--- Gives the partition up: the epoch rises and waiting workers are woken.
+-- Gives a partition up.
+-- Checks:  the caller holds the claim, or has completed already.
+-- Changes: ends the epoch, which wakes the workers.
+-- Returns: {}, or a refusal.
 local key = keys.lease .. args.role
 if redis.call('HGET', key, 'completed') == args.nonce then return '{}' end
 local refused = check_claim()

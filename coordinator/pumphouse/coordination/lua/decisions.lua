@@ -1,6 +1,8 @@
 #!lua flags=allow-oom
--- Returns what operators have decided about a pipeline, at one moment. With `args.advance`, that
--- is a new revision. A repeat only skips a number.
+-- Reads what operators have decided about a pipeline, at one instant.
+-- Checks:  the pipeline is here, and is not being moved.
+-- Changes: with `args.advance`, raises the revision. A repeat only skips a number.
+-- Returns: {id, spec, revision, reviewed, paused, frozen, promoted}, {missing} or {moving}.
 local pipeline = hash(keys.pipeline)
 if not pipeline.id then return cjson.encode({missing = true}) end
 if pipeline.moving_to then return cjson.encode({moving = true}) end

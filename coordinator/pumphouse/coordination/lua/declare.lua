@@ -1,6 +1,11 @@
 #!lua
--- Stores a pipeline. `args.digests` has one entry for each partition, by role: one whose digest
--- has changed loses its owner at once, so nothing runs on the old settings after this returns.
+-- Creates or updates a pipeline. `args.digests` has a digest of each partition's settings, by role.
+-- Checks:  no other pipeline has the name, and this one is not moving or moved. With
+--          `args.only_if_older`, Redis has an earlier revision than `args.decided`.
+-- Changes: stores the settings, adds and drops partitions, and restores decisions that Redis has
+--          lost. Ends the epoch of each partition whose digest has changed, so nothing runs on the
+--          old settings after this returns. Resets the outbox if the filters have changed.
+-- Returns: {}, {taken}, {moving} or {unchanged}.
 local stored_id = redis.call('HGET', keys.pipeline, 'id')
 if stored_id and stored_id ~= args.id then return cjson.encode({taken = true}) end
 if redis.call('HEXISTS', keys.pipeline, 'moving_to') == 1 then return cjson.encode({moving = true}) end

@@ -1,6 +1,10 @@
 #!lua
--- On the home group: stores a service, whose shards are leased by the workers that have what it
--- needs. One that is stored already is changed only if `args.replace` says so.
+-- Stores a service, whose shards are leased by the workers that have what it needs. Runs on the
+-- home group.
+-- Checks:  a service that is stored already is changed only with `args.replace`.
+-- Changes: stores the settings, and ends every shard's epoch. Deletes the calls if the queue is a
+--          different one.
+-- Returns: {service}, the settings now in force.
 local stored = hash(keys.pipeline)
 if stored.id and (stored.service == args.service or not args.replace) then
   return cjson.encode({service = stored.service})

@@ -1,5 +1,8 @@
 #!lua flags=no-writes
--- The pipelines in `args.names`, with their leases, outboxes and sinks.
+-- Reads the pipelines in `args.names` with their leases, outboxes and sinks, for status.
+-- Checks:  nothing.
+-- Changes: nothing.
+-- Returns: {pipelines, now_ms}. A lease that has lapsed shows no owner.
 local described = {}
 for _, name in ipairs(args.names) do
   local k = keys_of(prefix .. '{' .. name .. '}:')

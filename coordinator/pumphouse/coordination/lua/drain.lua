@@ -1,5 +1,9 @@
 #!lua flags=allow-oom
--- Marks a worker as one that takes no partitions, or lifts that. It lasts as long as the process.
+-- Marks a worker as one that takes no partitions, or lifts that. The mark lasts as long as the
+-- worker's process.
+-- Checks:  the worker is known.
+-- Changes: the worker's record. Wakes the workers.
+-- Returns: {} or {missing}.
 local worker = worker_record(args.worker)
 if not worker then return cjson.encode({missing = true}) end
 

@@ -1,6 +1,9 @@
 #!lua flags=allow-oom
--- The live owner has met a token at its sink that beats its own. Ends this epoch, and goes on
--- above `args.seen` if that is given, unless it keeps happening.
+-- Ends the epoch of an owner whose sink holds a later fencing token than its own.
+-- Checks:  the caller holds the claim, and this does not keep happening, which would mean that two
+--          clusters feed the sink.
+-- Changes: ends the epoch. The next one is above `args.seen`, if that is given.
+-- Returns: {}, {contested} or a refusal.
 local MAX_ATTEMPTS, WINDOW_MS = 5, 60000
 local refused, lease = check_claim()
 if refused then return refused end

@@ -1,5 +1,8 @@
 #!lua flags=allow-oom
--- Deletes every key of the pipeline with id `args.id`, or its MOVED marker.
+-- Deletes a pipeline.
+-- Checks:  the pipeline here, or its MOVED marker, has the id `args.id`.
+-- Changes: deletes all its keys, and wakes the workers.
+-- Returns: {}.
 local here = hash(keys.pipeline)
 if (here.id or here.moved_id) ~= args.id then return '{}' end
 

@@ -1,5 +1,9 @@
 #!lua flags=allow-oom
--- Records `args.worker`, if given, and returns the workers that are alive.
+-- Records that `args.worker` is alive, if it is given, and lists the live workers.
+-- Checks:  no other live process has the worker's id.
+-- Changes: the worker's record and probation. Deletes the records of dead workers, and notes when
+--          this run of Redis was first reached.
+-- Returns: {workers} or {taken}.
 local key = prefix .. 'workers'
 
 -- A worker that has lost a lease must stay responsive for a time, which doubles with each loss.
@@ -30,8 +34,9 @@ local me = args.worker
 if me then
   local known = worker_record(me.id)
   if live[me.id] and known.channel ~= me.channel then return cjson.encode({taken = true}) end
-  -- A drain is ordered on home. The worker carries it to other groups, and through a loss of keys.
+  -- A drain is stored on home. The worker carries it to other groups, and through a loss of keys.
   if args.home and known and known.channel == me.channel then me.drained = known.drained end
+  -- `wary` tells the balancer to give this worker no more partitions.
   me.wary = on_probation(me.channel, not known or known.expires_ms <= now_ms) or me.wary
   me.expires_ms = now_ms + args.lease_ms
   redis.call('HSET', key, me.id, cjson.encode(me))

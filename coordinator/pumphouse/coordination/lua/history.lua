@@ -1,6 +1,9 @@
 #!lua flags=no-writes
--- The latest `args.limit` events of a pipeline, oldest first, and then each lapse that nobody has
--- recorded yet, since only a successor does that.
+-- Reads a pipeline's history.
+-- Checks:  nothing.
+-- Changes: nothing.
+-- Returns: {events}: the latest `args.limit`, oldest first, and then each lapsed lease that is not
+--          recorded yet, since only the next owner records one.
 local events = {}
 local entries = redis.call('XREVRANGE', keys.history, '+', '-', 'COUNT', args.limit)
 for index = #entries, 1, -1 do

@@ -1,5 +1,9 @@
 #!lua flags=no-writes
--- Who holds each partition that workers run. A lease that is forfeit shows no owner.
+-- Lists who holds each partition that workers run, for balancing.
+-- Checks:  nothing.
+-- Changes: nothing.
+-- Returns: {partitions}, without those that are frozen or moving. A forfeit lease shows no owner,
+--          which is what starts a takeover.
 local partitions = {}
 for _, name in ipairs(redis.call('ZUNION', 2, prefix .. 'pipelines', prefix .. 'services')) do
   local k = keys_of(prefix .. '{' .. name .. '}:')

@@ -1,5 +1,8 @@
 #!lua flags=no-writes
--- The pipelines on this group, with their placements and any move that is under way.
+-- Lists the pipelines on this group, or those of them in `args.names`.
+-- Checks:  nothing.
+-- Changes: nothing.
+-- Returns: {pipelines}: each one's id and placement, and the target of any move under way.
 local pipelines = {}
 for _, name in ipairs(args.names or redis.call('ZRANGE', prefix .. 'pipelines', 0, -1)) do
   local id, placement, moving_to = unpack(redis.call('HMGET',

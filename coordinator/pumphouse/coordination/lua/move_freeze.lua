@@ -1,6 +1,9 @@
 #!lua flags=allow-oom
--- Step 1 of a move, on the old group: ends every epoch, refuses claims, and returns the pipeline.
--- Naming another target takes a higher placement, since the first target may have been seeded.
+-- Step 1 of moving a pipeline to another group. Runs on the old group.
+-- Checks:  the pipeline has the given id and placement, and there is a target.
+-- Changes: ends every epoch, and marks the pipeline as moving, which refuses claims. Naming another
+--          target takes a higher placement, since the first target may have been seeded.
+-- Returns: the pipeline's state for move_seed.lua, or {stale}.
 local pipeline = hash(keys.pipeline)
 if pipeline.id ~= args.id or tonumber(pipeline.placement) ~= args.placement then
   return cjson.encode({stale = true})

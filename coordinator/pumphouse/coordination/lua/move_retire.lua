@@ -1,6 +1,8 @@
 #!lua flags=allow-oom
--- The last step of a move, on the old group: leaves only a MOVED marker, which also stops a late
--- move_seed. Does nothing to a copy that is, or is about to become, later than `args.placement`.
+-- The last step of a move. Runs on the old group.
+-- Checks:  the copy here is not, and is not about to become, later than `args.placement`.
+-- Changes: replaces the pipeline with a MOVED marker, which also stops a late move_seed.lua.
+-- Returns: {}.
 local here = hash(keys.pipeline)
 if not here.id or tonumber(here.moving_placement or here.placement) > args.placement then
   return '{}'

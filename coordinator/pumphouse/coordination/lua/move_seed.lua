@@ -1,6 +1,9 @@
 #!lua
--- Step 2 of a move, on the new group: stores what move_freeze returned, unless this group has
--- already had this placement or a later one. The outbox starts empty, as after a reset.
+-- Step 2 of a move. Runs on the new group.
+-- Checks:  this group has not had this placement or a later one, and no other pipeline has the
+--          name.
+-- Changes: stores what move_freeze.lua returned. The outbox starts empty, as after a reset.
+-- Returns: {} or {taken}.
 local from, here = args.frozen.pipeline, hash(keys.pipeline)
 local placement = tonumber(from.moving_placement)
 if (here.id or here.moved_id) == from.id and tonumber(here.placement) >= placement then

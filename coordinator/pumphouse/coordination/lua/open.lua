@@ -1,5 +1,9 @@
 #!lua flags=allow-oom
--- Ends a lease that has lapsed, and returns what a new session is pinned to. Takes no lease.
+-- Starts a session, without taking the lease. This is where a takeover ends the old owner's epoch.
+-- Checks:  the partition is on this group, and is not frozen or moving.
+-- Changes: if the lease is forfeit, ends its epoch, marks its owner for probation, and may lengthen
+--          later leases.
+-- Returns: {id, placement, epoch}, which the session sends with every later call, or a refusal.
 local pipeline = hash(keys.pipeline)
 local key = keys.lease .. args.role
 local lease = hash(key)

@@ -1,5 +1,10 @@
 #!lua flags=allow-oom
--- An action on one partition by somebody who does not own it. None can write as its owner.
+-- Applies `args.action` to one partition, for a caller that does not own it: an operator's command,
+-- or a worker's rescue. No action can write as the owner.
+-- Checks:  the partition exists, and the pipeline is not being moved. Revoke and rescue act only on
+--          the epoch `args.epoch`, and rescue only while the owner reports that it is cut off.
+-- Changes: fields of the lease. Freeze, revoke and rescue may end the epoch. Wakes the workers.
+-- Returns: {}, {missing} or {moving}.
 local key = keys.lease .. args.role
 local lease = hash(key)
 if not lease.digest then return cjson.encode({missing = true}) end

@@ -1,5 +1,8 @@
 #!lua flags=allow-oom
--- All that capture needs to know, at one instant: above all, the sinks and their oldest checkpoint.
+-- Reads all that capture needs at one instant: above all, the sinks and their oldest checkpoint.
+-- Checks:  the caller holds the claim.
+-- Changes: nothing.
+-- Returns: the fields of `OutboxState` in outbox.py, or a refusal.
 local refused, lease = check_claim()
 if refused then return refused end
 

@@ -1,6 +1,10 @@
 #!lua flags=allow-oom
--- Extends the live claim, and stores the owner's status if it gives one.
--- A late renewal counts: the epoch stands until somebody ends it.
+-- Extends a lease, and stores the owner's status if it gives one.
+-- Checks:  the caller holds the claim. A late renewal counts, since an epoch lasts until somebody
+--          ends it.
+-- Changes: the lease's expiry, progress and status. Wakes the workers when the owner first reports
+--          that it is cut off.
+-- Returns: {}, or a refusal.
 local refused, lease = check_claim()
 if refused then return refused end
 
@@ -9,8 +13,8 @@ if args.progress and args.progress ~= lease.progress then
   lease.progress = args.progress
   redis.call('HSET', key, 'progress', args.progress)
 end
--- A lease that open.lua has extended is as short as ever once there is progress, and renewals
--- have been on time for a while.
+-- A lease that open.lua has extended returns to its normal length once there is progress, and
+-- renewals have been on time for a while.
 local PUNCTUAL_PERIODS = 20
 if lease.extension then
   if now_ms > lease.expires_ms - period_ms(lease) + lease.lease_ms then

@@ -1,5 +1,8 @@
 #!lua flags=allow-oom
--- Asks capture for a reset. A request against an older reset number is ignored.
+-- Asks capture to reset the outbox, for a delivery that needs batches which are gone.
+-- Checks:  the caller holds the claim. A request against an older reset number is ignored.
+-- Changes: marks a reset as wanted, and wakes capture.
+-- Returns: {}, or a refusal.
 local refused = check_claim()
 if refused then return refused end
 

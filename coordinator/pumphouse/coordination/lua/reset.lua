@@ -1,5 +1,10 @@
 #!lua flags=allow-oom
--- Drops the outbox, if it is still at reset number `args.reset`.
+-- Empties the outbox, so that capture reads again from the sinks' checkpoints.
+-- Checks:  the caller holds the claim. Does nothing unless the outbox is still at reset number
+--          `args.reset`.
+-- Changes: drops every batch, raises the reset number, and sets each sink's applied position back
+--          to its checkpoint.
+-- Returns: {}, or a refusal.
 local refused = check_claim()
 if refused then return refused end
 if tonumber(redis.call('HGET', keys.tail, 'reset')) ~= args.reset then return '{}' end

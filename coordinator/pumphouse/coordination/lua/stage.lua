@@ -1,6 +1,11 @@
 #!lua
--- Appends the payload as the batch (after, through], if it continues the tail and there is room.
--- The one call of an owner that a full Redis refuses.
+-- Appends the payload to the outbox as the batch (after, through]. It is the only call of an owner
+-- that a full Redis refuses.
+-- Checks:  the caller holds the claim, the batch continues the tail, and the outbox and Redis have
+--          room.
+-- Changes: the outbox, its index and tail, and capture's totals. Publishes the batch if anybody
+--          listens.
+-- Returns: {outcome}, which is staged, full or broken, or a refusal.
 local refused = check_claim()
 if refused then return refused end
 

@@ -1,7 +1,11 @@
 #!lua flags=allow-oom
--- Reads the checkpoint that Redis keeps for a sink or, given `args.fields`, moves it on.
--- One from another run of Redis is old: a later one may have been lost, and the source told of it.
--- It stays old until it has passed a batch that was staged in this run.
+-- Reads the checkpoint that Redis keeps for a sink or, given `args.fields`, advances it. One from
+-- another run of Redis is `old`: a later one may have been lost after the source was told of it. It
+-- stays old until it has passed a batch that was staged in this run.
+-- Checks:  the caller holds the claim. For a write, the stored position is `args.expected`, or
+--          already the new one.
+-- Changes: the sink's checkpoint hash, for a write.
+-- Returns: {fields, old} for a read, {old} or {rolled_back} for a write, or a refusal.
 local refused = check_claim()
 if refused then return refused end
 local key = keys.checkpoint .. args.role

@@ -1,6 +1,8 @@
 #!lua flags=allow-oom
--- Replaces a service's opaque record, if it is still `args.expected`. For a session, only while
--- that holds its claim. Anybody else's change wakes the owner.
+-- Replaces a service's opaque record, as a compare-and-swap.
+-- Checks:  the record is still `args.expected`. A caller that is a session holds the claim.
+-- Changes: the record. A change by anybody but the owner wakes the owner.
+-- Returns: {}, {changed} or a refusal.
 local refused = args.role and check_claim()
 if refused then return refused end
 local id, stored = unpack(redis.call('HMGET', keys.pipeline, 'id', 'record'))
