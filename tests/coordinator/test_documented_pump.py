@@ -8,7 +8,7 @@ from tests.support.rig import ROOT
 
 
 def test_the_pump_in_the_docs_is_short_and_is_taken_over():
-    program, _ = re.findall(r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.S)
+    program, *_ = re.findall(r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.S)
     assert len(program.splitlines()) <= 20
     with Redis() as redis:
 
