@@ -12,7 +12,7 @@ from pumphouse.specs import SourceSpec
 from pumphouse.upstream_offsets import UpstreamOffsets
 from pumphouse_workers.sources.debezium.envelope import Decoder, Unreadable
 from pumphouse_workers.sources.debezium.lanes import Record
-from pumphouse_workers.sources.debezium.source import first_mark
+from pumphouse_workers.sources.debezium.source import first_point
 from pumphouse_workers.sources.debezium.translator import Translator
 from tests.debezium.test_source import Streams, apply, sale
 
@@ -102,7 +102,7 @@ def test_the_largest_numeric_of_postgresql_and_a_large_text_are_read():
 def test_small_records_with_large_rows_are_translated_a_few_at_a_time():
     value = record(decimal(-(10**5)), ONE)
     translator = Translator(
-        Decoder(SPEC, (), False), first_mark(1, UpstreamOffsets()), 1, lambda _: True
+        Decoder(SPEC, (), False), first_point(1, UpstreamOffsets()), 1, lambda _: True
     )
     feeds = [translator.feed([Record("t/0", offset, None, value) for offset in range(400)])]
     while translator.backlog:

@@ -112,13 +112,13 @@ def test_redis_key_names():
     ],
 )
 def test_a_gtid_resume_token_leads_to_the_same_position(kind, token, position):
-    assert kind(token).point().mark(1) == (position, token)
+    assert kind(token).point().resume_point(1) == (position, token)
 
 
 def test_a_mongodb_resume_token_leads_to_the_same_position():
     token = "8269A81E41000000022B0429296E1404"
     point = Point(tokens.offset_before({"_data": token}), token)
-    assert point.mark(1) == (
+    assert point.resume_point(1) == (
         "000000010000000000000069a81e410000000100000000000001000000000000",
         "8269A81E41000000022B0429296E1404",
     )

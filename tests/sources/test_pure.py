@@ -30,11 +30,11 @@ from tests.support.samples import ITEMS
     )
 )
 def test_batches_chain_and_each_has_the_token_of_its_last_boundary(script):
-    start = Point(0, "0").mark(1)
+    start = Point(0, "0").resume_point(1)
     out, batches, expected = Assembler(start), [], []
     for offset, (sizes, omits, ticks) in enumerate(script, 1):
         out.begin(offset, offset, 0, 0)
-        out.omits([str(offset)] * omits)
+        out.mark_unlogged([str(offset)] * omits)
         for ordinal, size in enumerate(sizes, 1):
             expected.append(b"%d %d" % (offset, ordinal))
             out.add([(INSERT, out.number_of(ITEMS), ordinal, b"", expected[-1])], size)
@@ -55,7 +55,7 @@ def test_batches_chain_and_each_has_the_token_of_its_last_boundary(script):
 
 
 def test_a_log_that_passes_by_a_sinks_place_is_another_history():
-    out = Assembler(Point(1, "1").mark(1))
+    out = Assembler(Point(1, "1").resume_point(1))
     out.expect(3)
     with pytest.raises(HistoryLost):
         out.begin(4, 0, 0, 0)
@@ -63,7 +63,7 @@ def test_a_log_that_passes_by_a_sinks_place_is_another_history():
 
 def test_it_starts_at_the_oldest_sink_of_the_newest_era():
     old, early, late, origin = (
-        Point(offset, "r").mark(era) for era, offset in ((1, 9), (2, 3), (2, 4), (2, 1))
+        Point(offset, "r").resume_point(era) for era, offset in ((1, 9), (2, 3), (2, 4), (2, 1))
     )
     assert starting_point(StartPoints(None, "", [old, late, early], origin)) == early
     assert starting_point(StartPoints(old, "", [old], origin)) == origin

@@ -52,7 +52,7 @@ def insert(*values):
 class OneTable:
     """In place of the source's catalog."""
 
-    def shape(self, _):
+    def table_schema(self, _):
         return ITEMS
 
 

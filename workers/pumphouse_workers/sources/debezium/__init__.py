@@ -28,7 +28,7 @@ from pumphouse_workers.protocols import (
 )
 from pumphouse_workers.sources.debezium.envelope import Decoder, Unreadable
 from pumphouse_workers.sources.debezium.lanes import Reader, furthest_lanes
-from pumphouse_workers.sources.debezium.source import DebeziumSource, first_mark
+from pumphouse_workers.sources.debezium.source import DebeziumSource, first_point
 from pumphouse_workers.sources.debezium.streams import StreamReader
 from pumphouse_workers.sources.debezium.translator import unreadable
 from pumphouse_workers.sources.read_only.assembler import HistoryLost
@@ -112,7 +112,7 @@ class DebeziumConnector(SourceConnector, Installer):
         return nullcontext(self)
 
     def install(self, pipeline: str, installation: Installation) -> ResumePoint:
-        return first_mark(1, self._as_they_stand(giving_up=False))
+        return first_point(1, self._as_they_stand(giving_up=False))
 
     def has_gap(self, pipeline_id: str, checkpoints: Sequence[ResumePoint]) -> bool:
         era = max((positions.era_of(each.position) for each in checkpoints), default=0)
@@ -130,7 +130,7 @@ class DebeziumConnector(SourceConnector, Installer):
         if not force:
             return None
         era = 1 + max(map(positions.era_of, held), default=1)
-        return first_mark(era, self._as_they_stand(giving_up=True))
+        return first_point(era, self._as_they_stand(giving_up=True))
 
     def _as_they_stand(self, giving_up: bool) -> UpstreamOffsets:
         with closing(self._connect()) as reader:

@@ -140,7 +140,7 @@ class Decoder:
             )
             columns = [Column(column, kind.type, not_null=column in key) for column, kind in kinds]
             indexes = list(map([each.name for each in columns].index, key))
-        table = self.selection.shape(namespace or database, name, columns, indexes, database)
+        table = self.selection.table_schema(namespace or database, name, columns, indexes, database)
         default = {"postgresql": "public", "sqlserver": "dbo"}.get(connector, table.schema)
         table = replace(
             table,

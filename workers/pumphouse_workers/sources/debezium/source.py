@@ -21,7 +21,7 @@ from pumphouse_workers.sources.read_only.source import as_a_gap, starting_point
 _LONGEST_WAIT_SECONDS = 0.2
 
 
-def first_mark(era: int, lanes: UpstreamOffsets) -> ResumePoint:
+def first_point(era: int, lanes: UpstreamOffsets) -> ResumePoint:
     return ResumePoint(offsets.position(era, 0), lanes.token)
 
 
@@ -57,7 +57,7 @@ class DebeziumSource(Source):
     def start(self, start_points: StartPoints) -> Position | None:
         if start_points.boundary is None and start_points.furthest is None:
             return None
-        mark = starting_point(start_points) or first_mark(1, UpstreamOffsets())
+        mark = starting_point(start_points) or first_point(1, UpstreamOffsets())
         era = positions.era_of(mark.position)
         alike = [
             each for each in start_points.checkpoints if positions.era_of(each.position) == era

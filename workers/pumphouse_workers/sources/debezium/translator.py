@@ -144,7 +144,7 @@ class Translator:
         gone = [
             each
             for each in lane.ruled
-            if each not in table.column_types and selection.is_ruled(table, each)
+            if each not in table.column_types and selection.has_rule(table, each)
         ]
         if len(gone) > len(set(ruled) - set(lane.ruled)):
             raise Blocked(
@@ -173,7 +173,7 @@ class Translator:
         known = self._ruled.get(table.id)
         if known is None or known[0] is not table:
             names = tuple(
-                each for each in table.column_types if self._decoder.selection.is_ruled(table, each)
+                each for each in table.column_types if self._decoder.selection.has_rule(table, each)
             )
             known = self._ruled[table.id] = (table, names)
         return known[1]

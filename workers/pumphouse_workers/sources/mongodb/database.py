@@ -163,7 +163,9 @@ class MongoDatabase:
     def _make_encoder(self, name: str) -> Encoder | None:
         if name.startswith("system.") or not self._selection.takes(self._database.name, name):
             return None
-        table = self._selection.shape(self._database.name, name, texts.DOCUMENT_COLUMNS, key=[0])
+        table = self._selection.table_schema(
+            self._database.name, name, texts.DOCUMENT_COLUMNS, key=[0]
+        )
         return Encoder(table, self._selection.excluded)
 
     @staticmethod

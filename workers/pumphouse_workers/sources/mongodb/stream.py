@@ -61,7 +61,7 @@ class ChangeStream:
         if not events:
             self._commit()
             offset = self._cursor.offset
-            self._out.pass_by(Point(offset, self._resume.token))
+            self._out.advance(Point(offset, self._resume.token))
             self._out.lag_seconds = 0
             # Right after an event, the cursor stands at a time that it has yet to pass.
             if not (self._resume.last and offset == self._resume.last.offset == self._start):
@@ -86,7 +86,7 @@ class ChangeStream:
             names = [each for each in (event["ns"], event.get("to")) if each]
             if len(names) == 2:
                 self._selection.check_table_rename(*((each["db"], each["coll"]) for each in names))
-            self._out.omits(
+            self._out.mark_unlogged(
                 qualified(each["db"], each["coll"])
                 for each in names
                 if self._encoder_of(each["coll"])
@@ -98,7 +98,7 @@ class ChangeStream:
         identity, old, new = event["documentKey"]["_id"], b"", b""
         if self._resume.has_typed_ids and not is_canonical(identity):
             # A sink may have this row under its typed id, and a catalog may never see the document.
-            self._out.omits([encoder.table.qualified])
+            self._out.mark_unlogged([encoder.table.qualified])
         if op == DELETE:
             old = encoder.key_row(identity)
         elif document := event.get("fullDocument") or self._look_up(encoder.table.name, identity):

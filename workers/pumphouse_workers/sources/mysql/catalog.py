@@ -69,10 +69,10 @@ class Catalog:
 
     def _denied(self, name: Name) -> Blocked:
         fix = self._server.grant("select", quoted(*name))
-        table = self.selection.shape(*name)
+        table = self.selection.table_schema(*name)
         return unfit(table, "source_denied", "may not be read by this user", "Let it:", fix)
 
-    def shape(self, name: Name) -> Table | None:
+    def table_schema(self, name: Name) -> Table | None:
         return next((each.table for each in self.tables(name)[0]), None)
 
     def layout(self, table_map_body: bytes) -> Layout:
@@ -87,7 +87,7 @@ class Catalog:
         """Add what the log does not say: which columns are generated, and from which."""
         name = (table.schema, table.name)
         computed = self._computed[name]
-        if ruled := {each for each in table.column_types if self.selection.is_ruled(table, each)}:
+        if ruled := {each for each in table.column_types if self.selection.has_rule(table, each)}:
             with suppress(Blocked):
                 if self._listed(name, ""):
                     self._definition(name)
@@ -112,7 +112,7 @@ class Catalog:
         return entries, problems
 
     def _entry(self, name: Name) -> CatalogEntry:
-        bare, sql_name = self.selection.shape(*name), quoted(*name)
+        bare, sql_name = self.selection.table_schema(*name), quoted(*name)
         try:
             definition = self._definition(name)
         except Blocked:
@@ -151,14 +151,14 @@ class Catalog:
             )
             for each, field in zip(described, fields, strict=True)
         )
-        table = self.selection.shape(*name, columns, map(names.index, self._key(name)))
+        table = self.selection.table_schema(*name, columns, map(names.index, self._key(name)))
         if not table.key:
             column = "row_id bigint unsigned auto_increment invisible primary key"
             fix = f"alter table {sql_name} add {column};"
             raise unfit(
                 bare, "no_key", "has no primary key", "Give it one, which may be invisible:", fix
             )
-        if problem := self.selection.unruled(table):
+        if problem := self.selection.missing_rule_column(table):
             raise problem
         self.fields[table.qualified] = fields
         self._known.add(name)

@@ -40,7 +40,7 @@ class MySqlDatabase(KeyedQueries):
         if not problems:
             end = self.end()
             try:
-                with closing(self._binlog(Assembler(end.mark(1)))) as log:
+                with closing(self._binlog(Assembler(end.resume_point(1)))) as log:
                     log.read(5)
             except Blocked as error:
                 is_denied = error.code in ("source_denied", "source_login")

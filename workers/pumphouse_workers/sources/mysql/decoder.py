@@ -176,7 +176,7 @@ class Decoder:
             found = (qualified(schema, name), None)
             with suppress(Unsupported):
                 layout = self._catalog.layout(body)
-                if layout.table.key and not self._selection.unruled(layout.table):
+                if layout.table.key and not self._selection.missing_rule_column(layout.table):
                     found, self._shapes[schema, name] = (found[0], layout), layout.table
         self._maps[body] = found
         return found
@@ -198,7 +198,7 @@ class Decoder:
         if self._is_xa:
             return
         if layout is None or code == _PARTIAL_UPDATE or min(present) != every:
-            self._out.omits([name])
+            self._out.mark_unlogged([name])
             return
         try:
             number = self._out.number_of(layout.table)
@@ -214,7 +214,7 @@ class Decoder:
         elif code == _XA_PREPARE:
             # Its rows are logged now, and may be committed much later or never.
             if body[0]:
-                self._out.omits(self._touched)
+                self._out.mark_unlogged(self._touched)
             elif len(self._prepared) < _MAX_REMEMBERED:
                 self._prepared[self._xid] = self._touched
             self._commit()
@@ -236,9 +236,9 @@ class Decoder:
                 if touched is None:
                     self._omit(self._catalog.known())
                 else:
-                    self._out.omits(touched)
+                    self._out.mark_unlogged(touched)
         elif text.startswith("ROLLBACK"):
-            self._out.omits(self._touched)
+            self._out.mark_unlogged(self._touched)
         elif text != "COMMIT":
             effect = statements.effect_of(text, schema)
             if temporary:
@@ -251,13 +251,13 @@ class Decoder:
     def _follow(self, effect: statements.Effect) -> None:
         for name, old, new in effect.renames:
             schema, altered = self._catalog.folded(name)
-            shape = self._selection.shape(schema, altered)
+            shape = self._selection.table_schema(schema, altered)
             if self._catalog.takes(schema, altered):
                 self._selection.check_rename(shape, old, new)
             for original in self._catalog.known():
                 if original[0] == schema and original[1] in altered != original[1]:
                     self._selection.check_rename_in_copy(
-                        shape, self._selection.shape(*original), old, new
+                        shape, self._selection.table_schema(*original), old, new
                     )
         for before, after in effect.moves:
             self._selection.check_table_rename(before, after)
@@ -278,7 +278,7 @@ class Decoder:
             self._ordinal += 1
             if not self._catalog.takes(*name):
                 continue
-            if table := self._shapes.get(name) or self._catalog.shape(name):
+            if table := self._shapes.get(name) or self._catalog.table_schema(name):
                 self._out.add([(TRUNCATE, self._out.number_of(table), self._ordinal, b"", b"")], 0)
             else:
                 self._omit([name])
@@ -286,7 +286,7 @@ class Decoder:
         self._maps.clear()
 
     def _omit(self, names: Iterable[Name]) -> None:
-        self._out.omits(qualified(*each) for each in names if self._catalog.takes(*each))
+        self._out.mark_unlogged(qualified(*each) for each in names if self._catalog.takes(*each))
 
 
 def _changes(op: int, number: int, layout: Layout, body: bytes, at: int, base: int) -> list[Change]:

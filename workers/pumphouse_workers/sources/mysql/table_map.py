@@ -113,7 +113,7 @@ def parse(
         key = fields[_KEY].numbers()
     else:
         key = fields.get(_PREFIX_KEY, Cursor(b"")).numbers()[::2]
-    return Layout(selection.shape(schema, name, columns, key), tuple(readers))
+    return Layout(selection.table_schema(schema, name, columns, key), tuple(readers))
 
 
 class _Describer:

@@ -116,7 +116,7 @@ class Catalog:
         return self.layouts[name]
 
     def _layout(self, listed: _Listed, logs_columns: bool, logs_loads: bool) -> Layout:
-        bare, sql_name = self.selection.shape(*listed[:2]), quoted(*listed[:2])
+        bare, sql_name = self.selection.table_schema(*listed[:2]), quoted(*listed[:2])
         if not (logs_columns or listed.logs_all_columns):
             fix = f"alter table {sql_name} add supplemental log data (all) columns;"
             raise unfit(bare, "bad_setting", "does not log whole rows", "Have it do so:", fix)
@@ -159,8 +159,10 @@ class Catalog:
             Column(each.name, field.type, not_null=each.nullable == "N")
             for each, field in zip(described, fields, strict=True)
         )
-        table = self.selection.shape(*listed[:2], columns, key, self._connection.url.database)
-        if problem := self.selection.unruled(table):
+        table = self.selection.table_schema(
+            *listed[:2], columns, key, self._connection.url.database
+        )
+        if problem := self.selection.missing_rule_column(table):
             raise problem
         return Layout(table, fields)
 

@@ -63,7 +63,7 @@ class Miner(PolledLog):
             yield from self._give_out()
             self._note(self._spool.last_commit())
             self._move_restart()
-            self.out.pass_by(Point(offset_after(through), RESUME.dump_text(self._resume)))
+            self.out.advance(Point(offset_after(through), RESUME.dump_text(self._resume)))
             self._since, self._after = self._after, through
 
     def _note(self, commit: Commit | None) -> None:
@@ -105,7 +105,7 @@ class Miner(PolledLog):
 
     def _transaction(self, end: End) -> Iterator[None]:
         doubtful, ordinal = self._spool.undo(end.xid), 0
-        self.out.omits(qualified(*each) for each in doubtful)
+        self.out.mark_unlogged(qualified(*each) for each in doubtful)
         for row in self._spool.changes(end.xid):
             # From its own SCN, so that it is the same whichever other tables are read.
             ordinal = max(ordinal + 1, (_SCN_SPAN - end.scn + row.scn) << _SAME_SCN_BITS)
@@ -149,14 +149,14 @@ class Miner(PolledLog):
         if ddl.effect == "none" or not selection.takes(*name):
             return
         if ddl.column_rename:
-            selection.check_rename(selection.shape(*name), *ddl.column_rename)
+            selection.check_rename(selection.table_schema(*name), *ddl.column_rename)
         if ddl.effect == "truncates" and (layout := self._catalog.layout(name)):
             self.out.add([(TRUNCATE, self.out.number_of(layout.table), ordinal, b"", b"")], 64)
         else:
             self._omit(name)
 
     def _omit(self, name: tuple[str, str]) -> None:
-        self.out.omits([qualified(*name)])
+        self.out.mark_unlogged([qualified(*name)])
 
 
 def _query_for(selection: Selection, server: Server) -> tuple[str, dict[str, str]]:

@@ -65,7 +65,7 @@ class PostgresSourceConnector(SourceConnector):
             reader = CatalogReader(connection)
             publication = Publication(connection, installed[0].pipeline_id if installed else "")
             tables, _, unfit = publication.classify_tables(reader, self._spec.patterns)
-            schemas = [reader.shape(table) for table in tables]
+            schemas = [reader.table_schema(table) for table in tables]
             offers = list(preflight.offers(server))
             return SourceCheck(
                 problems + unfit,

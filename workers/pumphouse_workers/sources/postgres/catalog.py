@@ -146,7 +146,7 @@ class CatalogReader:
         parents: dict[int, int | None] = dict(self._connection.execute(_FAMILY, [oid]).fetchall())
         return self._with_leaves(self.describe(parents) | {oid: table}, parents, oid, list(parents))
 
-    def shape(self, source: SourceTable) -> Table:
+    def table_schema(self, source: SourceTable) -> Table:
         names = [attribute.name for attribute in source.stored]
         # A partitioned table has no rows of its own, so only its partitions know these.
         old_values = {
@@ -201,7 +201,7 @@ class CatalogReader:
             born_parts=tuple(part for part, born in parts.items() if born),
         )
         rows = sum(each.estimated_rows for each in source.leaves or [source])
-        return CatalogEntry(self.shape(source), lineage, rows)
+        return CatalogEntry(self.table_schema(source), lineage, rows)
 
     def _with_leaves(
         self,

@@ -164,7 +164,7 @@ class Copier:
         current = reader.describe([source.oid]).get(source.oid)
         if current is None or _layout(current) != _layout(source):
             raise _NotNow(AWAITS_CATALOG)
-        return snapshot, reader.shape(replace(current, leaves=source.leaves))
+        return snapshot, reader.table_schema(replace(current, leaves=source.leaves))
 
     def _read_keyed(self, source: SourceTable, copy: Copy, streamed: list[int]) -> _PendingChunk:
         with self._connection.transaction():

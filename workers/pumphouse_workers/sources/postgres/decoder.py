@@ -55,9 +55,9 @@ class Decoded:
 class TableSchemas(Protocol):
     """What the decoder must ask the catalog."""
 
-    def shape(self, relation: Relation) -> Table: ...
+    def table_schema(self, relation: Relation) -> Table: ...
 
-    def left_its_table(self, root: Relation, partition: Relation) -> bool: ...
+    def was_detached(self, root: Relation, partition: Relation) -> bool: ...
 
     def types_changed(self, tables: Collection[Table]) -> bool: ...
 
@@ -191,14 +191,14 @@ class Decoder(BatchBuilder):
         place = (self._open, self._ordinal)
         if self._just_described and self._just_described[1] == place:
             root = self._just_described[0]
-            if self._shapes.left_its_table(root, relation):
+            if self._shapes.was_detached(root, relation):
                 self._emit_piece()
                 self._unlogged.add(qualified(root.namespace, root.name))
         self._just_described = (relation, place)
         self._describe(relation)
 
     def _describe(self, relation: Relation) -> None:
-        table = self._shapes.shape(relation)
+        table = self._shapes.table_schema(relation)
         if table.qualified not in self._numbers:
             # What came before can then be delivered, even if this table has to wait for approval.
             self._emit_committed()

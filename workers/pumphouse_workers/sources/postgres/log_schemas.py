@@ -25,11 +25,11 @@ class LogSchemas:
         self._publication = publication
         self._type_versions: object = None
 
-    def shape(self, relation: Relation) -> Table:
+    def table_schema(self, relation: Relation) -> Table:
         """The log has the last word on names, types and the key."""
         reader = CatalogReader(self._connection)
         source = reader.with_partitions(relation.oid)
-        current = reader.shape(source) if source else None
+        current = reader.table_schema(source) if source else None
         formatted = self._connection.execute(
             _TYPE_NAMES, [list(relation.type_oids), list(relation.type_modifiers)]
         )
@@ -63,7 +63,7 @@ class LogSchemas:
             database=self._connection.info.dbname,
         )
 
-    def left_its_table(self, root: Relation, partition: Relation) -> bool:
+    def was_detached(self, root: Relation, partition: Relation) -> bool:
         """A partition can come and go between two looks at the catalog, and take its rows along."""
         return bool(
             one(self._connection, _LEFT_ITS_TABLE, root.oid, partition.oid, self._publication)

@@ -53,7 +53,7 @@ class Assembler(BatchBuilder):
                 check_row_size(self._tables[number], len(old) + len(new))
             self._emit_piece()
 
-    def omits(self, names: Iterable[str]) -> None:
+    def mark_unlogged(self, names: Iterable[str]) -> None:
         """The open transaction changes these tables in a way that the log does not show."""
         self._unlogged.update(names)
 
@@ -67,7 +67,7 @@ class Assembler(BatchBuilder):
         if alone or self._committed_bytes >= MAX_BATCH_BYTES:
             self._emit_committed()
 
-    def pass_by(self, point: Point) -> None:
+    def advance(self, point: Point) -> None:
         """The log has nothing for us up to there."""
         if self._open is None and point.offset > self._offset:
             self._reach(point.offset)

@@ -91,7 +91,7 @@ class ReadOnlyConnector(SourceConnector, Installer):
 
     def install(self, pipeline: str, installation: Installation) -> ResumePoint:
         with closing(self.connect()) as database:
-            return database.end().mark(1)
+            return database.end().resume_point(1)
 
     def has_gap(self, pipeline_id: str, checkpoints: Sequence[ResumePoint]) -> bool:
         furthest = max((each for each in checkpoints if each.resume), default=None)
@@ -111,7 +111,7 @@ class ReadOnlyConnector(SourceConnector, Installer):
         with closing(self.connect()) as database:
             earliest, end = database.window().earliest, database.end()
         if force or any(not (earliest or 0) <= each <= end.offset for each in reached):
-            return end.mark(era + 1)
+            return end.resume_point(era + 1)
         return None
 
 

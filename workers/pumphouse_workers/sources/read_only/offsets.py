@@ -23,7 +23,7 @@ class Point(NamedTuple):
     def of(cls, mark: ResumePoint) -> "Point":
         return cls(offset_of(mark.position), mark.resume)
 
-    def mark(self, era: int) -> ResumePoint:
+    def resume_point(self, era: int) -> ResumePoint:
         return ResumePoint(position(era, self.offset), self.resume)
 
 

@@ -26,7 +26,7 @@ class Selection:
     def _takes(self, schema: str, name: str) -> bool:
         return any(each.matches(schema, name, self.default_schema) for each in self.patterns)
 
-    def shape(
+    def table_schema(
         self,
         schema: str,
         name: str,
@@ -51,7 +51,7 @@ class Selection:
     def takes_table(self, table: Table) -> bool:
         return any(each.takes(table) for each in self.patterns)
 
-    def is_ruled(self, table: Table, column: str) -> bool:
+    def has_rule(self, table: Table, column: str) -> bool:
         return any(each.takes(table, column) for each in self._rules)
 
     def is_excluded(self, table: Table, column: str) -> bool:
@@ -69,7 +69,7 @@ class Selection:
                 cause = f"There is no table {pattern.written} that this user may see."
                 yield Blocked("table_missing", cause, remedy, recheck=True)
 
-    def unruled(self, table: Table) -> Blocked | None:
+    def missing_rule_column(self, table: Table) -> Blocked | None:
         """A column that a rule names may be there under another name, which nothing would hide."""
         for rule in () if table.has_documents else self._rules:
             is_there = any(rule.takes(table, each.name) for each in table.columns)
@@ -83,7 +83,7 @@ class Selection:
         return None
 
     def check_rename(self, table: Table, old: str, new: str) -> None:
-        if self.is_ruled(table, old) and not self.is_ruled(table, new):
+        if self.has_rule(table, old) and not self.has_rule(table, new):
             raise Blocked(
                 "column_renamed",
                 f"Column {old} of {table.qualified} is excluded or masked, and was renamed to "
@@ -97,14 +97,14 @@ class Selection:
 
     def check_rename_in_copy(self, copy: Table, original: Table, old: str, new: str) -> None:
         """For a table that may be swapped for `original`, as in an online schema change."""
-        # After the swap, `unruled` notices only exact rules.
+        # After the swap, `missing_rule_column` notices only exact rules.
         is_unnoticed = any(each.takes(original, old) and not each.exact for each in self._rules)
         is_captured = self.takes_table(copy) and not self._is_named(copy)
-        if is_unnoticed or (is_captured and not self.is_ruled(copy, new)):
+        if is_unnoticed or (is_captured and not self.has_rule(copy, new)):
             self.check_rename(original, old, new)
 
     def check_table_rename(self, old: tuple[str, str], new: tuple[str, str]) -> None:
-        before, after = self.shape(*old), self.shape(*new)
+        before, after = self.table_schema(*old), self.table_schema(*new)
         if old[1].casefold() in new[1].casefold() and not self._is_named(after):
             # Such as the old table after an online schema change. Capture holds it back.
             return

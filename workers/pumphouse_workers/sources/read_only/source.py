@@ -93,7 +93,7 @@ class ReadOnlySource(Source):
     def start(self, start_points: StartPoints) -> Position | None:
         if start_points.boundary is None and start_points.furthest is None:
             return None
-        point = starting_point(start_points) or self._database.end().mark(1)
+        point = starting_point(start_points) or self._database.end().resume_point(1)
         self._era, self._assembler = positions.era_of(point.position), Assembler(point)
         known = [
             start_points.furthest or point.position,

@@ -127,7 +127,7 @@ class Catalog:
         sources = {
             number: Source(
                 number,
-                self.selection.shape(schema, name, database=self._connection.url.database),
+                self.selection.table_schema(schema, name, database=self._connection.url.database),
                 *rest,
             )
             for number, schema, name, *rest in listed
@@ -201,10 +201,10 @@ class Catalog:
             Column(each.name, kind.type, not_null=not each.is_nullable)
             for each, kind in fields.items()
         )
-        table = self.selection.shape(
+        table = self.selection.table_schema(
             bare.schema, bare.name, columns, map(list(fields).index, key), bare.database
         )
-        if problem := self.selection.unruled(table):
+        if problem := self.selection.missing_rule_column(table):
             raise problem
         read = {at: each for at, each in enumerate(fields) if fields[each] is not OMITTED}
         large = [(at, ordinals[each.id] - 1) for at, each in read.items() if each.is_large]

@@ -90,10 +90,10 @@ class ChangeTables(PolledLog):
                         [(op, out.number_of(table), ordinal, old, row)], len(old) + len(row) + 64
                     )
                 else:
-                    out.omits([table.qualified])
+                    out.mark_unlogged([table.qualified])
                 yield
             out.commit(self._token(commit, new))
-        out.pass_by(Point(last.lsn, self._token(last, new)))
+        out.advance(Point(last.lsn, self._token(last, new)))
         yield
 
     def _token(self, commit: Commit, new: list[Started]) -> str:
@@ -175,7 +175,7 @@ class ChangeTables(PolledLog):
             table = source.bare
             for column in source.columns:
                 ids = f"{source.id} {column.id}"
-                if selection.is_ruled(table, column.name):
+                if selection.has_rule(table, column.name):
                     ruled[ids] = (table.schema, table.name, column.name)
                 elif was := self._resume.ruled.get(ids):
                     selection.check_table_rename(was[:2], (table.schema, table.name))
