@@ -24,7 +24,7 @@ from pumphouse_workers.sources.mongodb.stream import ChangeStream
 from pumphouse_workers.sources.mongodb.tokens import NO_EVENT, Resume
 from pumphouse_workers.sources.read_only import texts
 from pumphouse_workers.sources.read_only.assembler import Assembler, HistoryLost
-from pumphouse_workers.sources.read_only.database import RESTORED, Log, Window
+from pumphouse_workers.sources.read_only.database import RESTORED, Database, Log, Window
 from pumphouse_workers.sources.read_only.offsets import Point
 from pumphouse_workers.sources.read_only.selection import Selection, unfit
 
@@ -32,10 +32,7 @@ _WIRE_VERSION_OF_6_0 = 17
 _LOOK_MILLISECONDS = 5000
 
 
-class MongoDatabase:
-    meets_every_offset = False
-    chunks_at_once = 1
-
+class MongoDatabase(Database):
     def __init__(self, url: str, spec: SourceSpec) -> None:
         self._url = url
         self._client = connect(url)
@@ -121,7 +118,7 @@ class MongoDatabase:
             is_full = sizes["size"] > sizes["maxSize"] / 10
             seconds = span_seconds * max(1, sizes["maxSize"] / sizes["size"]) if is_full else None
             return Window(tokens.offset_of(first) - 1, seconds)
-        return Window(None, None)
+        return Window()
 
     def rows(self, table: Table, after: KeyText | None, limit: int) -> Iterator[Row]:
         """By the index's own bounds, since `$gt` matches only one type."""

@@ -15,6 +15,7 @@ from pumphouse_workers.sources.mongodb.cursor import Cursor, Document, command
 from pumphouse_workers.sources.mongodb.documents import Encoder, is_canonical
 from pumphouse_workers.sources.mongodb.tokens import Event, Resume, offset_of, timestamp_of
 from pumphouse_workers.sources.read_only.assembler import Assembler
+from pumphouse_workers.sources.read_only.database import Log
 from pumphouse_workers.sources.read_only.offsets import Point
 from pumphouse_workers.sources.read_only.selection import Selection, unreadable
 from pumphouse_workers.sources.read_only.urls import busy
@@ -23,14 +24,13 @@ _OPS = {"insert": INSERT, "update": UPDATE, "replace": UPDATE, "delete": DELETE}
 # Without the description of an update, an event is hardly larger than its document.
 _KEPT = ("operationType", "clusterTime", "wallTime", "ns", "to", "documentKey", "fullDocument")
 _EVENTS_AT_ONCE = 2000
+# Short, since a wait cannot be interrupted.
 _LONGEST_WAIT_SECONDS = 0.25
 _SNAPSHOT_GONE = {72, 239, 246}
 
 
-class ChangeStream:
+class ChangeStream(Log):
     """Only a reply that is empty shows that a transaction is whole."""
-
-    silent_seconds = 0.0
 
     def __init__(
         self,
@@ -148,9 +148,6 @@ class ChangeStream:
             return True
 
         return has_passed
-
-    def interrupt(self) -> None:
-        """No wait is long."""
 
     def close(self) -> None:
         self._cursor.abandon()

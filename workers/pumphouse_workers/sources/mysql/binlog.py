@@ -14,12 +14,13 @@ from pumphouse_workers.sources.mysql.dump import CANNOT_READ_LOG, HEARTBEAT_SECO
 from pumphouse_workers.sources.mysql.gtids import MySqlGtids
 from pumphouse_workers.sources.mysql.server import Server
 from pumphouse_workers.sources.read_only.assembler import Assembler, HistoryLost
+from pumphouse_workers.sources.read_only.database import Log
 
 _DEAD_SECONDS = 60
 _FULL_PACKET = 2**24 - 1
 
 
-class Binlog:
+class Binlog(Log):
     def __init__(self, link: Connection, server: Server, catalog: Catalog, out: Assembler) -> None:
         self._link = link
         self._server = server

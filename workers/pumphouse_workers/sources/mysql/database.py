@@ -24,7 +24,6 @@ from pumphouse_workers.sources.read_only.selection import Selection
 
 class MySqlDatabase(KeyedQueries):
     meets_every_offset = True
-    chunks_at_once = 1
 
     def __init__(self, address: Address, spec: SourceSpec, column_rules: Sequence[str]) -> None:
         self._address = address

@@ -23,7 +23,6 @@ from pumphouse_workers.sources.read_only.urls import busy
 
 
 class OracleDatabase(KeyedQueries):
-    meets_every_offset = False
     chunks_at_once = 8
 
     def __init__(

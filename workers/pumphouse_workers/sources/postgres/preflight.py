@@ -7,6 +7,7 @@ from difflib import get_close_matches
 
 from pydantic import TypeAdapter
 
+from pumphouse.column_types import ColumnType
 from pumphouse.errors import Blocked
 from pumphouse.names import TablePattern, qualified
 from pumphouse_workers.drivers.postgres.connection import Connection, one, query, quoted
@@ -172,7 +173,9 @@ def identity_problems(table: SourceTable, server: Server) -> Iterator[Blocked]:
             "which the log does not carry.",
             "Use a key of plain columns as its replica identity.",
         )
-    if server.version < 150000 and any(each.type.startswith('"char"') for each in table.stored):
+    if server.version < 150000 and any(
+        ColumnType.parse(each.type).name == '"char"' for each in table.stored
+    ):
         yield Blocked(
             "raw_bytes",
             f'Table {table.qualified} has a "char" column, which PostgreSQL 14 sends as raw bytes.',

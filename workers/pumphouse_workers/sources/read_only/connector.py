@@ -9,7 +9,8 @@ from pumphouse.changes import Row, key_text, row_of, values_of
 from pumphouse.errors import Blocked, Transient
 from pumphouse.positions import Position, ResumePoint
 from pumphouse.progress import KeyText
-from pumphouse.specs import Spec
+from pumphouse.secrets import Secrets
+from pumphouse.specs import SourceSpec, Spec
 from pumphouse.tables import Table
 from pumphouse_workers.protocols import (
     ConnectorContext,
@@ -22,7 +23,7 @@ from pumphouse_workers.protocols import (
 )
 from pumphouse_workers.sources.read_only import offsets
 from pumphouse_workers.sources.read_only.assembler import HistoryLost
-from pumphouse_workers.sources.read_only.database import Database, NoticesRestores
+from pumphouse_workers.sources.read_only.database import Database
 from pumphouse_workers.sources.read_only.offsets import Point
 from pumphouse_workers.sources.read_only.source import ReadOnlySource
 from pumphouse_workers.verify.protocols import KeyRange, RowReader
@@ -48,11 +49,18 @@ def not_yet_run(name: str) -> str:
 
 
 class ReadOnlyConnector(SourceConnector, Installer):
-    """The base class of a source that has no slot, and is never written to."""
+    """The base class of a source that has no slot, and is never written to.
+
+    A subclass writes `connect`. Checks, backfills, takeovers and `verify` come from here.
+    """
+
+    def __init__(self, spec: SourceSpec, secrets: Secrets) -> None:
+        self.spec = spec
+        self.url = secrets.resolve(spec.url)
 
     @abstractmethod
     def connect(self, column_rules: Sequence[str] = ()) -> Database:
-        """Open a new connection."""
+        """Open a new connection. `column_rules` are the patterns that exclude or mask a column."""
 
     def installer(self) -> AbstractContextManager[Installer]:
         return nullcontext(self)
@@ -97,7 +105,7 @@ class ReadOnlyConnector(SourceConnector, Installer):
         furthest = max((each for each in checkpoints if each.resume), default=None)
         with closing(self.connect()) as database:
             try:
-                if furthest and isinstance(database, NoticesRestores):
+                if furthest:
                     database.check_checkpoint(Point.of(furthest))
             except HistoryLost:
                 return True

@@ -1,9 +1,14 @@
-"""What a read-only source must provide. Any method may raise `Transient` or `Blocked`."""
+"""The base classes of a read-only source's connection and log. See docs/source-connectors.md.
 
+Any method may raise `Transient` or `Blocked`. A method is abstract wherever a default could lose or
+misorder a change.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple
 
-from pumphouse.changes import Row
+from pumphouse.changes import Row, key_text
 from pumphouse.errors import Blocked
 from pumphouse.progress import KeyText
 from pumphouse.tables import CatalogEntry, Table
@@ -11,72 +16,107 @@ from pumphouse_workers.sources.read_only.assembler import Assembler
 from pumphouse_workers.sources.read_only.offsets import Point
 
 RESTORED = "The source's log has another history than the checkpoint, so the source was restored."
+_SCAN_ROWS = 10_000
 
 
 class Window(NamedTuple):
-    """None is unknown, or no limit."""
+    """How much log a database keeps. None is unknown, or no limit."""
 
-    #: The earliest place from which nothing is missing.
-    earliest: int | None
-    seconds: float | None
+    #: The earliest offset from which nothing is missing.
+    earliest: int | None = None
+    #: The age at which it drops its log.
+    seconds: float | None = None
 
 
-class Log(Protocol):
+class Log(ABC):
+    """Reads a database's log into an `Assembler`. For one that is queried, see `PolledLog`."""
+
+    @abstractmethod
+    def read(self, timeout_seconds: float) -> None:
+        """Give the assembler about one batch of changes. Waits only if there are none.
+
+        Raises `HistoryLost` if the log no longer continues from the assembler's point.
+        """
+
+    @abstractmethod
+    def is_visible(self) -> bool:
+        """Return whether a query that begins now sees every transaction that has been read."""
+
+    @abstractmethod
+    def watermark(self) -> Callable[[], bool]:
+        """Return a test that becomes true once all that a query can see now has been read."""
+
     @property
     def silent_seconds(self) -> float:
-        """How long a healthy server has been overdue."""
+        """How long a message that a healthy server would have sent is overdue."""
+        return 0
 
-    def read(self, timeout_seconds: float) -> None:
-        """Gives its assembler about a batch's worth. Waits only if there is nothing."""
+    def interrupt(self) -> None:
+        """From another thread: make the `read` that is waiting, or the next one, return now."""
 
-    def is_visible(self) -> bool:
-        """Whether a query that begins now sees every transaction that was read."""
-
-    def watermark(self) -> Callable[[], bool]:
-        """Says, later on, whether all was read that any query could have seen by now."""
-
-    def interrupt(self) -> None: ...
-
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Close whatever the log has opened for itself."""
 
 
-class Database(Protocol):
-    """One connection."""
+class Database(ABC):
+    """One connection to a source database: its tables, their rows and its log."""
 
-    #: The same for two URLs only if they name one database.
-    database_id: str
-    #: Whether each place in the log is met on every read, so that missing one shows a fork.
-    meets_every_offset: bool
-    #: How many share a watermark. More than one, where the log takes seconds to pass it.
-    chunks_at_once: int
+    #: The same for a source and a sink only if they are one database. Never empty.
+    database_id = "source"
+    #: Whether every read of the log meets the same offsets, so that a skipped one shows a fork.
+    meets_every_offset = False
+    #: How many chunks share a watermark. Raise it if the log takes seconds to pass one.
+    chunks_at_once = 1
+
+    @abstractmethod
+    def tables(self, only: Table | None = None) -> tuple[list[CatalogEntry], list[Blocked]]:
+        """Return the matching tables that can be captured, and a problem for each of the others.
+
+        With `only`, returns just the current entry of the table with that name, if any.
+        """
+
+    @abstractmethod
+    def end(self) -> Point:
+        """Return the point after the last transaction in the log."""
+
+    @abstractmethod
+    def rows(self, table: Table, after: KeyText | None, limit: int) -> Iterator[Row]:
+        """Yield the next `limit` rows after that key, in key order, and fewer only at the end.
+
+        The table is one that `tables` has just returned.
+        """
+
+    @abstractmethod
+    def open_log(self, out: Assembler) -> Log:
+        """Open the log after `out.point`. Raises `HistoryLost` if that part has been dropped."""
+
+    @abstractmethod
+    def check_checkpoint(self, point: Point) -> None:
+        """Raise `HistoryLost` if the log has another history up to this point, as after a restore.
+
+        A part of the log that was dropped proves nothing here: reading the log detects that.
+        """
+
+    def find(self, table: Table, keys: Sequence[KeyText]) -> Iterator[Row]:
+        """Yield the rows that have these keys. The default scans the table until it has all."""
+        wanted, after = set(keys), None
+        while wanted:
+            count = 0
+            for row in self.rows(table, after, _SCAN_ROWS):
+                count, after = count + 1, key_text(table, row)
+                if after in wanted:
+                    wanted.remove(after)
+                    yield row
+            if count < _SCAN_ROWS:
+                return
 
     def problems(self) -> list[Blocked]:
-        """With the server, or with our user."""
+        """Return what is wrong with the server's settings or the user's privileges."""
+        return []
 
-    def tables(self, only: Table | None = None) -> tuple[list[CatalogEntry], list[Blocked]]:
-        """Those that match and can be captured, and what is wrong with the others."""
+    def window(self) -> Window:
+        """Return how much log the database keeps, for status and for `backfill`."""
+        return Window()
 
-    def end(self) -> Point: ...
-
-    def window(self) -> Window: ...
-
-    def rows(self, table: Table, after: KeyText | None, limit: int) -> Iterator[Row]:
-        """In the order of the key. The table is one that `tables` has just given."""
-
-    def find(self, table: Table, keys: Sequence[KeyText]) -> Iterator[Row]: ...
-
-    def open_log(self, out: Assembler) -> Log:
-        """From its assembler's point."""
-
-    def close(self) -> None: ...
-
-
-@runtime_checkable
-class NoticesRestores(Protocol):
-    """A `Database` whose resume tokens show a restore, however far the new log has grown."""
-
-    def check_checkpoint(self, point: Point) -> None:
-        """Raise `HistoryLost` if the log has another history up to there.
-
-        A part of the log that was dropped counts for nothing, since `open_log` judges that.
-        """
+    def close(self) -> None:
+        """Close the connection."""

@@ -1,5 +1,6 @@
 """Reads a table's rows by key, in any dialect of SQL."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ from pumphouse.changes import NULL, Row, row_of
 from pumphouse.progress import KeyText
 from pumphouse.tables import Table
 from pumphouse_workers.sources.read_only import texts
+from pumphouse_workers.sources.read_only.database import Database
 
 
 class Unsupported(Exception):
@@ -48,15 +50,16 @@ def row_from(table: Table, fields: Sequence[Field], values: Sequence[Any]) -> Ro
         raise texts.bad_text(table.qualified) from None
 
 
-class KeyedQueries:
+class KeyedQueries(Database):
     """The `rows` and `find` of a `Database`."""
 
+    @abstractmethod
     def key_columns(self, table: Table) -> list[tuple[str, Callable[[str], str] | None]]:
         """Each one's quoted name, and what makes a literal for it."""
-        raise NotImplementedError
 
+    @abstractmethod
     def select(self, table: Table, clauses: str, limit: int) -> Iterator[Row]:
-        raise NotImplementedError
+        """Yield up to `limit` rows of the table, given the `where` and `order by` clauses."""
 
     def after(self, names: Sequence[str], values: Sequence[str]) -> str:
         """With a bound on the first column, which some planners need in order to use the index."""

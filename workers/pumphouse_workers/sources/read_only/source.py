@@ -17,7 +17,7 @@ from pumphouse_workers.sources.gap import history_lost
 from pumphouse_workers.sources.read_only import offsets
 from pumphouse_workers.sources.read_only.assembler import Assembler, HistoryLost
 from pumphouse_workers.sources.read_only.copier import Copier
-from pumphouse_workers.sources.read_only.database import Database, Log, NoticesRestores
+from pumphouse_workers.sources.read_only.database import Database, Log
 from pumphouse_workers.sources.read_only.offsets import Point
 
 _IDLE_PROGRESS_SECONDS = 5.0
@@ -173,9 +173,8 @@ class ReadOnlySource(Source):
         """Look for the furthest point in the log. A restore that lost any has lost that one."""
         current = [each for each in points if positions.era_of(each.position) == self._era]
         if current and (furthest := max(current)).position > self._checked:
-            if isinstance(self._database, NoticesRestores):
-                with as_a_gap(self._pipeline):
-                    self._database.check_checkpoint(Point.of(furthest))
+            with as_a_gap(self._pipeline):
+                self._database.check_checkpoint(Point.of(furthest))
             self._checked = furthest.position
 
     def retention(self) -> Retention:

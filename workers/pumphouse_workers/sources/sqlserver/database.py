@@ -20,7 +20,6 @@ from pumphouse_workers.sources.sqlserver.server import Server
 
 
 class SqlServerDatabase(KeyedQueries):
-    meets_every_offset = False
     chunks_at_once = 24
 
     def __init__(
