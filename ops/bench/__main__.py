@@ -14,14 +14,14 @@ from bench import (
     scale,
     warehouse,
 )
-from bench.backlog import SHAPES
+from bench.backlog import BACKLOGS
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
 @app.command("drain", help=drain.__doc__)
 def _drain(
-    shapes: Annotated[list[str], typer.Argument(help=", ".join(SHAPES))],
+    backlogs: Annotated[list[str], typer.Argument(help=", ".join(BACKLOGS))],
     rounds: int = 3,
     all_peers: Annotated[
         bool, typer.Option(help="Also pg_recvlogical, and Debezium if it is there.")
@@ -33,14 +33,14 @@ def _drain(
         others += (
             [peers.Recvlogical, peers.Debezium] if peers.Debezium.jars() else [peers.Recvlogical]
         )
-    for shape in shapes:
-        print(shape)
-        drain.run(rounds, SHAPES[shape], others)
+    for name in backlogs:
+        print(name)
+        drain.run(rounds, BACKLOGS[name], others)
 
 
 @app.command("delay", help="The standard backlog, with a delay in each direction of every link.")
 def _delay(rounds: int = 3, milliseconds: float = 2) -> None:
-    drain.run_delayed(rounds, SHAPES["standard"], milliseconds / 1000)
+    drain.run_delayed(rounds, BACKLOGS["standard"], milliseconds / 1000)
 
 
 @app.command("backfill", help=backfill.__doc__)

@@ -70,7 +70,7 @@ class Backlog:
             connection.execute("checkpoint")
 
 
-SHAPES = {
+BACKLOGS = {
     "standard": Backlog(),
     "single-row": Backlog(200_000, 1),
     "wide": Backlog(100_000, row=NARROW_ROW.replace("md5(g::text)", "repeat(md5(g::text), 60)")),

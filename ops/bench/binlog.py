@@ -47,8 +47,8 @@ def _round() -> dict[str, float]:
             cursor.execute(statement)
 
         seconds = {
-            "mariadb-binlog": _own_tool(server, file, offset),
-            "mysql-replication": _driver(server, file, offset),
+            "mariadb-binlog": _time_mariadb_binlog(server, file, offset),
+            "mysql-replication": _time_python_driver(server, file, offset),
         }
         before, began = cpu_seconds(local), time.monotonic()
         pause_resume.resume(local.admin, partitions)
@@ -83,7 +83,7 @@ def _backlog() -> list[str]:
     ]
 
 
-def _own_tool(server: MariaDb, file: str, offset: int) -> float:
+def _time_mariadb_binlog(server: MariaDb, file: str, offset: int) -> float:
     where = [
         "--read-from-remote-server",
         "--host=127.0.0.1",
@@ -102,7 +102,7 @@ def _own_tool(server: MariaDb, file: str, offset: int) -> float:
     return time.monotonic() - began
 
 
-def _driver(server: MariaDb, file: str, offset: int) -> float:
+def _time_python_driver(server: MariaDb, file: str, offset: int) -> float:
     login = {"host": "127.0.0.1", "port": server.port, "user": "admin", "password": server.password}
     began = time.monotonic()
     stream = importlib.import_module("pymysqlreplication").BinLogStreamReader(

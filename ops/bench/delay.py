@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 _LOOPBACK = "127.0.0.1"
 _TICK_SECONDS = 0.0003
-_MOST_QUEUED = 64
+_MAX_QUEUED = 64
 
 
 @contextmanager
@@ -44,7 +44,7 @@ def _relay(listeners: dict[socket.socket, int], seconds: float) -> None:
                     one.setblocking(False)
                     selector.register(one, selectors.EVENT_READ, other)
                     queues[one] = deque()
-            elif len(queues[key.data]) < _MOST_QUEUED:
+            elif len(queues[key.data]) < _MAX_QUEUED:
                 data = b""
                 with suppress(OSError):
                     data = end.recv(1 << 20)

@@ -41,7 +41,7 @@ def _round(
     with ExitStack() as stack:
         local = LocalPostgresCluster(stack, SETTINGS)
         run_sql(local.source.url(), TABLE, peers.PUBLICATION)
-        contenders = [peer(local) for peer in others]
+        readers = [peer(local) for peer in others]
         ports = {server.port: server.port for server in (local.redis, local.source, local.sink)}
         if delay_seconds is not None:
             ports = stack.enter_context(delayed(list(ports), delay_seconds))
@@ -61,7 +61,7 @@ def _round(
         pause_resume.pause(local.admin, partitions)
         backlog.write(local.source.url())
 
-        seconds = {each.name: each.drain(backlog.changes) for each in contenders}
+        seconds = {each.name: each.drain(backlog.changes) for each in readers}
         before = cpu_seconds(local)
         seconds["pumphouse"] = seconds_until(
             lambda: pause_resume.resume(local.admin, partitions), local.sink.url(), ARRIVED

@@ -13,7 +13,7 @@ _FROM_CHAOS = ("handoff", "sigkill", "sigstop", "cut_redis_link", "cut_database_
 
 
 def _sigterm(chaos: ChaosCluster, random: Random) -> faults.Outcome:
-    partition, owner = faults.victim(chaos, random)
+    partition, owner = faults.choose_victim(chaos, random)
     chaos.end_worker(owner, gently=True)
     chaos.await_takeover(partition)
     return owner, True

@@ -26,12 +26,12 @@ def run(rounds: int, per_second: int, seconds: int) -> None:
         )
 
 
-def _round(ours: bool, per_second: int, seconds: int) -> tuple[float, float, float]:
+def _round(use_pumphouse: bool, per_second: int, seconds: int) -> tuple[float, float, float]:
     with ExitStack() as stack:
         local = LocalPostgresCluster(stack, SETTINGS | {"track_commit_timestamp": "on"})
         source_url, sink_url = local.source.url(), local.sink.url()
         run_sql(source_url, TABLE, "create sequence ids", peers.PUBLICATION)
-        if ours:
+        if use_pumphouse:
             local.start_workers(2)
             local.apply("bench")
             local.wait("bench")
@@ -48,7 +48,7 @@ def _round(ours: bool, per_second: int, seconds: int) -> tuple[float, float, flo
         subprocess.run(pgbench, input=_INSERT, text=True, check=True, capture_output=True)
 
         committed = _times(source_url, _COMMITTED)
-        moment = _COMMITTED if ours else "written"
+        moment = _COMMITTED if use_pumphouse else "written"
         until(lambda: len(_times(sink_url, moment)) == len(committed))
         arrived = _times(sink_url, moment)
         check_copy(source_url, sink_url)

@@ -36,13 +36,15 @@ def passes(*options):
 
 ACTIONS = [name for name, kind in KINDS.items() if kind.inject.__module__.endswith("actions")]
 # A run with every sink is costly, so it has the faults that each kind of sink meets in its own way.
-OF_SINKS = ["sigkill", "sigstop", "cut_database_link", "lost_reply", "flushall", "sink_restart"]
+SINK_FAULTS = ["sigkill", "sigstop", "cut_database_link", "lost_reply", "flushall", "sink_restart"]
 
 
 def test_every_promise_holds_for_every_kind_of_sink(tmp_path):
-    report = passes("--seed", 1, "--faults", ",".join(OF_SINKS), "--report", tmp_path / "run.json")
+    report = passes(
+        "--seed", 1, "--faults", ",".join(SINK_FAULTS), "--report", tmp_path / "run.json"
+    )
     assert len(report["sinks"]) == 2 + len(sinks.KINDS)
-    assert report["stalls"].keys() == set(OF_SINKS)
+    assert report["stalls"].keys() == set(SINK_FAULTS)
     assert {"gap_ignored", "pause_ignored", "leaked"} <= set(report["not_tested"])
     assert report["faults"][0]["detail"].startswith("in the first copy")
     assert json.loads((tmp_path / "run.json").read_text()) == report
@@ -50,7 +52,7 @@ def test_every_promise_holds_for_every_kind_of_sink(tmp_path):
 
 
 def test_every_promise_holds_through_each_other_fault():
-    faults = [name for name in KINDS if name not in ACTIONS + OF_SINKS]
+    faults = [name for name in KINDS if name not in ACTIONS + SINK_FAULTS]
     report = passes("--seed", 1, "--sinks", "webhook", "--faults", ",".join(faults))
     assert report["stalls"].keys() == set(faults)
     assert report["not_tested"] == ["pause_ignored", "leaked"]

@@ -43,8 +43,8 @@ def copy(table, at=2):
 
 
 def snapshot(rows=ROWS, at=5, copies=()):
-    called_for = frozenset(("s", table) for table in copies)
-    return Snapshot("sigkill", at, {"tags": ROWS}, {"s": {"tags": rows}}, {}, called_for)
+    expected = frozenset(("s", table) for table in copies)
+    return Snapshot("sigkill", at, {"tags": ROWS}, {"s": {"tags": rows}}, {}, expected)
 
 
 def history(**changed):
@@ -71,7 +71,7 @@ def gap(*states):
     return hold("gap") | {"status": samples}
 
 
-def standstill(says, **changed):
+def stalled_sink(says, **changed):
     """The sink commits nothing from 1 s to 30 s."""
     samples = [StatusSample(at, **says(at)) for at in range(2, 30)]
     return {"writes": [commit(1, 1), commit(1, 30)], "status": samples, "ended": 31} | changed
@@ -110,9 +110,9 @@ def test_a_good_history_passes_and_shows_its_stall():
         ("gap_ignored", gap("gap", "source_login")),
         ("pause_ignored", hold("pause", reached=8)),
         ("leaked", hold("column_rule", reached=8)),
-        ("false_status", standstill(lambda _: {"ready": True})),
-        ("false_status", standstill(lambda at: {"ready": at > 8})),
-        ("false_status", standstill(lambda _: {"ready": False, "current": {"s"}})),
+        ("false_status", stalled_sink(lambda _: {"ready": True})),
+        ("false_status", stalled_sink(lambda at: {"ready": at > 8})),
+        ("false_status", stalled_sink(lambda _: {"ready": False, "current": {"s"}})),
         ("not_recovered", {"faults": [replace(FAULT, recovered=None)]}),
     ],
 )
@@ -130,7 +130,7 @@ def test_each_kind_of_harm_fails_by_name(rule, wrong):
         {"reads": [read(2, 2), read(2, 7)], "restores": [range(2, 3)]},
         {"snapshots": [snapshot([row | {"dropped": 1} for row in ROWS])]},
         {"writes": [fence(1, 5), replace(commit(1, 2), kind="removal"), fence(2, 1, "m")]},
-        standstill(lambda _: {"ready": True}, transactions=TRANSACTIONS[:1], reads=[read(1, 1)]),
+        stalled_sink(lambda _: {"ready": True}, transactions=TRANSACTIONS[:1], reads=[read(1, 1)]),
     ],
 )
 def test_what_was_called_for_is_no_harm(harmless):
@@ -143,7 +143,7 @@ def test_what_was_called_for_is_no_harm(harmless):
         ("gap_ignored", gap("ready", "gap", "starting", "gap")),
         ("pause_ignored", hold("pause")),
         ("leaked", hold("column_rule")),
-        ("false_status", standstill(lambda at: {"ready": at < 8})),
+        ("false_status", stalled_sink(lambda at: {"ready": at < 8})),
     ],
 )
 def test_a_rule_is_not_tested_until_a_fault_exercises_it(rule, exercise):

@@ -62,14 +62,14 @@ LOG = [
 ]
 
 
-def broken(log, first_copy=COPY, called_for=False, **sink):
+def broken(log, first_copy=COPY, expected=False, **sink):
     """The first snapshot follows the first copy, and the second all the changes."""
     copies = frozenset([("s", "documents")])
     events = [Delivered(json.dumps(each)) for each in first_copy + log]
     snapshots = [
         Snapshot("the copy", 0.5, {}, {}, {"s": len(first_copy)}, copies),
         Snapshot(
-            "a fault", 9, {"documents": LAST}, {}, {"s": len(events)}, copies if called_for else ()
+            "a fault", 9, {"documents": LAST}, {}, {"s": len(events)}, copies if expected else ()
         ),
     ]
     transactions = [
@@ -126,7 +126,7 @@ def test_a_wrong_value_in_a_copy_fails_though_it_is_overwritten():
 def test_a_false_schema_change_fails_though_a_copy_mends_the_rows():
     columns = {"added": {}, "renamed": {}, "dropped": ["body"]}
     log = [*LOG, event(65, "schema") | {"columns": columns}, *copy(70, LAST)]
-    assert broken(log, called_for=True) == {"wrong_event"}
+    assert broken(log, expected=True) == {"wrong_event"}
 
 
 def test_a_lost_update_fails_though_a_repeated_one_makes_up_the_count():
@@ -157,7 +157,7 @@ def test_arrivals_and_positions_must_be_in_commit_order():
 
 def test_a_copy_stands_for_changes_only_if_something_called_for_it():
     log = LOG[:2] + copy(70, LAST)
-    assert broken(log, called_for=True) == set()
+    assert broken(log, expected=True) == set()
     assert broken(log) == {"lost", "copied_again"}
     assert broken(LOG + copy(70, LAST), may_copy_again=True) == set()
 
@@ -167,4 +167,4 @@ def test_rows_that_are_read_with_no_gap_are_a_copy_too():
 
 
 def test_a_copy_with_no_gap_leaves_a_deleted_row_with_the_consumer():
-    assert broken(LOG[:5] + copy(70, LAST)[1:], called_for=True) == {"not_rebuilt"}
+    assert broken(LOG[:5] + copy(70, LAST)[1:], expected=True) == {"not_rebuilt"}

@@ -8,12 +8,12 @@ from random import Random
 from pumphouse.errors import PumphouseError, Transient
 from pumphouse.specs import PipelineSpec
 from pumphouse_ops.chaos.chaos_cluster import PIPELINE, RECOVERY_SECONDS, SINKS, ChaosCluster
-from pumphouse_ops.chaos.faults import Outcome, await_standstill_shown
-from pumphouse_ops.chaos.history import RULED_COLUMN, Hold
+from pumphouse_ops.chaos.faults import Outcome, await_stall_in_status
+from pumphouse_ops.chaos.history import FILTERED_COLUMN, Hold
 from pumphouse_ops.local.local_cluster import within
 
 _SLOW_SINK, _OTHER_SINK = SINKS
-_RULED_TABLE, _, _RULED_NAME = RULED_COLUMN.partition(".")
+_FILTERED_TABLE, _, _FILTERED_NAME = FILTERED_COLUMN.partition(".")
 
 
 @contextmanager
@@ -53,13 +53,13 @@ def apply_sink(chaos: ChaosCluster, random: Random) -> Outcome:
 
 def _choose_rule(chaos: ChaosCluster, random: Random) -> str:
     rule = random.choice(["exclude", "exclude", "mask"])
-    chaos.expect_copy([_RULED_TABLE], [_OTHER_SINK] if rule == "mask" else [])
+    chaos.expect_copy([_FILTERED_TABLE], [_OTHER_SINK] if rule == "mask" else [])
     return rule
 
 
 def apply_rule(chaos: ChaosCluster, random: Random) -> Outcome:
     rule = _choose_rule(chaos, random)
-    return f"{rule} {RULED_COLUMN}, and back", _apply_and_undo(chaos, chaos.spec(rule=rule))
+    return f"{rule} {FILTERED_COLUMN}, and back", _apply_and_undo(chaos, chaos.spec(rule=rule))
 
 
 def rule_flushall(chaos: ChaosCluster, random: Random) -> Outcome:
@@ -71,11 +71,11 @@ def rule_flushall(chaos: ChaosCluster, random: Random) -> Outcome:
         chaos.workload.write()
         with suppress(PumphouseError):
             chaos.wait(10)
-    rows = chaos.observers[_OTHER_SINK].rows(_RULED_TABLE)
-    reached = max((int(row.get(_RULED_NAME) or 0) for row in rows), default=0)
+    rows = chaos.observers[_OTHER_SINK].rows(_FILTERED_TABLE)
+    reached = max((int(row.get(_FILTERED_NAME) or 0) for row in rows), default=0)
     chaos.holds.append(Hold("column_rule", _OTHER_SINK, began, time.time(), allowed, reached))
     chaos.apply(chaos.spec())
-    return f"{rule} {RULED_COLUMN}", True
+    return f"{rule} {FILTERED_COLUMN}", True
 
 
 def _flushall(chaos: ChaosCluster) -> bool:
@@ -108,7 +108,7 @@ def pause(chaos: ChaosCluster, _: Random) -> Outcome:
     """The paused sink fills the outbox, so the other stands still too."""
     with _paused(chaos, _SLOW_SINK):
         chaos.workload.write_backlog(2)
-        await_standstill_shown(chaos, _OTHER_SINK)
+        await_stall_in_status(chaos, _OTHER_SINK)
     return f"of sink {_SLOW_SINK}", True
 
 
@@ -129,6 +129,6 @@ def backfill(chaos: ChaosCluster, random: Random) -> Outcome:
     chaos.expect_copy(tables, [sink] if sink else [])
     with _backlog(chaos, mib=3) as last:
         chaos.operator.backfill(PIPELINE, tables, sink, reset)
-        bit = _is_behind(chaos, last)
+        took_effect = _is_behind(chaos, last)
     what = f"of {' and '.join(tables) or 'every table'} to {sink or 'every sink'}"
-    return f"{what}, after a reset" if reset else what, bit
+    return f"{what}, after a reset" if reset else what, took_effect

@@ -23,7 +23,7 @@ from pumphouse.polling import attempts
 from pumphouse.secrets import Secrets
 from pumphouse.specs import PipelineSpec
 from pumphouse_ops.chaos import sources
-from pumphouse_ops.chaos.history import RULED_COLUMN, Hold
+from pumphouse_ops.chaos.history import FILTERED_COLUMN, Hold
 from pumphouse_ops.chaos.observer import Observer, StatusWatcher
 from pumphouse_ops.chaos.sinks import start
 from pumphouse_ops.chaos.workload import Transfers
@@ -71,8 +71,8 @@ class ChaosCluster:
             for sink in SINKS:
                 connection.execute(f"create database {sink}")
         self.observers = {sink: Observer(self.local.sink.url(sink)) for sink in SINKS}
-        self.chaos_sinks = {name: start(stack, name, "${file:store}") for name in sink_kinds}
-        self.sinks = [*SINKS, *self.chaos_sinks]
+        self.other_sinks = {name: start(stack, name, "${file:store}") for name in sink_kinds}
+        self.sinks = [*SINKS, *self.other_sinks]
         # They must be gone before those servers are.
         stack.callback(self.local.stop_workers)
         self._secrets = self._write_secrets({})
@@ -103,13 +103,13 @@ class ChaosCluster:
         ownership.move(self.local.cluster, PIPELINE, group)
 
     def partitions(self) -> list[PartitionStatus]:
-        def look() -> list[PartitionStatus] | None:
+        def current() -> list[PartitionStatus] | None:
             with suppress(Transient):
                 pipeline = self.admin.find(PIPELINE)
                 return pipeline.partitions if pipeline else None
             return None
 
-        return until(look)
+        return until(current)
 
     def links_to(self, server: str) -> list[Proxy]:
         return [links[server] for links in self.links.values()]
@@ -140,7 +140,7 @@ class ChaosCluster:
 
     def wait(self, seconds: float = RECOVERY_SECONDS) -> None:
         """Does what `pumphouse wait` does, while rows go on changing."""
-        with self.workload.easing():
+        with self.workload.throttled():
             self.local.wait(PIPELINE, seconds)
 
     def recover(self) -> None:
@@ -151,7 +151,7 @@ class ChaosCluster:
         self.wait()
 
     @contextmanager
-    def sinks_held_back(self) -> Iterator[None]:
+    def sinks_locked(self) -> Iterator[None]:
         """So that a fault finds changes that are staged and not yet committed."""
         with ExitStack() as stack:
             for sink in SINKS:
@@ -177,10 +177,10 @@ class ChaosCluster:
         """Only PostgreSQL takes `ballast`, which is there to fill the outbox."""
         if sink in SINKS:
             return [*self.source.tables, "ballast"]
-        chaos_sink, tables = self.chaos_sinks[sink], self.source.tables
-        refused = self.source.keyless if chaos_sink.rows else ()
+        other_sink, tables = self.other_sinks[sink], self.source.tables
+        refused = self.source.keyless if other_sink.rows else ()
         return [
-            each for each in chaos_sink.tables or tables if each in tables and each not in refused
+            each for each in other_sink.tables or tables if each in tables and each not in refused
         ]
 
     def spec(self, without: str = "", rule: str = "") -> PipelineSpec:
@@ -194,15 +194,15 @@ class ChaosCluster:
 
         source = {"type": self.source.type, "url": "${file:source}", "tables": tables(SINKS[0])}
         sinks: dict[str, dict[str, object]] = {sink: {"type": "postgres"} for sink in SINKS}
-        for name, chaos_sink in self.chaos_sinks.items():
-            sinks[name] = chaos_sink.settings | {"tables": tables(name)}
+        for name, other_sink in self.other_sinks.items():
+            sinks[name] = other_sink.settings | {"tables": tables(name)}
         if "webhook" in sinks and self.source.type != "postgres":
             # Or, as documented, each loss of Redis would block it until a backfill.
             sinks["webhook"]["store"] = "${file:store}"
         if rule == "exclude":
-            source["exclude_columns"] = [RULED_COLUMN]
+            source["exclude_columns"] = [FILTERED_COLUMN]
         elif rule == "mask":
-            sinks[SINKS[1]]["mask"] = {RULED_COLUMN: {"constant": "0"}}
+            sinks[SINKS[1]]["mask"] = {FILTERED_COLUMN: {"constant": "0"}}
         for name, settings in sinks.items():
             settings["url"] = "" if "function" in settings else f"${{file:{name}}}"
         sinks.pop(without, None)
@@ -223,8 +223,8 @@ class ChaosCluster:
 
     def link_to_peer(self, partition: PartitionStatus) -> str | None:
         """The name of its owner's proxy to its source or sink, if there is one."""
-        if chaos_sink := self.chaos_sinks.get(partition.sink or ""):
-            return f"sink {partition.sink}" if chaos_sink.port else None
+        if other_sink := self.other_sinks.get(partition.sink or ""):
+            return f"sink {partition.sink}" if other_sink.port else None
         return "sink" if partition.sink else "source"
 
     def _settled(self) -> bool:
@@ -248,8 +248,8 @@ class ChaosCluster:
             "store": ("sink", self.local.sink.url()),
             **{sink: ("sink", self.local.sink.url(sink)) for sink in SINKS},
             **{
-                name: (f"sink {name}", chaos_sink.url)
-                for name, chaos_sink in self.chaos_sinks.items()
+                name: (f"sink {name}", other_sink.url)
+                for name, other_sink in self.other_sinks.items()
             },
         }
         folder = Path(tempfile.mkdtemp(dir=self.folder))
@@ -261,13 +261,13 @@ class ChaosCluster:
         local = self.local
         ports = {"redis": local.redis.port, "source": self.source.server.port}
         ports["sink"] = local.sink.port
-        ports |= {f"sink {name}": each.port for name, each in self.chaos_sinks.items() if each.port}
+        ports |= {f"sink {name}": each.port for name, each in self.other_sinks.items() if each.port}
         links = {name: self._proxies.enter_context(Proxy(port)) for name, port in ports.items()}
         options = [f"--config={self._config}", f"--secrets-dir={self._write_secrets(links)}"]
         variables: dict[str, str] = {}
-        for chaos_sink in self.chaos_sinks.values():
-            options += chaos_sink.options
-            variables |= chaos_sink.variables
+        for other_sink in self.other_sinks.values():
+            options += other_sink.options
+            variables |= other_sink.variables
         worker = local.start_worker(options, links["redis"].url(local.redis.url), **variables)
         self.links[worker] = links
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 from pumphouse_ops.chaos import event_checker
 from pumphouse_ops.chaos.history import (
-    STANDSTILL_SECONDS,
+    STALL_NOTICE_SECONDS,
     Fault,
     Finding,
     History,
@@ -79,19 +79,19 @@ def _tested(history: History) -> Iterator[str]:
     """The rules that a fault could have broken, going by what was recorded."""
     sinks = history.sinks.values()
     watched = sinks and all(sink.reads and sink.writes for sink in sinks)
-    bitten = [fault for fault in history.faults if fault.bit]
-    if not (watched and history.transactions and bitten):
+    effective = [fault for fault in history.faults if fault.bit]
+    if not (watched and history.transactions and effective):
         return
     yield from ("lost", "repeated", "reordered", "not_recovered")
     for name, sink in history.sinks.items():
-        if any(not history.may_copy(name, "accounts", fault.began) for fault in bitten):
+        if any(not history.may_copy(name, "accounts", fault.began) for fault in effective):
             yield from ("torn", "copied_again")
         fences = [write.at for write in sink.writes if write.kind == "fence"]
-        if any(each.began < at < (each.recovered or at + 1) for each in bitten for at in fences):
+        if any(each.began < at < (each.recovered or at + 1) for each in effective for at in fences):
             yield "stale_write"
-        for since, samples in _standstills(name, history):
+        for since, samples in _stalls(name, history):
             late = (each for each in samples if each.at - since > _NOTICEABLE_SECONDS)
-            if any(not _looks_well(name, each) for each in late):
+            if any(not _looks_healthy(name, each) for each in late):
                 yield "false_status"
     if any(sink.events for sink in history.event_sinks.values()):
         yield from ("wrong_event", "not_rebuilt")
@@ -101,9 +101,9 @@ def _tested(history: History) -> Iterator[str]:
 def _judge_tables(name: str, history: History) -> Iterator[Finding]:
     for snapshot in history.snapshots:
         for table, rows in snapshot.tables[name].items():
-            if unlike := difference(snapshot.source[table], rows):
+            if mismatch := difference(snapshot.source[table], rows):
                 rule = "repeated" if len(rows) > len(snapshot.source[table]) else "lost"
-                yield rule, f"{table}, after {snapshot.after}: {unlike}"
+                yield rule, f"{table}, after {snapshot.after}: {mismatch}"
 
 
 def _judge_reads(name: str, history: History) -> Iterator[Finding]:
@@ -176,7 +176,7 @@ def _judge_hold(hold: Hold, history: History) -> Iterator[Finding]:
             yield rule, "the block cleared by itself"
 
 
-def _standstills(name: str, history: History) -> Iterator[tuple[float, list[StatusSample]]]:
+def _stalls(name: str, history: History) -> Iterator[tuple[float, list[StatusSample]]]:
     """Each time from a transaction to the sink's next commit, with the status meanwhile."""
     written = [each.at for each in history.transactions]
     sampled = [each.at for each in history.status]
@@ -188,17 +188,20 @@ def _standstills(name: str, history: History) -> Iterator[tuple[float, list[Stat
             yield since, history.status[bisect_left(sampled, since) : bisect_left(sampled, end)]
 
 
-def _looks_well(name: str, sample: StatusSample) -> bool:
+def _looks_healthy(name: str, sample: StatusSample) -> bool:
     return sample.ready or name in sample.current
 
 
 def _judge_status(name: str, history: History) -> Iterator[Finding]:
-    for _, samples in _standstills(name, history):
-        for looked_well, group in groupby(samples, lambda each: _looks_well(name, each)):
+    for _, samples in _stalls(name, history):
+        for looked_healthy, group in groupby(samples, lambda each: _looks_healthy(name, each)):
             run = list(group)
-            if looked_well and (seconds := run[-1].at - run[0].at) >= STANDSTILL_SECONDS:
-                said = "ready" if run[-1].ready else "running with a small lag"
-                yield "false_status", f"it stood still for {seconds:.0f} s while status said {said}"
+            if looked_healthy and (seconds := run[-1].at - run[0].at) >= STALL_NOTICE_SECONDS:
+                reported = "ready" if run[-1].ready else "running with a small lag"
+                yield (
+                    "false_status",
+                    f"it stood still for {seconds:.0f} s while status said {reported}",
+                )
 
 
 def stall_seconds(history: History, fault: Fault) -> float:

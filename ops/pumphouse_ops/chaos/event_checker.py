@@ -11,8 +11,8 @@ from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 from pumphouse.consumer import Consumer
-from pumphouse_ops.chaos.history import RULED_COLUMN, SCHEMA, Finding, History, Row, RowChange
-from pumphouse_ops.chaos.tables import difference, shown
+from pumphouse_ops.chaos.history import FILTERED_COLUMN, SCHEMA, Finding, History, Row, RowChange
+from pumphouse_ops.chaos.tables import difference, format_row
 
 _Event: TypeAlias = dict[str, Any]
 _CHANGES = ("insert", "update", "delete")
@@ -28,7 +28,7 @@ class _Effect(NamedTuple):
 
     def __str__(self) -> str:
         what = "the removal of" if self.removes else "the row"
-        return f"{what} {shown(dict(self.values))} of {self.table}"
+        return f"{what} {format_row(dict(self.values))} of {self.table}"
 
 
 class _Committed(NamedTuple):
@@ -83,14 +83,16 @@ def _committed(name: str, history: History) -> dict[_Effect, list[_Committed]]:
 
 
 def _events(name: str, history: History) -> Iterator[tuple[_Event, str]]:
-    return ((json.loads(text), lane) for text, lane in history.event_sinks[name].events)
+    return (
+        (json.loads(text), ordering_key) for text, ordering_key in history.event_sinks[name].events
+    )
 
 
 def _change_of(event: _Event) -> RowChange:
     return RowChange(event["table"].removeprefix(f"{SCHEMA}."), event["before"], event["after"])
 
 
-def _is_from_the_log(event: _Event) -> bool:
+def _is_streamed(event: _Event) -> bool:
     return event["op"] in _CHANGES and event["committed_at"] is not None
 
 
@@ -100,43 +102,45 @@ def _judge_arrivals(
     exactly_once = history.event_sinks[name].exactly_once
     first: dict[str, int] = {}
     reached: dict[str, str] = {}
-    for event, lane in _events(name, history):
+    for event, ordering_key in _events(name, history):
         if event["op"] not in (*_CHANGES, "read"):
             continue
         known = [committed.get(effect, []) for effect in _effects(_change_of(event))]
         # A new column rule or a new copy changes what is sent of a change, and whether it is.
-        is_steady = not any(each.may_be_copied for alike in known for each in alike)
-        if mistake := _mistake(event, known, is_steady):
-            yield "wrong_event", f"event {event['id']} {mistake}"
+        is_steady = not any(each.may_be_copied for matches in known for each in matches)
+        if error := _content_error(event, known, is_steady):
+            yield "wrong_event", f"event {event['id']} {error}"
         content = hash(repr([event[field] for field in ("position", "op", "before", "after")]))
         if event["id"] in first:
             if exactly_once or (is_steady and content != first[event["id"]]):
                 yield "repeated", f"event {event['id']} came twice"
-        elif is_steady and _is_from_the_log(event):
-            if event["position"] < reached.get(lane, ""):
-                yield "reordered", f"event {event['id']} came after {reached[lane]}"
-            reached[lane] = event["position"]
+        elif is_steady and _is_streamed(event):
+            if event["position"] < reached.get(ordering_key, ""):
+                yield "reordered", f"event {event['id']} came after {reached[ordering_key]}"
+            reached[ordering_key] = event["position"]
         first.setdefault(event["id"], content)
 
 
-def _mistake(event: _Event, known: list[list[_Committed]], is_steady: bool) -> str | None:
+def _content_error(event: _Event, known: list[list[_Committed]], is_steady: bool) -> str | None:
     table, before, after = _change_of(event)
-    if event["op"] == "delete" and not _is_from_the_log(event):
+    if event["op"] == "delete" and not _is_streamed(event):
         # A copy says so of a key that it looked for in vain.
         return None
     if not (known and all(known)):
-        return f"has {shown(after or before or {})}, which {table} never had"
+        return f"has {format_row(after or before or {})}, which {table} never had"
     if after is None:
         return None
-    true = known[-1][0].change
-    for column, value in (true.after or {}).items():
+    actual = known[-1][0].change
+    for column, value in (actual.after or {}).items():
         if column in after:
             if after[column] != value:
-                return f"has {shown({column: after[column]})} for {shown({column: value})}"
+                return (
+                    f"has {format_row({column: after[column]})} for {format_row({column: value})}"
+                )
         elif column in event["unchanged"]:
-            if not true.before or true.before.get(column) != value:
+            if not actual.before or actual.before.get(column) != value:
                 return f"calls {column} unchanged, though it changed"
-        elif is_steady and _is_from_the_log(event):
+        elif is_steady and _is_streamed(event):
             return f"lacks {column}"
     return None
 
@@ -147,21 +151,21 @@ def _judge_changes(
     """Each change must have come at one position, and positions must be in commit order."""
     positions: dict[_Effect, set[str]] = defaultdict(set)
     for event, _ in _events(name, history):
-        if _is_from_the_log(event):
+        if _is_streamed(event):
             for effect in _effects(_change_of(event)):
                 positions[effect].add(event["position"])
-    order = []
-    for effect, alike in committed.items():
+    arrivals = []
+    for effect, matches in committed.items():
         count = len(positions[effect])
         if effect.table not in history.event_sinks[name].tables:
             continue
-        if count < sum(not each.may_be_copied for each in alike):
-            yield "lost", f"no event had {effect}, from transaction {alike[-1].number}"
-        elif count > len(alike):
+        if count < sum(not each.may_be_copied for each in matches):
+            yield "lost", f"no event had {effect}, from transaction {matches[-1].number}"
+        elif count > len(matches):
             yield "repeated", f"{effect} came at {count} positions"
-        elif count == len(alike) == 1:
-            order.append((min(positions[effect]), alike[0].number))
-    for (_, earlier), (_, later) in pairwise(sorted(order)):
+        elif count == len(matches) == 1:
+            arrivals.append((min(positions[effect]), matches[0].number))
+    for (_, earlier), (_, later) in pairwise(sorted(arrivals)):
         if later < earlier:
             yield "reordered", f"transaction {earlier} has a position before that of {later}"
 
@@ -172,8 +176,8 @@ def _judge_schemas(name: str, history: History) -> Iterator[Finding]:
         if event["op"] == "schema":
             table, columns = _change_of(event).table, event["columns"]
             for column in (*columns["dropped"], *columns["renamed"]):
-                is_lasting = any(column in row for row in history.initial.get(table, [])[:1])
-                if is_lasting and f"{table}.{column}" != RULED_COLUMN:
+                is_original = any(column in row for row in history.initial.get(table, [])[:1])
+                if is_original and f"{table}.{column}" != FILTERED_COLUMN:
                     yield "wrong_event", f"event {event['id']} says that {table}.{column} is gone"
 
 
@@ -187,7 +191,7 @@ def _rereads(name: str, history: History) -> set[str]:
         table, before, after = _change_of(event)
         if before and after and event["unchanged"] and _key(before) != _key(after):
             moved.add((table, _key(after)))
-        elif not _is_from_the_log(event) and (table, _key(after or before or {})) in moved:
+        elif not _is_streamed(event) and (table, _key(after or before or {})) in moved:
             positions.add(event["position"])
     return positions
 
@@ -204,15 +208,15 @@ def _judge_copies(name: str, history: History) -> Iterator[Finding]:
             seen.add(event["id"])
             table, _, row = _change_of(event)
             unread.discard((table, _key(row or {})))
-            called_for = sink.may_copy_again or (name, table) in snapshot.copies
-            if not (called_for or (row and event["position"] in rereads)):
+            expected = sink.may_copy_again or (name, table) in snapshot.copies
+            if not (expected or (row and event["position"] in rereads)):
                 yield "copied_again", f"{table} was read again after {snapshot.after}"
         start = end
     # A row that was there from first to last can only have come with the first copy.
     for table, rows in history.snapshots[-1].source.items():
         for row in rows:
             if table in sink.tables and (table, _key(row)) in unread:
-                yield "lost", f"no copy of {table} had {shown(row)}"
+                yield "lost", f"no copy of {table} had {format_row(row)}"
 
 
 def _judge_rebuild(name: str, history: History) -> Iterator[Finding]:
@@ -223,5 +227,5 @@ def _judge_rebuild(name: str, history: History) -> Iterator[Finding]:
             consumer.apply(json.loads(text))
         start = end
         for table in sorted(snapshot.source.keys() & sink.tables):
-            if unlike := difference(snapshot.source[table], consumer.rows(f"{SCHEMA}.{table}")):
-                yield "not_rebuilt", f"{table}, after {snapshot.after}: {unlike}"
+            if mismatch := difference(snapshot.source[table], consumer.rows(f"{SCHEMA}.{table}")):
+                yield "not_rebuilt", f"{table}, after {snapshot.after}: {mismatch}"

@@ -23,22 +23,24 @@ from pumphouse_ops.chaos.chaos_cluster import (
     TAKEOVER_SECONDS,
     ChaosCluster,
 )
-from pumphouse_ops.chaos.history import STANDSTILL_SECONDS, Hold, StatusSample
+from pumphouse_ops.chaos.history import STALL_NOTICE_SECONDS, Hold, StatusSample
 from pumphouse_ops.local.local_cluster import until, within
 from pumphouse_ops.local.proxy import Proxy
 from pumphouse_ops.local.servers import Database, Redis
 from pumphouse_ops.operations import ownership
 
 Outcome = tuple[str, bool]
-_WRITES = {"webhook": b'"changes"', "redis": b"seen_token", "clickhouse": b"INSERT INTO"}
+_WRITE_MARKERS = {"webhook": b'"changes"', "redis": b"seen_token", "clickhouse": b"INSERT INTO"}
 #: Longer than a worker waits for a pump that it has asked to stop.
 _LONG_COMMIT_SECONDS = 7
 
 
-def victim(
-    chaos: ChaosCluster, random: Random, fit: Callable[[PartitionStatus], object] = lambda _: True
+def choose_victim(
+    chaos: ChaosCluster,
+    random: Random,
+    eligible: Callable[[PartitionStatus], object] = lambda _: True,
 ) -> tuple[PartitionStatus, str]:
-    index = random.choice([at for at, each in enumerate(chaos.partitions()) if fit(each)])
+    index = random.choice([at for at, each in enumerate(chaos.partitions()) if eligible(each)])
 
     def owned() -> PartitionStatus | None:
         now = chaos.partitions()[index]
@@ -49,14 +51,14 @@ def victim(
 
 
 def sigkill(chaos: ChaosCluster, random: Random) -> Outcome:
-    partition, owner = victim(chaos, random)
+    partition, owner = choose_victim(chaos, random)
     chaos.end_worker(owner)
     chaos.await_takeover(partition)
     return f"{owner}, owner of {partition.id}", True
 
 
 def sigstop(chaos: ChaosCluster, random: Random) -> Outcome:
-    partition, owner = victim(chaos, random)
+    partition, owner = choose_victim(chaos, random)
     chaos.local.workers[owner].send_signal(signal.SIGSTOP)
     try:
         chaos.await_takeover(partition)
@@ -77,17 +79,17 @@ def rolling_restart(chaos: ChaosCluster, random: Random) -> Outcome:
 
 
 def handoff(chaos: ChaosCluster, random: Random) -> Outcome:
-    partition, owner = victim(chaos, random)
+    partition, owner = choose_victim(chaos, random)
     successor = random.choice(sorted(chaos.links.keys() - {owner}))
     now = ownership.handoff(chaos.admin, partition.id, successor)
     return f"{partition.id} from {owner} to {successor}", now.epoch > partition.epoch
 
 
-def _link(
+def _choose_link(
     chaos: ChaosCluster, random: Random, to_redis: bool
 ) -> tuple[PartitionStatus, str, Proxy]:
     # A webhook counts as reachable if it takes a connection, which a proxy that is cut still does.
-    partition, owner = victim(
+    partition, owner = choose_victim(
         chaos,
         random,
         lambda each: to_redis or (each.sink != "webhook" and chaos.link_to_peer(each)),
@@ -97,7 +99,7 @@ def _link(
 
 
 def _cut(chaos: ChaosCluster, random: Random, to_redis: bool) -> Outcome:
-    partition, label, proxy = _link(chaos, random, to_redis)
+    partition, label, proxy = _choose_link(chaos, random, to_redis)
     proxy.cut()
     try:
         chaos.await_takeover(partition)
@@ -116,7 +118,7 @@ def cut_database_link(chaos: ChaosCluster, random: Random) -> Outcome:
 
 
 def slow_link(chaos: ChaosCluster, random: Random) -> Outcome:
-    _, label, proxy = _link(chaos, random, random.random() < 0.5)
+    _, label, proxy = _choose_link(chaos, random, random.random() < 0.5)
     before, delay_ms = proxy.hindered_packets, random.randint(10, 100)
     proxy.delay_seconds = delay_ms / 1000
     time.sleep(1.5)
@@ -125,8 +127,8 @@ def slow_link(chaos: ChaosCluster, random: Random) -> Outcome:
 
 
 def lost_reply(chaos: ChaosCluster, random: Random) -> Outcome:
-    partition, owner = victim(chaos, random, chaos.link_to_peer)
-    write = _WRITES.get(partition.sink or "", b"COMMIT")
+    partition, owner = choose_victim(chaos, random, chaos.link_to_peer)
+    write = _WRITE_MARKERS.get(partition.sink or "", b"COMMIT")
     server, request, call = random.choice(
         [
             (chaos.link_to_peer(partition) or "", write, "write"),
@@ -138,9 +140,9 @@ def lost_reply(chaos: ChaosCluster, random: Random) -> Outcome:
     proxy = chaos.links[owner][server]
     before = proxy.lost_replies
     proxy.lose_reply_to(request)
-    bit = within(3, lambda: proxy.lost_replies > before)
+    took_effect = within(3, lambda: proxy.lost_replies > before)
     proxy.heal()
-    return f"to a {call} by {owner}", bit
+    return f"to a {call} by {owner}", took_effect
 
 
 def redis_restart(chaos: ChaosCluster, random: Random) -> Outcome:
@@ -154,22 +156,22 @@ def redis_restart(chaos: ChaosCluster, random: Random) -> Outcome:
 
 def script_flush(chaos: ChaosCluster, _: Random) -> Outcome:
     redis = chaos.redis
-    before = _errors(chaos, "NOSCRIPT")
+    before = _error_count(chaos, "NOSCRIPT")
     redis.command("SCRIPT", "FLUSH")
-    return f"on {chaos.group}", within(3, lambda: _errors(chaos, "NOSCRIPT") > before)
+    return f"on {chaos.group}", within(3, lambda: _error_count(chaos, "NOSCRIPT") > before)
 
 
 def redis_full(chaos: ChaosCluster, _: Random) -> Outcome:
-    redis, before = chaos.redis, _errors(chaos, "OOM")
+    redis, before = chaos.redis, _error_count(chaos, "OOM")
     redis.command("CONFIG", "SET", "maxmemory", 1)
     try:
         time.sleep(1)
     finally:
         redis.command("CONFIG", "SET", "maxmemory", 0)
-    return f"on {chaos.group}, for 1 s", _errors(chaos, "OOM") > before
+    return f"on {chaos.group}, for 1 s", _error_count(chaos, "OOM") > before
 
 
-def _errors(chaos: ChaosCluster, name: str) -> int:
+def _error_count(chaos: ChaosCluster, name: str) -> int:
     return int(chaos.redis.command("INFO").get(f"errorstat_{name}", {}).get("count", 0))
 
 
@@ -177,10 +179,10 @@ def redis_rollback(chaos: ChaosCluster, random: Random) -> Outcome:
     """Redis forgets a change of owner, so it issues that epoch again."""
     redis = chaos.local.redis
     redis.command("SAVE")
-    detail, bit = sigkill(chaos, random)
-    with chaos.sinks_held_back():
+    detail, took_effect = sigkill(chaos, random)
+    with chaos.sinks_locked():
         redis.restart(crash=True)
-    return f"to before the death of {detail}", bit
+    return f"to before the death of {detail}", took_effect
 
 
 def sentinel_failover(chaos: ChaosCluster, random: Random) -> Outcome:
@@ -199,7 +201,7 @@ def flushall(chaos: ChaosCluster, random: Random) -> Outcome:
     targets = {chaos.group: chaos.redis}
     if random.random() < 0.5:
         targets[HOME] = chaos.local.redis
-    with chaos.sinks_held_back():
+    with chaos.sinks_locked():
         had_keys = all(redis.command("DBSIZE") for redis in targets.values())
         for redis in targets.values():
             redis.command("FLUSHALL")
@@ -217,11 +219,11 @@ def source_restart(chaos: ChaosCluster, random: Random) -> Outcome:
 
 
 def sink_restart(chaos: ChaosCluster, random: Random) -> Outcome:
-    restarts = {name: each.restart for name, each in chaos.chaos_sinks.items() if each.restart}
+    restarts = {name: each.restart for name, each in chaos.other_sinks.items() if each.restart}
     for restart in restarts.values():
         restart()
-    detail, bit = _restart(chaos.local.sink, random)
-    return ", and ".join([detail, *restarts]), bit
+    detail, took_effect = _restart(chaos.local.sink, random)
+    return ", and ".join([detail, *restarts]), took_effect
 
 
 def _other_group(chaos: ChaosCluster) -> str:
@@ -259,14 +261,14 @@ def move_driver_death(chaos: ChaosCluster, random: Random) -> Outcome:
 
 def kill_during_outage(chaos: ChaosCluster, random: Random) -> Outcome:
     outage = random.choice([redis_restart, redis_full, flushall, source_restart, sink_restart])
-    _, owner = victim(chaos, random)
+    _, owner = choose_victim(chaos, random)
     timer = threading.Timer(random.uniform(0, 1), chaos.end_worker, [owner])
     timer.start()
     try:
-        detail, bit = outage(chaos, random)
+        detail, took_effect = outage(chaos, random)
     finally:
         timer.join()
-    return f"{owner}, during {outage.__name__} {detail}", bit
+    return f"{owner}, during {outage.__name__} {detail}", took_effect
 
 
 def flapping_worker(chaos: ChaosCluster, random: Random) -> Outcome:
@@ -296,27 +298,27 @@ def redis_switchover(chaos: ChaosCluster, _: Random) -> Outcome:
     home, standby = chaos.local.redis, Redis("repl-diskless-sync-delay 0")
     standby.password = home.password
     with standby:
-        _follow(standby, home)
+        _replicate_from(standby, home)
         until(lambda: standby.command("INFO").get("master_link_status") == "up")
         try:
-            _switch(chaos, home, standby)
+            _promote(chaos, home, standby)
             _await_workers(chaos, standby)
         finally:
             until(lambda: home.command("INFO").get("master_link_status") == "up")
-            _switch(chaos, standby, home)
+            _promote(chaos, standby, home)
     return "and back", True
 
 
-def _follow(replica: Redis, primary: Redis) -> None:
+def _replicate_from(replica: Redis, primary: Redis) -> None:
     replica.command("CONFIG", "SET", "masterauth", primary.password)
     replica.command("REPLICAOF", "127.0.0.1", primary.port)
 
 
-def _switch(chaos: ChaosCluster, old: Redis, new: Redis) -> None:
+def _promote(chaos: ChaosCluster, old: Redis, new: Redis) -> None:
     new.command("REPLICAOF", "NO", "ONE")
     for proxy in chaos.links_to("redis"):
         proxy.redirect(new.port)
-    _follow(old, new)
+    _replicate_from(old, new)
 
 
 def _await_workers(chaos: ChaosCluster, primary: Redis) -> None:
@@ -364,11 +366,11 @@ def source_restore(chaos: ChaosCluster, random: Random) -> Outcome:
                 proxy.heal(reset=True)
     await_status(chaos, lambda sample: "gap" in sample.blocked)
     # A new owner knows nothing of the block but what was stored.
-    capture, owner = victim(chaos, random, lambda each: not each.sink)
+    capture, owner = choose_victim(chaos, random, lambda each: not each.sink)
     chaos.end_worker(owner)
     chaos.await_takeover(capture)
     with suppress(PumphouseError):
-        chaos.wait(STANDSTILL_SECONDS)
+        chaos.wait(STALL_NOTICE_SECONDS)
     await_status(chaos, lambda sample: "gap" in sample.blocked)
     for sink, observer in chaos.observers.items():
         chaos.holds.append(Hold("gap", sink, began, time.time(), lost, observer.last_transfer()))
@@ -384,18 +386,18 @@ def host_reboot(chaos: ChaosCluster, _: Random) -> Outcome:
     for name in chaos.links:
         chaos.end_worker(name)
     redis.start()
-    await_standstill_shown(chaos, SINKS[0])
+    await_stall_in_status(chaos, SINKS[0])
     chaos.replace_dead_workers()
     return "Redis comes back before the workers", True
 
 
-def await_status(chaos: ChaosCluster, fits: Callable[[StatusSample], bool]) -> None:
+def await_status(chaos: ChaosCluster, condition: Callable[[StatusSample], bool]) -> None:
     """Gives status long enough to say so. Whether it did is for the checker to judge."""
     since, samples = time.time(), chaos.status.samples
-    within(STANDSTILL_SECONDS + 2, lambda: samples[-1].at > since and fits(samples[-1]), 0.1)
+    within(STALL_NOTICE_SECONDS + 2, lambda: samples[-1].at > since and condition(samples[-1]), 0.1)
 
 
-def await_standstill_shown(chaos: ChaosCluster, sink: str) -> None:
+def await_stall_in_status(chaos: ChaosCluster, sink: str) -> None:
     time.sleep(2)
     await_status(chaos, lambda sample: not sample.ready and sink not in sample.current)
     time.sleep(1)

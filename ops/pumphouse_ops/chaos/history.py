@@ -11,9 +11,9 @@ from pumphouse_ops.local.bank import Balances
 
 SCHEMA = "public"
 #: The one that faults exclude or mask.
-RULED_COLUMN = "documents.pin"
+FILTERED_COLUMN = "documents.pin"
 #: How long status may take to show that a sink stands still.
-STANDSTILL_SECONDS = 15
+STALL_NOTICE_SECONDS = 15
 
 Row: TypeAlias = dict[str, Any]
 Tables: TypeAlias = dict[str, list[Row]]
@@ -85,7 +85,7 @@ class Delivered(NamedTuple):
     #: The event, as JSON.
     text: str
     #: Order holds within one: a Kafka partition, a function's row, or the whole sink.
-    lane: str = ""
+    ordering_key: str = ""
 
 
 @dataclass

@@ -149,26 +149,26 @@ def _timeline(report: Report) -> str:
             f"<title>{escape(title)}</title></rect>"
         )
 
-    shapes, top = [], 0
+    elements, top = [], 0
     for kind in report.stalls:
-        shapes.append(f'<text y="{top + 14}">{escape(kind)}</text>')
+        elements.append(f'<text y="{top + 14}">{escape(kind)}</text>')
         for each in (fault for fault in report.faults if fault.kind == kind):
             title = f"{each.detail}: stalled for {each.stall_seconds:.2f} s"
             style = "recovery" if each.recovered else "broken"
-            shapes.append(
+            elements.append(
                 bar(style, each.healed, each.recovered or report.seconds, top + 3, 14, title)
             )
-            shapes.append(bar("fault", each.began, each.healed, top + 3, 14, title))
+            elements.append(bar("fault", each.began, each.healed, top + 3, 14, title))
         top += _ROW_HEIGHT
     for sink, counts in report.commits.items():
         top += _CHART_HEIGHT + 10
-        shapes.append(f'<text y="{top}">commits/s, sink {escape(sink)}</text>')
+        elements.append(f'<text y="{top}">commits/s, sink {escape(sink)}</text>')
         most = max(*counts, 1)
         for second, count in enumerate(counts):
             height = _CHART_HEIGHT * count / most
-            shapes.append(bar("commits", second, second + 1, top - height, height, f"{count}"))
+            elements.append(bar("commits", second, second + 1, top - height, height, f"{count}"))
     for second in range(0, int(report.seconds) + 1, 5 * (int(report.seconds) // 60 + 1)):
-        shapes.append(
+        elements.append(
             f'<text x="{_LABEL_WIDTH + second * scale:.0f}" y="{top + 18}">{second} s</text>'
         )
-    return f'<svg viewBox="0 0 {_WIDTH} {top + 24}" role="img">{"".join(shapes)}</svg>'
+    return f'<svg viewBox="0 0 {_WIDTH} {top + 24}" role="img">{"".join(elements)}</svg>'

@@ -31,8 +31,8 @@ def schedule(names: Sequence[str], seed: int, seconds: float | None) -> Iterator
 
 
 def first_copy_fault(names: Sequence[str], seed: int) -> str | None:
-    fit = [name for name in names if KINDS[name].in_first_copy]
-    return Random(seed).choice(fit) if fit else None
+    eligible = [name for name in names if KINDS[name].in_first_copy]
+    return Random(seed).choice(eligible) if eligible else None
 
 
 def run(
@@ -64,14 +64,14 @@ def run(
         _start(chaos, slowly=in_first_copy is not None)
         if in_first_copy:
             fault = _inject_in_first_copy(chaos, in_first_copy, kinds[in_first_copy], Random(seed))
-            going = record(fault)
+            recovered = record(fault)
         else:
             chaos.recover()
             snapshots.append(_snapshot(chaos, "the first copy"))
-            going = True
-        for observer in chaos.observers.values() if going else ():
+            recovered = True
+        for observer in chaos.observers.values() if recovered else ():
             stack.enter_context(observer)
-        for number, name in enumerate(names if going else ()):
+        for number, name in enumerate(names if recovered else ()):
             # Its own generator, so that one fault's choices do not shift those of the next.
             if not record(_inject(chaos, name, kinds[name], Random(f"{seed} {number}"))):
                 break
@@ -80,13 +80,13 @@ def run(
     spec = chaos.spec()
     event_sinks = {
         name: EventHistory(
-            chaos_sink.events(),
+            other_sink.events(),
             chaos.tables_of(name),
-            chaos_sink.exactly_once,
+            other_sink.exactly_once,
             may_copy_again=name == "webhook" and "store" not in spec.sinks[name].options,
         )
-        for name, chaos_sink in chaos.chaos_sinks.items()
-        if chaos_sink.events
+        for name, other_sink in chaos.other_sinks.items()
+        if other_sink.events
     }
     return History(
         seed=seed,
@@ -123,37 +123,37 @@ def _inject_in_first_copy(chaos: ChaosCluster, name: str, kind: Kind, random: Ra
     def inject(chaos: ChaosCluster, random: Random) -> tuple[str, bool]:
         try:
             copying = any(each.backfill for each in chaos.partitions())
-            detail, bit = kind.inject(chaos, random)
+            detail, took_effect = kind.inject(chaos, random)
         finally:
             for proxy in chaos.links_to("source"):
                 proxy.heal()
-        return f"in the first copy: {detail}", bit and copying
+        return f"in the first copy: {detail}", took_effect and copying
 
     within(RECOVERY_SECONDS, lambda: len(chaos.admin.workers()) == len(chaos.links), 0.05)
     within(RECOVERY_SECONDS, has_begun, 0.05)
-    return _inject(chaos, name, replace(kind, inject=inject), random, at_leisure=False)
+    return _inject(chaos, name, replace(kind, inject=inject), random, random_delay=False)
 
 
 def _inject(
-    chaos: ChaosCluster, name: str, kind: Kind, random: Random, at_leisure: bool = True
+    chaos: ChaosCluster, name: str, kind: Kind, random: Random, random_delay: bool = True
 ) -> Fault:
-    detail, bit = "", False
+    detail, took_effect = "", False
     began = healed = time.time()
     try:
         if kind.group and kind.group != chaos.group:
             chaos.move_to(kind.group)
             chaos.recover()
-        time.sleep(random.uniform(0.2, 0.6) if at_leisure else 0)
+        time.sleep(random.uniform(0.2, 0.6) if random_delay else 0)
         began = time.time()
-        detail, bit = kind.inject(chaos, random)
+        detail, took_effect = kind.inject(chaos, random)
         healed = time.time()
         # First with the workers that are left, since starting one takes a core for a while.
         chaos.wait()
         chaos.replace_dead_workers()
         chaos.recover()
     except PumphouseError as error:
-        return Fault(name, detail, began, max(began, healed), None, bit, str(error))
-    return Fault(name, detail, began, healed, time.time(), bit)
+        return Fault(name, detail, began, max(began, healed), None, took_effect, str(error))
+    return Fault(name, detail, began, healed, time.time(), took_effect)
 
 
 def _snapshot(chaos: ChaosCluster, after: str, last: bool = False) -> Snapshot:
@@ -172,10 +172,10 @@ def _snapshot(chaos: ChaosCluster, after: str, last: bool = False) -> Snapshot:
 
         copies = {sink: tables(sink, each.rows) for sink, each in chaos.observers.items()}
         copies |= {
-            name: tables(name, each.rows) for name, each in chaos.chaos_sinks.items() if each.rows
+            name: tables(name, each.rows) for name, each in chaos.other_sinks.items() if each.rows
         }
         counts = {
-            name: len(each.events()) for name, each in chaos.chaos_sinks.items() if each.events
+            name: len(each.events()) for name, each in chaos.other_sinks.items() if each.events
         }
-        called_for, chaos.copies = frozenset(chaos.copies), set()
-        return Snapshot(after, time.time(), source, copies, counts, called_for)
+        expected, chaos.copies = frozenset(chaos.copies), set()
+        return Snapshot(after, time.time(), source, copies, counts, expected)

@@ -99,8 +99,8 @@ def _kafka(stack: ExitStack, store_url: str) -> ChaosSink:
             for each in cluster.read(lambda _: True, offsets):
                 # A tombstone has no value.
                 if value := each.value():
-                    lane = f"{each.topic()} {each.partition()}"
-                    delivered.append(Delivered(value.decode(), lane))
+                    ordering_key = f"{each.topic()} {each.partition()}"
+                    delivered.append(Delivered(value.decode(), ordering_key))
             return list(delivered)
 
     def follow() -> None:

@@ -26,7 +26,7 @@ class Source(ABC):
     tables: tuple[str, ...] = (*GROWING, "accounts", "documents", "readings", "profiles")
     keyless: tuple[str, ...] = ()
     #: What its driver raises for a server that is down, or a lock that was not granted in time.
-    passing_errors: tuple[Any, ...]
+    transient_errors: tuple[Any, ...]
     empty_a_partition: str
     #: Takes the column's name.
     widen_a_column: str
@@ -48,7 +48,7 @@ class PostgresSource(Source):
     type = "postgres"
     tables = (*Source.tables, "tags")
     keyless = ("entries", "tags")
-    passing_errors = (psycopg.OperationalError,)
+    transient_errors = (psycopg.OperationalError,)
     empty_a_partition = "truncate readings_0"
     widen_a_column = "alter {} type bigint"
 
@@ -87,7 +87,7 @@ class MariaDbSource(Source):
 
         from pumphouse_ops.local.mysql import MariaDb
 
-        self.passing_errors = (pymysql.OperationalError, pymysql.InterfaceError)
+        self.transient_errors = (pymysql.OperationalError, pymysql.InterfaceError)
         self._options = {
             "client_flag": pymysql.constants.CLIENT.MULTI_STATEMENTS,
             "cursorclass": pymysql.cursors.DictCursor,

@@ -16,7 +16,7 @@ def difference(source: Sequence[Row], copy: Sequence[Row]) -> str | None:
         return Counter(tuple(row.get(name, "(absent)") for name in columns) for row in rows)
 
     def example(rows: Counter[tuple[object, ...]]) -> str:
-        return shown(dict(zip(columns, min(rows, key=repr), strict=True)))
+        return format_row(dict(zip(columns, min(rows, key=repr), strict=True)))
 
     wanted, found = counted(source), counted(copy)
     examples = [
@@ -27,6 +27,6 @@ def difference(source: Sequence[Row], copy: Sequence[Row]) -> str | None:
     return f"of {len(source)} rows it {' and '.join(examples)}" if examples else None
 
 
-def shown(row: Row) -> str:
+def format_row(row: Row) -> str:
     values = (f"{name}={str(value)[:_SHOWN_CHARACTERS]}" for name, value in row.items())
     return f"({', '.join(values)})"

@@ -25,10 +25,10 @@ _ROWS = 40
 _BODY_BYTES = 2200
 _BALLAST_BYTES = 250_000
 _TRANSACTIONS_PER_DDL = 40
-_EASE_AFTER_SECONDS = 2
+_THROTTLE_AFTER_SECONDS = 2
 #: What every fifth transaction writes is left alone for this many, or later changes would mend a
 #: wrong copy before it was compared.
-_RESTING_TRANSACTIONS = 1000
+_UNTOUCHED_TRANSACTIONS = 1000
 
 
 class Transfers:
@@ -40,7 +40,7 @@ class Transfers:
         self.transactions: list[Transaction] = []
         #: That of the newest transaction that was begun.
         self.number = 0
-        self._easing_since: float | None = None
+        self._throttled_since: float | None = None
         self._source = source
         self._random = Random(seed)
         self._on_ddl = on_ddl
@@ -74,16 +74,16 @@ class Transfers:
             yield
 
     @contextmanager
-    def easing(self) -> Iterator[None]:
+    def throttled(self) -> Iterator[None]:
         """Runs no DDL meanwhile, and soon writes at a tenth of its rate.
 
         On a busy machine a sink that works could otherwise never catch up.
         """
-        self._easing_since = time.monotonic()
+        self._throttled_since = time.monotonic()
         try:
             yield
         finally:
-            self._easing_since = None
+            self._throttled_since = None
 
     def write(self, count: int = 1) -> int:
         """Commits that many transactions at once, and returns the number of the last."""
@@ -104,8 +104,8 @@ class Transfers:
             with self._lock:
                 done = self._attempt(self._step)
             now = time.monotonic()
-            is_eased = now - (self._easing_since or now) > _EASE_AFTER_SECONDS
-            interval_seconds = (10 if is_eased else 1) / self.per_second
+            is_throttled = now - (self._throttled_since or now) > _THROTTLE_AFTER_SECONDS
+            interval_seconds = (10 if is_throttled else 1) / self.per_second
             due = max(due + interval_seconds, now + (-0.1 if done else 0.05))
 
     def _attempt(self, action: Callable[[], None]) -> bool:
@@ -113,7 +113,7 @@ class Transfers:
             if self._connection is None:
                 self._connect()
             action()
-        except self._source.passing_errors:
+        except self._source.transient_errors:
             self._disconnect()
             return False
         return True
@@ -200,11 +200,11 @@ class Workload(Transfers):
             if table != "accounts":
                 yield from self._change(table)
 
-    def _is_resting(self, version: int) -> bool:
-        return version % 5 == 4 and self.number - version < _RESTING_TRANSACTIONS
+    def _must_stay_untouched(self, version: int) -> bool:
+        return version % 5 == 4 and self.number - version < _UNTOUCHED_TRANSACTIONS
 
     def _change(self, table: str) -> Iterator[RowChange]:
-        rows = [row for row in self._rows[table] if not self._is_resting(row["version"])]
+        rows = [row for row in self._rows[table] if not self._must_stay_untouched(row["version"])]
         random = self._random
         if random.random() < 0.4 or not rows:
             if len(rows) > random.uniform(0.5, 1.5) * _ROWS:
@@ -227,7 +227,7 @@ class Workload(Transfers):
 
     def _step(self) -> None:
         self._transact()
-        if not self._easing_since and self._random.randrange(_TRANSACTIONS_PER_DDL) == 0:
+        if not self._throttled_since and self._random.randrange(_TRANSACTIONS_PER_DDL) == 0:
             table, statement = self._ddl()
             self._on_ddl(table)
             run(self._connection, statement)

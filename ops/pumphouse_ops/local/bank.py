@@ -26,7 +26,7 @@ with moved as (
 ), noted as (insert into entries select * from moved)
 insert into transfers (amount) values (%(amount)s)
 """
-_BOOKS = """
+_BALANCES = """
 select count(*), coalesce(sum(balance), 0)::int8, coalesce(sum(moves), 0)::int8,
   (select count(*) from transfers), (select count(*) from entries),
   (select coalesce(max(id), 0) from transfers) from accounts
@@ -46,7 +46,7 @@ class Balances:
 
     @classmethod
     def read(cls, connection: psycopg.Connection) -> "Balances":
-        return cls(*connection.execute(_BOOKS).fetchall()[0])
+        return cls(*connection.execute(_BALANCES).fetchall()[0])
 
     @property
     def add_up(self) -> bool:

@@ -20,14 +20,16 @@ _LONG_SECONDS = 60
 def run_demo(console: Console, seconds: float) -> bool:
     """Returns whether the copy matches."""
     with cleaning_up() as stack:
-        return _Demo(console, stack, seconds).play(seconds)
+        return _Demo(console, stack, seconds).run(seconds)
 
 
 class _Demo:
     def __init__(self, console: Console, stack: ExitStack, seconds: float) -> None:
         self._console = console
         version = programs.major_version(programs.postgres_folder() / "postgres")
-        self._say(f"Starting {programs.redis_server().name} and two PostgreSQL {version} servers")
+        self._heading(
+            f"Starting {programs.redis_server().name} and two PostgreSQL {version} servers"
+        )
         self._local = LocalPostgresCluster(stack)
         self._source_url, self._sink_url = self._local.source.url(), self._local.sink.url()
         self._sink = stack.enter_context(psycopg.connect(self._sink_url, autocommit=True))
@@ -40,14 +42,14 @@ class _Demo:
         serving = server.serving_console(
             lambda: self._local.cluster, Access(open_reads=True), "127.0.0.1", 0
         )
-        self._say(f"The console is at {stack.enter_context(serving)}")
+        self._heading(f"The console is at {stack.enter_context(serving)}")
         if seconds < _LONG_SECONDS:
             console.print("  For time to look around: pumphouse demo --seconds 600")
         self._reads = self._torn_reads = 0
 
-    def play(self, seconds: float) -> bool:
+    def run(self, seconds: float) -> bool:
         with bank.Teller(self._source_url, _ACCOUNTS, _TRANSFERS_PER_SECOND) as teller:
-            self._say(f"Copying {_ACCOUNTS:,} accounts while money moves between them")
+            self._heading(f"Copying {_ACCOUNTS:,} accounts while money moves between them")
             self._local.apply(_PIPELINE)
             self._local.wait(_PIPELINE)
             for partition in self._local.partitions():
@@ -78,7 +80,7 @@ class _Demo:
     def _kill_owner(self, index: int, teller: bank.Teller) -> None:
         until(lambda: self._local.partitions()[index].state == "running")
         before = self._local.partitions()[index]
-        self._say(f"kill -9 {before.owner}, which holds {before.id}")
+        self._heading(f"kill -9 {before.owner}, which holds {before.id}")
         process = self._local.workers[before.owner or ""]
         killed_at = time.monotonic()
         process.kill()
@@ -94,7 +96,7 @@ class _Demo:
         )
 
     def _compare(self) -> bool:
-        self._say("Comparing every row")
+        self._heading("Comparing every row")
         source, copy = bank.contents(self._source_url), bank.contents(self._sink_url)
         for table, (rows, checksum) in source.items():
             verdict = "equal" if copy[table] == source[table] else "DIFFERENT"
@@ -114,5 +116,5 @@ class _Demo:
         self._torn_reads += not balances.add_up
         return balances.transfers
 
-    def _say(self, line: str) -> None:
+    def _heading(self, line: str) -> None:
         self._console.print(line, style="bold")

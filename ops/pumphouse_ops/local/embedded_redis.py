@@ -13,7 +13,7 @@ import redis
 
 from pumphouse.errors import BadInput, PumphouseError
 from pumphouse.polling import attempts
-from pumphouse_ops.local import tether
+from pumphouse_ops.local import stop_with_parent
 from pumphouse_ops.local.servers import Redis
 
 # The workers of a `run` that was killed finish their batches, and then its Redis ends.
@@ -45,27 +45,27 @@ def embedded_redis(state_folder: Path) -> Iterator["EmbeddedRedis"]:
             # The state folder itself may be one that others have reason to read.
             data.mkdir(mode=0o700, exist_ok=True)
             data.chmod(0o700)
-            ours = stack.enter_context((data / "run.lock").open("a"))
-            servers = stack.enter_context((data / "server.lock").open("a"))
+            run_lock = stack.enter_context((data / "run.lock").open("a"))
+            server_lock = stack.enter_context((data / "server.lock").open("a"))
         except OSError as error:
             raise BadInput(
                 "bad_state_dir",
                 f"The state folder {state_folder} cannot be used: {error.strerror}.",
                 "Name another with --state-dir.",
             ) from None
-        if not _lock(ours.fileno()):
+        if not _lock(run_lock.fileno()):
             raise PumphouseError(
                 "state_in_use",
                 f"Another `pumphouse run` is using {state_folder}.",
                 "Stop that one first. For more workers, give it --processes.",
             )
-        if not any(_lock(servers.fileno()) for _ in attempts(_PREDECESSOR_SECONDS, 0.05)):
+        if not any(_lock(server_lock.fileno()) for _ in attempts(_PREDECESSOR_SECONDS, 0.05)):
             raise PumphouseError(
                 "state_in_use",
                 f"The Redis of an earlier `pumphouse run` is still using {state_folder}.",
                 "End that run's workers, and it will follow.",
             )
-        yield stack.enter_context(EmbeddedRedis(data, servers.fileno()))
+        yield stack.enter_context(EmbeddedRedis(data, server_lock.fileno()))
 
 
 def _lock(descriptor: int) -> bool:
@@ -102,8 +102,8 @@ class EmbeddedRedis(Redis):
 
     def _command(self) -> Sequence[str | Path]:
         # The socket stays in the temporary folder, since its path may have only about 100 bytes.
-        places = ["--dir", str(self._data), "--unixsocket", str(self.folder / "redis.sock")]
-        return [sys.executable, "-m", tether.__name__, *super()._command(), *places]
+        paths = ["--dir", str(self._data), "--unixsocket", str(self.folder / "redis.sock")]
+        return [sys.executable, "-m", stop_with_parent.__name__, *super()._command(), *paths]
 
     def _spawn(self, command: Sequence[str | Path]) -> "subprocess.Popen[bytes]":
         with (self.folder / "log").open("ab") as log:

@@ -56,9 +56,9 @@ class MockKafka:
                 error = message.error() if message is not None else None
                 if message is None or (error and error.code() != KafkaError._PARTITION_EOF):
                     raise RuntimeError(f"the mock cluster could not be read: {error}")
-                place = (message.topic(), message.partition())
+                partition = (message.topic(), message.partition())
                 if error:
-                    waiting.discard(place)
+                    waiting.discard(partition)
                 else:
-                    offsets[place] = message.offset() + 1
+                    offsets[partition] = message.offset() + 1
                     yield message

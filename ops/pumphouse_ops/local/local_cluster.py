@@ -20,13 +20,13 @@ from pumphouse_ops.operations.apply import apply_pipeline
 from pumphouse_ops.operations.check import check_one
 from pumphouse_ops.process import supervisor
 
-PATIENCE_SECONDS = 120
+TIMEOUT_SECONDS = 120
 
 T = TypeVar("T")
 
 
 def until(condition: Callable[[], T | None], poll_seconds: float = 0.01) -> T:
-    for _ in attempts(PATIENCE_SECONDS, poll_seconds):
+    for _ in attempts(TIMEOUT_SECONDS, poll_seconds):
         if value := condition():
             return value
     raise PumphouseError("timeout", "The local cluster has stalled.", "Run it with --debug.")
@@ -73,7 +73,7 @@ class LocalCluster:
     def partitions(self) -> list[PartitionStatus]:
         return pause_resume.partitions_of(self.admin.pipelines())
 
-    def wait(self, name: str, seconds: float = PATIENCE_SECONDS) -> None:
+    def wait(self, name: str, seconds: float = TIMEOUT_SECONDS) -> None:
         wait_until_synced(self.admin, name, seconds)
 
 

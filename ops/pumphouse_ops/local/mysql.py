@@ -11,7 +11,7 @@ from pumphouse_ops.local.servers import Database
 
 
 class MySql(Database):
-    _OWN: Sequence[str] = (
+    _VENDOR_OPTIONS: Sequence[str] = (
         "--gtid-mode=ON",
         "--enforce-gtid-consistency",
         "--mysqlx=OFF",
@@ -31,7 +31,7 @@ class MySql(Database):
         login: dict[str, Any] = {"user": "admin", "password": self.password, "ssl_disabled": True}
         return pymysql.connect(host="127.0.0.1", port=self.port, autocommit=True, **login | options)
 
-    def _common(self) -> list[str]:
+    def _common_options(self) -> list[str]:
         as_root = ["--user=root"] if os.geteuid() == 0 else []
         return [
             "--no-defaults",
@@ -42,10 +42,10 @@ class MySql(Database):
             *as_root,
         ]
 
-    def _initialise(self) -> Sequence[str | Path]:
+    def _initialise_command(self) -> Sequence[str | Path]:
         return [
             self.program,
-            *self._common(),
+            *self._common_options(),
             "--initialize-insecure",
             "--innodb-redo-log-capacity=32M",
         ]
@@ -58,7 +58,7 @@ class MySql(Database):
             f"alter user root@localhost identified by '{self.password}';\n"
             "drop user if exists root@'127.0.0.1';\n"
         )
-        if self._spawn(self._initialise()).wait():
+        if self._spawn(self._initialise_command()).wait():
             raise self._failure()
 
     def _command(self) -> Sequence[str | Path]:
@@ -81,12 +81,12 @@ class MySql(Database):
         ]
         return [
             self.program,
-            *self._common(),
+            *self._common_options(),
             *listen,
             *log,
             *quick,
             f"--init-file={self.folder}/start.sql",
-            *self._OWN,
+            *self._VENDOR_OPTIONS,
             *self.settings,
         ]
 
@@ -99,12 +99,12 @@ class MySql(Database):
 
 
 class MariaDb(MySql):
-    _OWN = ("--log-slave-updates", "--gtid-strict-mode", "--innodb-log-file-size=32M")
+    _VENDOR_OPTIONS = ("--log-slave-updates", "--gtid-strict-mode", "--innodb-log-file-size=32M")
 
-    def _initialise(self) -> Sequence[str | Path]:
+    def _initialise_command(self) -> Sequence[str | Path]:
         return [
             "mariadb-install-db",
-            *self._common(),
+            *self._common_options(),
             "--auth-root-authentication-method=normal",
             "--skip-test-db",
             "--innodb-log-file-size=32M",

@@ -18,7 +18,9 @@ from pumphouse.errors import Blocked
 
 @cache
 def redis_server() -> Path:
-    found = (shutil.which(name) for name in ("redis-server", "valkey-server") if _own_first())
+    found = (
+        shutil.which(name) for name in ("redis-server", "valkey-server") if _prefer_installed()
+    )
     for program in map(Path, filter(None, found)):
         if major_version(program) >= 7:
             return program
@@ -29,7 +31,7 @@ def redis_server() -> Path:
 
 @cache
 def postgres_folder() -> Path:
-    for folder in _own_postgres_folders() if _own_first() else ():
+    for folder in _installed_postgres_folders() if _prefer_installed() else ():
         if (folder / "initdb").exists() and major_version(folder / "postgres") >= 14:
             return folder
     return bundled_postgres_folder()
@@ -50,11 +52,11 @@ def major_version(program: Path) -> int:
     return int(found[1]) if found else 0
 
 
-def _own_first() -> bool:
+def _prefer_installed() -> bool:
     return os.environ.get("PUMPHOUSE_SERVERS") != "bundled"
 
 
-def _own_postgres_folders() -> Iterator[Path]:
+def _installed_postgres_folders() -> Iterator[Path]:
     if bindir := _output(Path("pg_config"), "--bindir").strip():
         yield Path(bindir)
     if initdb := shutil.which("initdb"):

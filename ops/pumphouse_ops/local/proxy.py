@@ -69,7 +69,7 @@ class Proxy:
                 threading.Thread(target=self._serve, args=[client], daemon=True).start()
 
     def _serve(self, client: socket.socket) -> None:
-        self._hinder()
+        self._delay_or_block()
         with (
             client,
             suppress(OSError),
@@ -78,47 +78,47 @@ class Proxy:
             for each in (client, server):
                 each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self._sockets.add(each)
-            doomed = threading.Event()
+            drop_reply = threading.Event()
             requests = threading.Thread(
-                target=self._forward_requests, args=[client, server, doomed], daemon=True
+                target=self._forward_requests, args=[client, server, drop_reply], daemon=True
             )
             requests.start()
-            self._forward_replies(client, server, doomed)
+            self._forward_replies(client, server, drop_reply)
             requests.join()
             self._sockets -= {client, server}
 
     def _forward_requests(
-        self, client: socket.socket, server: socket.socket, doomed: threading.Event
+        self, client: socket.socket, server: socket.socket, drop_reply: threading.Event
     ) -> None:
         with suppress(OSError):
             while data := client.recv(65536):
-                self._hinder()
+                self._delay_or_block()
                 trigger = self._trigger
                 if trigger and trigger in data:
-                    doomed.set()
+                    drop_reply.set()
                 server.sendall(data)
-        self._hinder()
+        self._delay_or_block()
         _shut(server)
 
     def _forward_replies(
-        self, client: socket.socket, server: socket.socket, doomed: threading.Event
+        self, client: socket.socket, server: socket.socket, drop_reply: threading.Event
     ) -> None:
         with suppress(OSError):
             while data := server.recv(65536):
                 # A request that Redis did not run has no reply worth losing.
-                if doomed.is_set() and self._trigger and not data.startswith(b"-NOSCRIPT"):
+                if drop_reply.is_set() and self._trigger and not data.startswith(b"-NOSCRIPT"):
                     self._trigger = None
                     if self._cut_after_loss:
                         self.cut()
                     self.lost_replies += 1
                     break
-                doomed.clear()
-                self._hinder()
+                drop_reply.clear()
+                self._delay_or_block()
                 client.sendall(data)
-        self._hinder()
+        self._delay_or_block()
         _shut(client)
 
-    def _hinder(self) -> None:
+    def _delay_or_block(self) -> None:
         if self.delay_seconds or not self._flowing.is_set():
             self.hindered_packets += 1
             time.sleep(self.delay_seconds)

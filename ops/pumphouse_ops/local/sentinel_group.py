@@ -10,7 +10,7 @@ from pumphouse_ops.local.servers import Redis
 
 _SERVICE = "group"
 #: On a busy machine, an eager sentinel would fail over unasked.
-_PATIENT_MS, _EAGER_MS = 600_000, 1000
+_NEVER_DOWN_MS, _QUICKLY_DOWN_MS = 600_000, 1000
 
 
 class _Sentinel(Redis):
@@ -29,7 +29,7 @@ class SentinelGroup:
             _Sentinel(
                 f"sentinel monitor {_SERVICE} 127.0.0.1 {self.primary.port} 1",
                 f"sentinel auth-pass {_SERVICE} {password}",
-                f"sentinel down-after-milliseconds {_SERVICE} {_PATIENT_MS}",
+                f"sentinel down-after-milliseconds {_SERVICE} {_NEVER_DOWN_MS}",
                 f"sentinel failover-timeout {_SERVICE} 2000",
             )
         )
@@ -54,9 +54,11 @@ class SentinelGroup:
         finally:
             self._replica.send(signal.SIGCONT)
         self.primary, self._replica = self._replica, self.primary
-        self._ask("SET", "down-after-milliseconds", _EAGER_MS)
-        until(lambda: int(self._ask("GET-MASTER-ADDR-BY-NAME")[1]) == self.primary.port)
-        self._ask("SET", "down-after-milliseconds", _PATIENT_MS)
+        self._sentinel_command("SET", "down-after-milliseconds", _QUICKLY_DOWN_MS)
+        until(
+            lambda: int(self._sentinel_command("GET-MASTER-ADDR-BY-NAME")[1]) == self.primary.port
+        )
+        self._sentinel_command("SET", "down-after-milliseconds", _NEVER_DOWN_MS)
         self._replica.start()
         self._follow()
         return lost
@@ -67,14 +69,14 @@ class SentinelGroup:
 
     def _replica_is_ready(self) -> bool:
         """The sentinel promotes only a replica that it has seen in good health."""
-        for flat in self._ask("REPLICAS"):
+        for flat in self._sentinel_command("REPLICAS"):
             replica = dict(zip(flat[::2], flat[1::2], strict=True))
             if replica[b"flags"] == b"slave" and replica[b"master-link-status"] == b"ok":
                 return True
         return False
 
-    def _ask(self, question: str, *more: str | int) -> Any:
-        return self._sentinel.command("SENTINEL", question, _SERVICE, *more)
+    def _sentinel_command(self, subcommand: str, *more: str | int) -> Any:
+        return self._sentinel.command("SENTINEL", subcommand, _SERVICE, *more)
 
     @staticmethod
     def _offset(server: Redis) -> int:

@@ -115,8 +115,8 @@ class Server:
             )
 
     def _failure(self) -> PumphouseError:
-        last_words = (self.folder / "log").read_text(errors="replace")[-600:]
-        return PumphouseError("server_failed", f"A local server did not start:\n{last_words}")
+        log_tail = (self.folder / "log").read_text(errors="replace")[-600:]
+        return PumphouseError("server_failed", f"A local server did not start:\n{log_tail}")
 
     def _create(self) -> None:
         raise NotImplementedError
