@@ -35,8 +35,8 @@ CORE = (
     "pipelines/test_durable_decisions.py",  # Decisions outlive Redis.
 )
 
-#: A test with a fixture or a parameter of such a name needs more than one Redis and PostgreSQL
-#: build, so it is extended wherever it is. "18" is the parameter for PostgreSQL 18.
+#: A test with a fixture or a parameter of such a name needs another server, so it is extended
+#: whatever its file. "18" is the parameter for the bundled PostgreSQL 18.
 _OTHER_SERVERS = {"clickhouse", "warehouse", "kafka", "postgres_18", "18"}
 
 

@@ -1,4 +1,4 @@
-"""How fast a table's first copy is, beside psql's COPY piped into COPY."""
+"""Measure a table's backfill, compared with piping psql's COPY into another COPY."""
 
 import subprocess
 import time

@@ -1,4 +1,4 @@
-"""The backlogs that the contenders drain."""
+"""The backlogs of changes that Pumphouse and its peers drain."""
 
 from dataclasses import dataclass
 
@@ -49,6 +49,8 @@ ARRIVED = "select exists (select from orders where id = 0)"
 
 @dataclass(frozen=True)
 class Backlog:
+    """A workload that is written in full before the timing starts."""
+
     changes: int = 1_000_000
     rows_per_transaction: int = 100
     row: str = NARROW_ROW
@@ -80,6 +82,8 @@ BACKLOGS = {
 
 
 def check_copy(source_url: str, copy_url: str) -> None:
+    """Exit if the copy of `orders` differs from the source's."""
+
     def checksum(url: str) -> object:
         with psycopg.connect(url) as connection:
             return connection.execute(_CHECKSUM).fetchall()

@@ -1,4 +1,4 @@
-"""Drains a MariaDB backlog into PostgreSQL, beside two readers of the same binlog."""
+"""Drain a MariaDB backlog into PostgreSQL, compared with two readers of the same binlog."""
 
 import importlib
 import os
@@ -63,7 +63,7 @@ def _round() -> dict[str, float]:
 
 
 def _backlog() -> list[str]:
-    """The standard one: of ten transactions, six insert, three update and one deletes."""
+    """Return the standard backlog: of ten transactions, six insert, three update, one deletes."""
     row = "seq, seq % 9973, 'new', seq % 100000 / 100, md5(seq), false, now(6)"
     tenth = _CHANGES // 10
     return [
@@ -109,5 +109,5 @@ def _time_python_driver(server: MariaDb, file: str, offset: int) -> float:
         login, server_id=7, log_file=file, log_pos=offset, resume_stream=True, enable_logging=False
     )
     if sum(len(getattr(event, "rows", ())) for event in stream) != _CHANGES:
-        raise SystemExit("The driver read another number of rows.")
+        raise SystemExit("mysql-replication did not read the expected number of rows.")
     return time.monotonic() - began

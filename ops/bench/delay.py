@@ -15,7 +15,7 @@ _MAX_QUEUED = 64
 
 @contextmanager
 def delayed(ports: list[int], seconds: float) -> Iterator[dict[int, int]]:
-    """Yields the port that leads to each of these local ones."""
+    """Start the proxy, and yield a mapping from each of `ports` to the port that leads to it."""
     listeners = {socket.create_server((_LOOPBACK, 0)): port for port in ports}
     process = multiprocessing.get_context("spawn").Process(target=_relay, args=(listeners, seconds))
     process.start()
@@ -30,7 +30,7 @@ def _relay(listeners: dict[socket.socket, int], seconds: float) -> None:
     selector = selectors.DefaultSelector()
     for listener in listeners:
         selector.register(listener, selectors.EVENT_READ)
-    #: What is on its way to each socket, with the time at which it is due. Empty is the end.
+    # The data on its way to each socket, and when it is due. Empty data marks the end of a stream.
     queues: dict[socket.socket, deque[tuple[float, memoryview]]] = {}
     while True:
         for key, _ in selector.select(0 if any(queues.values()) else None):

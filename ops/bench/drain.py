@@ -1,4 +1,4 @@
-"""How fast a backlog reaches a second PostgreSQL, beside the peers."""
+"""Measure how fast a backlog reaches a second PostgreSQL, compared with other tools."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -26,7 +26,7 @@ def run(rounds: int, backlog: Backlog, others: Sequence[Peer]) -> None:
 
 
 def run_delayed(rounds: int, backlog: Backlog, seconds: float) -> None:
-    """The proxy takes a share of the cores itself, so it is also measured with no delay."""
+    """Measure with delayed links. The proxy uses CPU itself, so also measure it with no delay."""
     links = {"pumphouse": seconds, "proxy with no delay": 0, "no proxy": None}
     results = [
         {name: _round(backlog, (), delay)["pumphouse"] for name, delay in links.items()}

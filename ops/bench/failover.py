@@ -1,4 +1,4 @@
-"""The longest time that a sink stands still, for each way that a partition changes owner."""
+"""Measure the longest stall of a sink, for each way that a partition changes owner."""
 
 from contextlib import ExitStack
 from random import Random
@@ -29,7 +29,7 @@ def run(trials: int) -> None:
         stalls = report.stalls[name]
         print(
             f"{name:<18} median {stalls.median_seconds:.2f} s,",
-            f"longest {stalls.longest_seconds:.2f} s, {stalls.bit} of {trials} bit,",
+            f"longest {stalls.longest_seconds:.2f} s, {stalls.bit} of {trials} took effect,",
             report.outcome,
             report.violations or "",
         )

@@ -1,4 +1,4 @@
-"""Calls per second beside bare rq, and changes per second into a batch function."""
+"""Measure calls per second, compared with bare rq, and changes per second into a function."""
 
 import importlib
 import subprocess
@@ -23,7 +23,7 @@ def run(rounds: int) -> None:
 
 
 def _calls() -> dict[str, float]:
-    """From the first submission to the last result, with one caller and warm processes."""
+    """Return call rates from first submission to last result, with one caller and warm workers."""
     with ExitStack() as stack:
         local = LocalPostgresCluster(stack)
         bare = _bare_rq(local)
@@ -41,7 +41,7 @@ def _calls() -> dict[str, float]:
 
 
 def _bare_rq(local: LocalPostgresCluster) -> float:
-    """With its SimpleWorker, which does not fork and is its fastest."""
+    """Return rq's call rate with SimpleWorker, which does not fork and is its fastest."""
     queue = importlib.import_module("rq").Queue(
         "bare", connection=local.redis.client(), serializer="json"
     )

@@ -1,4 +1,4 @@
-"""From a commit at the source to its commit at the sink, at a steady rate of transactions."""
+"""Measure the time from a source commit to the sink's, at a steady rate of transactions."""
 
 import statistics
 import subprocess
@@ -27,6 +27,7 @@ def run(rounds: int, per_second: int, seconds: int) -> None:
 
 
 def _round(use_pumphouse: bool, per_second: int, seconds: int) -> tuple[float, float, float]:
+    """Return the median and 99th percentile in milliseconds, and the transactions per second."""
     with ExitStack() as stack:
         local = LocalPostgresCluster(stack, SETTINGS | {"track_commit_timestamp": "on"})
         source_url, sink_url = local.source.url(), local.sink.url()

@@ -1,4 +1,4 @@
-"""Many real pipelines: their rate together on two workers, and their cost when idle on one."""
+"""Measure many real pipelines: their total rate on two workers, and their idle cost on one."""
 
 import time
 from contextlib import ExitStack

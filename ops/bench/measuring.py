@@ -15,7 +15,7 @@ SETTINGS = {
     "max_wal_size": "16GB",
     "checkpoint_timeout": "30min",
     "autovacuum": "off",
-    # Or a subscription would wait 5 s before it starts.
+    # Otherwise a subscription would wait 5 s before it starts.
     "wal_retrieve_retry_interval": 10,
 }
 
@@ -27,6 +27,7 @@ def run_sql(url: str, *statements: str) -> None:
 
 
 def seconds_until(start: Callable[[], object], url: str, arrived: str) -> float:
+    """Call `start`, and return the seconds until the query `arrived` is true at `url`."""
     with psycopg.connect(url, autocommit=True) as connection:
         connection.execute("checkpoint")
         began = time.monotonic()
@@ -37,7 +38,7 @@ def seconds_until(start: Callable[[], object], url: str, arrived: str) -> float:
 
 
 def cpu_seconds(local: LocalPostgresCluster) -> dict[str, float]:
-    """So far, by each server with its children and by each worker."""
+    """Return the CPU time used so far by each worker, and by each server with its children."""
     servers = {"source": local.source, "sink": local.sink, "redis": local.redis}
     roots = {name: server.process for name, server in servers.items()} | local.workers
     used = {}
@@ -62,7 +63,7 @@ def cpu_since(before: Mapping[str, float], local: LocalPostgresCluster) -> str:
 
 
 def peak_mib(local: LocalPostgresCluster) -> float:
-    """The most that any worker has had resident. Linux only."""
+    """Return the highest peak resident memory of any worker. Linux only."""
     peaks = [0.0]
     for process in local.workers.values():
         status = Path(f"/proc/{process.pid}/status")
@@ -72,11 +73,12 @@ def peak_mib(local: LocalPostgresCluster) -> float:
 
 
 def spread(values: Sequence[float], form: str = ",.0f") -> str:
+    """Format values as their median and range."""
     return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 def print_rates(rounds: Sequence[Mapping[str, float]], unit: str) -> None:
-    """Each contender's rate, and Pumphouse's ratio to it round by round."""
+    """Print each tool's rate, and Pumphouse's ratio to it, computed round by round."""
     for name in rounds[0]:
         line = f"  {name:<22}{spread([each[name] for each in rounds])} {unit}"
         if name != "pumphouse":

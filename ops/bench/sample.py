@@ -1,4 +1,4 @@
-"""Functions that do nothing."""
+"""Functions that do no work, so that the benchmark measures only the cost of calling them."""
 
 from typing import Any
 

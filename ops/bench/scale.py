@@ -1,4 +1,4 @@
-"""Many idle partitions: what a joining worker moves, whether leases hold, and what it costs."""
+"""Measure many idle partitions: moves when a worker joins, lost leases, CPU and memory."""
 
 import os
 import tempfile
@@ -46,7 +46,7 @@ def run(partitions: int, seconds: float) -> None:
 
 
 def _settled(admin: Admin, workers: int) -> dict[str, int]:
-    """Each partition's epoch, once all are running and evenly spread."""
+    """Wait until all partitions are running and evenly spread, and return their epochs."""
 
     def epochs() -> dict[str, int] | None:
         partitions = pause_resume.partitions_of(admin.pipelines())

@@ -28,7 +28,7 @@ _IDLE_PROGRESS_SECONDS = 5
 
 
 def install(folder: Path) -> None:
-    """Makes both known as type `trivial`, to a Python that has `folder` on its path."""
+    """Register both connectors as type `trivial`, for any Python with `folder` on its path."""
     metadata = folder / "trivial-0.dist-info"
     metadata.mkdir()
     (metadata / "METADATA").write_text("Name: trivial\nVersion: 0\n")

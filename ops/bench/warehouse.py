@@ -1,4 +1,4 @@
-"""How fast a backlog reaches ClickHouse, beside a bare bulk insert and the source's own limit."""
+"""Measure how fast a backlog reaches ClickHouse, compared with a bulk insert and pg_recvlogical."""
 
 import time
 from contextlib import ExitStack, closing
@@ -53,7 +53,7 @@ def _round(backlog: Backlog) -> dict[str, float]:
 
 
 def _bare_rate(server: ClickHouse, rows: list[tuple[object, ...]]) -> float:
-    """Rows that are already Python values, in large blocks, into a table of the same kind."""
+    """Return the rate of inserting ready Python values, in large blocks, into a like table."""
     server.run("create table public.bare as public.orders")
     client = clickhouse_connect.get_client(
         host="127.0.0.1",

@@ -1,4 +1,4 @@
-"""Shares every fault, source and kind of sink out among the seeds of the many-seed test."""
+"""Distributes every fault, source and kind of sink among the seeds of the many-seed test."""
 
 from random import Random
 
@@ -12,7 +12,7 @@ _SINKS = (*sinks.KINDS, "webhook", "redis", "kafka", "webhook")
 
 
 def plan(seed):
-    """Its source, its faults and its sink beside PostgreSQL."""
+    """Return a seed's source, its faults, and the sink that it runs besides PostgreSQL."""
     turn, source = divmod(seed, len(sources.KINDS))
     cycle, start = divmod(turn * FAULTS_PER_SEED, len(KINDS))
     faults = Random(f"{source} {cycle}").sample(list(KINDS), len(KINDS)) * 2

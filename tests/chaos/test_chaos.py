@@ -1,3 +1,5 @@
+"""Runs `pumphouse chaos` itself, on the product and on copies with a safety rule removed."""
+
 import json
 import os
 import subprocess
@@ -35,7 +37,7 @@ def passes(*options):
 
 
 ACTIONS = [name for name, kind in KINDS.items() if kind.inject.__module__.endswith("actions")]
-# A run with every sink is costly, so it has the faults that each kind of sink meets in its own way.
+# A run with every sink is costly, so it has only the faults whose effect depends on the sink.
 SINK_FAULTS = ["sigkill", "sigstop", "cut_database_link", "lost_reply", "flushall", "sink_restart"]
 
 

@@ -1,4 +1,4 @@
-"""The judge, on histories that are wrong in one way each."""
+"""Tests the checker on histories that are each wrong in one way."""
 
 from dataclasses import replace
 
@@ -89,11 +89,11 @@ def test_a_good_history_passes_and_shows_its_stall():
         ("lost", {"snapshots": [snapshot(ROWS[1:])]}),
         ("lost", {"snapshots": [snapshot([*ROWS[:2], {"label": None}])]}),
         ("lost", {"snapshots": [snapshot([{}, {}, {}])]}),
-        # A later copy mends it.
+        # A later backfill fixes the table.
         ("lost", {"snapshots": [snapshot([]), snapshot(at=9, copies=["tags"])]}),
         ("repeated", {"reads": [read(1, 1, entries=4)]}),
         ("repeated", {"snapshots": [snapshot(ROWS + ROWS[:1])]}),
-        # It keeps a transfer that a restore took back.
+        # It keeps a transfer that a restore undid.
         ("repeated", {"reads": [read(3, 7)], "restores": [range(2, 3)]}),
         ("torn", {"reads": [read(1, 1, balance=1990)]}),
         ("torn", {"unreadable": "UndefinedTable"}),

@@ -1,4 +1,4 @@
-"""The judge of event sinks, on streams that are wrong in one way each."""
+"""Tests the event checker on streams that are each wrong in one way."""
 
 import json
 

@@ -1,10 +1,12 @@
-"""Fails a test if a copy of the bank ever showed what it should not."""
+"""Checks a copy of the bank continuously while a test runs."""
 
 from pumphouse_ops.chaos.observer import Reader
 from tests.support.rig import eventually
 
 
 class Auditor(Reader):
+    """Fails the test on exit if any read failed, saw part of a transaction, or went backwards."""
+
     def __exit__(self, *_):
         super().__exit__()
         counts = [each.transfers for each in self.reads]
@@ -12,6 +14,6 @@ class Auditor(Reader):
         assert [each for each in self.reads if not each.add_up] == []
 
     def until_it_has(self, teller, more=20):
-        """Waits for transfers that the teller has not made yet."""
+        """Wait until the copy has `more` transfers beyond those committed so far."""
         target = teller.confirmed + more
         eventually(lambda: self.reads and self.reads[-1].transfers >= target)

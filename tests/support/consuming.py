@@ -1,4 +1,4 @@
-"""Event sinks of each kind, and the tables that the reference consumer rebuilds from them."""
+"""Reads events back from each kind of event sink, and rebuilds tables from them."""
 
 import base64
 import json
@@ -16,6 +16,7 @@ def in_any_order(rows):
 
 
 def rebuilt(events, table):
+    """Return a table's rows as the reference consumer rebuilds them from `events`."""
     consumer = Consumer()
     for event in events:
         consumer.apply(event)
@@ -23,7 +24,7 @@ def rebuilt(events, table):
 
 
 def at_source(rig, table):
-    """No rows for a table that is gone. Its columns must be integers or text."""
+    """Return a source table's rows, or none if it is gone. Columns must be integers or text."""
     if not rig.source.value("select to_regclass(%s)", table):
         return []
     with rig.source.connect(row_factory=dict_row) as connection:
@@ -35,7 +36,7 @@ def stream_entries(streams, name):
 
 
 def kafka_events(kafka, seed=0):
-    """One whole partition after another, so that they are as far out of step as they can be."""
+    """Return all events, one whole partition after another: the worst order that Kafka allows."""
     messages = [each for each in kafka.read(lambda _: True) if each.value()]
     partitions = sorted({each.partition() for each in messages})
     random.Random(seed).shuffle(partitions)
@@ -44,7 +45,7 @@ def kafka_events(kafka, seed=0):
 
 
 def from_debezium(payload, keys):
-    """The default format's event for a payload. `keys` has each table's key columns."""
+    """Convert a Debezium payload to the default format. `keys` has each table's key columns."""
     source = payload["source"]
     table = f"{source['schema']}.{source['table']}"
     position = "".join(f"{int(part):020}" for part in json.loads(source["sequence"]))

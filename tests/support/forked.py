@@ -46,7 +46,7 @@ def _run(module, arguments, environment, paths):
 
 
 class Forked:
-    """As `python -m MODULE` under `Popen`, with files for its three streams."""
+    """Runs `python -m MODULE` with an interface like `Popen`'s, and files for its streams."""
 
     def __init__(self, module, arguments, environment, stdin, stdout, stderr):
         what = (module, list(map(str, arguments)), environment, (stdin, stdout, stderr))

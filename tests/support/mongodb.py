@@ -1,3 +1,5 @@
+"""A real MongoDB server for tests."""
+
 import pymongo
 
 from pumphouse_ops.local.servers import Server
@@ -5,7 +7,7 @@ from tests.support.rig import eventually
 
 
 class MongoDb(Server):
-    """A replica set of one."""
+    """A replica set with one member, since change streams need a replica set."""
 
     def __init__(self, program):
         super().__init__()

@@ -23,7 +23,7 @@ class PgBouncer(Server):
         self._settings = {"pool_mode": "transaction", "default_pool_size": 3} | settings
 
     def pooled(self, url):
-        """The URL that reaches the same database through the pool."""
+        """Return the URL that reaches the same database through the pool."""
         return url.replace(f":{self._server.port}/", f":{self.port}/")
 
     def _create(self):

@@ -32,7 +32,7 @@ where c.relkind in ('r', 'p') and not c.relispartition
 
 
 def eventually(condition, seconds=60):
-    """Returns the condition's first true value."""
+    """Poll until `condition` gives a true value, and return it. Fail after `seconds`."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
@@ -41,6 +41,8 @@ def eventually(condition, seconds=60):
 
 
 class Database:
+    """A new database with a random name, on a PostgreSQL server."""
+
     def __init__(self, server, options=""):
         self.server = server
         self.name = f"db_{secrets.token_hex(4)}"
@@ -68,7 +70,7 @@ class Database:
         assert done.returncode == 0, done.stderr
 
     def footprint(self):
-        """What Pumphouse keeps in this database as a source."""
+        """Return the replication slots and publications in this database."""
         return self.run(
             "select slot_name from pg_replication_slots where database = current_database()"
             " union all select pubname from pg_publication"
@@ -79,7 +81,7 @@ class Database:
             return {name: (kind, columns) for name, kind, columns in connection.execute(_TABLES)}
 
     def contents(self, tables):
-        """Each table's rows as text, or for a large one their count and checksum."""
+        """Return each table's rows as text, or for a large table their count and checksum."""
         found = {}
         with connect(self.url, "source") as connection:
             for name, (kind, columns) in tables.items():
@@ -106,6 +108,11 @@ class Database:
 
 
 class Rig:
+    """Drives Pumphouse as a user does, with real commands and workers, and cleans up on exit.
+
+    By default its pipeline is `shop`, which copies `source` to the sink `replica`.
+    """
+
     def __init__(self, folder, redis, source, sink):
         self.folder = folder
         self.redis = redis
@@ -139,6 +146,7 @@ class Rig:
         return self.databases[-1]
 
     def pipeline(self, tables=("public.*",), source=None, sinks=None, exclude=None, **options):
+        """Return a pipeline's settings, as they appear in a pipeline file."""
         sinks = sinks or {"replica": self.sink.url}
         return {
             "source": {
@@ -162,6 +170,7 @@ class Rig:
         return self.cli("apply", self.write(shop=self.pipeline(**options)), *flags, expect=expect)
 
     def cli(self, *arguments, expect=0, answer="", **environment):
+        """Run a command to its end, and assert its exit status unless `expect` is None."""
         with tempfile.TemporaryDirectory(dir=self.folder) as folder:
             streams = stdin, stdout, stderr = [Path(folder, each) for each in "012"]
             stdin.write_text(answer)
@@ -182,6 +191,7 @@ class Rig:
         return json.loads(self.cli(*arguments, "--json").stdout)
 
     def spawn(self, name, *arguments, module="pumphouse_ops", **environment):
+        """Start a command in the background, with its output in NAME.log."""
         log, environment = self.folder / f"{name}.log", os.environ | self.environment | environment
         log.touch()
         process = Forked(module, arguments, environment, Path(os.devnull), log, log)
@@ -199,7 +209,7 @@ class Rig:
         eventually(lambda: names <= {worker.id for worker in self.admin.workers()})
 
     def start(self, workers=1, **options):
-        """Applies the pipeline `shop` and waits for its backfill."""
+        """Start workers, apply the pipeline `shop`, and wait for its backfill."""
         for _ in range(workers):
             self.start_worker()
         self.apply(**options)
@@ -233,12 +243,13 @@ class Rig:
 
     @contextmanager
     def capture_behind(self):
-        """Capture reads what happens in the block only afterwards, with a newer catalog."""
+        """Pause capture, so that it reads the block's changes later, with a newer catalog."""
         pause_resume.pause(self.admin, [self.partition()])
         yield
         self.admin.resume("shop/capture")
 
     def assert_copied(self, sink=None, seconds=90):
+        """Wait for the pipeline to catch up, and assert that the sink's rows equal the source's."""
         self.wait(seconds=seconds)
         tables = self.source.tables()
         assert tables

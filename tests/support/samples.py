@@ -21,6 +21,6 @@ def at(offset, ordinal=0):
 
 
 def batch(after, through, size=1):
-    """One transaction that inserts the row `through`."""
+    """Return a batch of one transaction, which inserts the row with the id `through`."""
     change = (INSERT, 0, 1, b"", row_of([b"%d" % through, NULL, b"x" * size]))
     return Batch(at(after), at(through), {0: ITEMS}, (((at(after), 7, 0, (change,))),))

@@ -16,7 +16,7 @@ def connector(url, **options):
 
 
 def context(epoch=1):
-    """Of sink replica of pipeline shop, with a lease that never ends."""
+    """Return a context for the sink `replica` of the pipeline `shop`, with an endless lease."""
     heartbeat = SimpleNamespace(beat=lambda: None)
     return ConnectorContext(
         "shop", "0123", "replica", Token(1, epoch, "a"), lambda: None, heartbeat, None, None
@@ -29,6 +29,6 @@ def row(*values):
 
 
 def transaction(number, *changes, table=ITEMS):
-    """A batch of one transaction. Each change is (op, old row, new row)."""
+    """Return a batch of one transaction. Each change is (op, old row, new row)."""
     numbered = [(op, 0, ordinal, old, new) for ordinal, (op, old, new) in enumerate(changes, 1)]
     return Batch(at(number - 1), at(number), {0: table}, [(at(number - 1), 7, 0, numbered)])

@@ -22,7 +22,7 @@ def before(owner, name, action):
 
 
 def hold_the_interpreter():
-    """As one copy of a huge row does: no other thread runs meanwhile."""
+    """Hold the GIL so that no other thread runs, as copying one huge row does."""
     if FLAG.exists():
         ctypes.PyDLL(None).usleep(1_500_000)
 

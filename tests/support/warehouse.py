@@ -19,6 +19,8 @@ group by c.oid, relname, relkind
 
 
 class Warehouse:
+    """A ClickHouse database with a random name. In SQL, `$db` stands for that name."""
+
     def __init__(self, server):
         self.server = server
         self.name = f"db_{secrets.token_hex(4)}"
@@ -31,13 +33,16 @@ class Warehouse:
         self.server.run(statement.replace("$db", self.name))
 
     def current(self, table):
-        """The rows of its view, as ClickHouse writes them in JSON."""
+        """Return the rows of a table's `_current` view, as ClickHouse writes them in JSON."""
         view = quoted(self.name, f"{table}_current")
         rows = self.server.rows(f"select formatRowNoNewline('JSONEachRow', *) from {view}")
         return [json.loads(text, parse_float=str) for (text,) in rows]
 
     def assert_equals(self, source):
-        """PostgreSQL reads ClickHouse's own text of each value, so none of our code takes part."""
+        """Assert that every table equals the source's.
+
+        PostgreSQL parses ClickHouse's own text for each value, so no Pumphouse code takes part.
+        """
         with connect(source.url, "source") as connection:
             tables = connection.execute(_TABLES).fetchall()
             assert tables

@@ -9,6 +9,7 @@ import psycopg
 
 @contextmanager
 def writing(database, next_statement, writers=2):
+    """Run `next_statement(random)` repeatedly on threads. Conflicts between them are ignored."""
     stop, failures = threading.Event(), []
 
     def write(seed):

@@ -1,1 +1,5 @@
-"""`pumphouse chaos`: real faults on a local cluster, and a separate judge of what happened."""
+"""`pumphouse chaos`: real faults on a local cluster, and an independent check of the result.
+
+`runner` injects `faults` and `actions` into a `ChaosCluster` and records a `History`. `checker`
+then tests that history against the guarantees, and `report` presents the verdict.
+"""

@@ -1,4 +1,4 @@
-"""Faults that are an operator's own actions, each done while a sink has a backlog."""
+"""Faults that are operator commands, each run while a sink has a backlog."""
 
 import time
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _FILTERED_TABLE, _, _FILTERED_NAME = FILTERED_COLUMN.partition(".")
 
 @contextmanager
 def _backlog(chaos: ChaosCluster, mib: int = 2) -> Iterator[int]:
-    """Slows one sink, and writes more than the outbox holds. Gives the last transaction."""
+    """Slow one sink and write more than the outbox holds. Yield the last transaction's number."""
     with chaos.slow_sinks([_SLOW_SINK], 2):
         chaos.workload.write_backlog(mib)
         yield chaos.workload.number
@@ -29,7 +29,10 @@ def _is_behind(chaos: ChaosCluster, number: int) -> bool:
 
 
 def _apply_and_undo(chaos: ChaosCluster, spec: PipelineSpec) -> bool:
-    """Lets some of a backlog through under `spec`. True if the rest was there at the undoing."""
+    """Apply `spec`, let part of a backlog through, and apply the original again.
+
+    Returns whether some of the backlog was still undelivered at that point.
+    """
     slow = chaos.observers[_SLOW_SINK]
     with _backlog(chaos, mib=6) as last:
         chaos.apply(spec)
@@ -40,12 +43,14 @@ def _apply_and_undo(chaos: ChaosCluster, spec: PipelineSpec) -> bool:
 
 
 def apply_table(chaos: ChaosCluster, random: Random) -> Outcome:
+    """Remove a table from the pipeline, and add it back."""
     table = random.choice([each for each in ("documents", "tags") if each in chaos.source.tables])
     chaos.expect_copy([table])
     return f"without {table}, and back", _apply_and_undo(chaos, chaos.spec(without=table))
 
 
 def apply_sink(chaos: ChaosCluster, random: Random) -> Outcome:
+    """Remove a sink from the pipeline, and add it back."""
     sink = random.choice([each for each in chaos.sinks if each != _SLOW_SINK])
     chaos.expect_copy(sinks=[sink])
     return f"without {sink}, and back", _apply_and_undo(chaos, chaos.spec(without=sink))
@@ -58,12 +63,13 @@ def _choose_rule(chaos: ChaosCluster, random: Random) -> str:
 
 
 def apply_rule(chaos: ChaosCluster, random: Random) -> Outcome:
+    """Exclude or mask a column, and lift the rule again."""
     rule = _choose_rule(chaos, random)
     return f"{rule} {FILTERED_COLUMN}, and back", _apply_and_undo(chaos, chaos.spec(rule=rule))
 
 
 def rule_flushall(chaos: ChaosCluster, random: Random) -> Outcome:
-    """Redis is emptied under a column rule that the workers' own file does not have."""
+    """Empty Redis while a column rule is in force that the workers' pipeline file lacks."""
     rule = _choose_rule(chaos, random)
     chaos.apply(chaos.spec(rule=rule))
     began, allowed = time.time(), chaos.workload.number
@@ -79,7 +85,7 @@ def rule_flushall(chaos: ChaosCluster, random: Random) -> Outcome:
 
 
 def _flushall(chaos: ChaosCluster) -> bool:
-    """True if a worker then brought the pipeline back."""
+    """Empty Redis, and return whether a worker then restored the pipeline."""
 
     def is_back() -> bool:
         with suppress(Transient):
@@ -92,7 +98,7 @@ def _flushall(chaos: ChaosCluster) -> bool:
 
 @contextmanager
 def _paused(chaos: ChaosCluster, only: str | None) -> Iterator[None]:
-    """Pauses one sink or all in mid-backlog, and records what arrives before the `resume`."""
+    """Pause one sink, or all, during a backlog. Record what arrives before they resume."""
     with _backlog(chaos):
         chaos.operator.pause(PIPELINE, only)
     began = time.time()
@@ -105,7 +111,7 @@ def _paused(chaos: ChaosCluster, only: str | None) -> Iterator[None]:
 
 
 def pause(chaos: ChaosCluster, _: Random) -> Outcome:
-    """The paused sink fills the outbox, so the other stands still too."""
+    """Pause one sink until it fills the outbox, which stalls the other sink too."""
     with _paused(chaos, _SLOW_SINK):
         chaos.workload.write_backlog(2)
         await_stall_in_status(chaos, _OTHER_SINK)
@@ -113,17 +119,19 @@ def pause(chaos: ChaosCluster, _: Random) -> Outcome:
 
 
 def pause_flushall(chaos: ChaosCluster, random: Random) -> Outcome:
+    """Empty Redis while a sink or the whole pipeline is paused."""
     only = random.choice([None, _SLOW_SINK])
     with _paused(chaos, only):
         if not _flushall(chaos) or random.random() < 0.5:
             chaos.apply(chaos.spec())
-        # Time for a delivery that has forgotten the pause to show it.
+        # Give a delivery that has forgotten the pause time to write something.
         with suppress(PumphouseError):
             chaos.wait(4)
     return f"of sink {only}" if only else "of the pipeline", True
 
 
 def backfill(chaos: ChaosCluster, random: Random) -> Outcome:
+    """Request a backfill of random tables and sinks, with or without a reset."""
     sink, reset = random.choice([None, random.choice(chaos.sinks)]), random.random() < 0.5
     tables = random.choice([[], random.sample(chaos.tables_of(sink or _SLOW_SINK), 2)])
     chaos.expect_copy(tables, [sink] if sink else [])

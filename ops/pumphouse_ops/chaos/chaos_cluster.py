@@ -1,4 +1,4 @@
-"""The cluster that faults are done to: two groups, the sinks, and workers behind proxies."""
+"""The cluster of a chaos run: two Redis groups, the source, the sinks, and proxied workers."""
 
 import os
 import signal
@@ -43,7 +43,11 @@ RECOVERY_SECONDS = 45
 
 
 class ChaosCluster:
-    """Starts the servers. The pipeline is applied by the first worker."""
+    """Starts the servers, and gives faults the means to break them and to wait for recovery.
+
+    Each worker reaches each server through a proxy of its own. The first worker applies the
+    pipeline.
+    """
 
     def __init__(
         self,
@@ -57,7 +61,7 @@ class ChaosCluster:
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pumphouse-")))
         #: Each worker's proxies, by the server that they lead to.
         self.links: dict[str, dict[str, Proxy]] = {}
-        #: Each sink and table that may be copied again, until the next snapshot.
+        #: The (sink, table) pairs that may be backfilled before the next snapshot.
         self.copies: set[tuple[str, str]] = set()
         self.holds: list[Hold] = []
         self.restores: list[range] = []
@@ -73,7 +77,7 @@ class ChaosCluster:
         self.observers = {sink: Observer(self.local.sink.url(sink)) for sink in SINKS}
         self.other_sinks = {name: start(stack, name, "${file:store}") for name in sink_kinds}
         self.sinks = [*SINKS, *self.other_sinks]
-        # They must be gone before those servers are.
+        # Registered again here, so that the workers stop before those sinks' servers do.
         stack.callback(self.local.stop_workers)
         self._secrets = self._write_secrets({})
         cluster = Cluster(self.local.redis.url, secrets=Secrets(self._secrets))
@@ -83,7 +87,7 @@ class ChaosCluster:
 
     @cached_property
     def far(self) -> SentinelGroup:
-        """The second group. It starts when a fault first needs it."""
+        """The second Redis group, which starts when a fault first needs it."""
         group = SentinelGroup(self._stack)
         self.local.cluster.topology.add_group(FAR, group.url)
         return group
@@ -103,6 +107,8 @@ class ChaosCluster:
         ownership.move(self.local.cluster, PIPELINE, group)
 
     def partitions(self) -> list[PartitionStatus]:
+        """Return the pipeline's partitions, waiting while Redis is down or lacks the pipeline."""
+
         def current() -> list[PartitionStatus] | None:
             with suppress(Transient):
                 pipeline = self.admin.find(PIPELINE)
@@ -115,13 +121,15 @@ class ChaosCluster:
         return [links[server] for links in self.links.values()]
 
     def await_takeover(self, before: PartitionStatus) -> None:
+        """Wait until the partition has a different owner. Raise after `TAKEOVER_SECONDS`."""
         for _ in attempts(TAKEOVER_SECONDS, 0.05):
             (now,) = (each for each in self.partitions() if each.id == before.id)
             if now.owner not in (None, before.owner):
                 return
-        raise PumphouseError("no_takeover", f"Nobody took {before.id} over from {before.owner}.")
+        raise PumphouseError("no_takeover", f"No worker took {before.id} over from {before.owner}.")
 
     def end_worker(self, name: str, gently: bool = False) -> None:
+        """Kill a worker. With `gently`, send SIGTERM and raise unless it exits with status 0."""
         self._ended.add(name)
         process = self.local.workers[name]
         process.send_signal(signal.SIGTERM if gently else signal.SIGKILL)
@@ -131,6 +139,7 @@ class ChaosCluster:
             raise PumphouseError("bad_exit", f"{name} did not exit with status 0 on SIGTERM.")
 
     def replace_dead_workers(self) -> None:
+        """Start a worker for each that has ended. Raise if one died without being killed."""
         for name in [name for name in self.links if self.local.workers[name].poll() is not None]:
             if name not in self._ended:
                 raise PumphouseError("worker_died", f"{name} died, and no fault had killed it.")
@@ -139,12 +148,12 @@ class ChaosCluster:
             self._start_worker()
 
     def wait(self, seconds: float = RECOVERY_SECONDS) -> None:
-        """Does what `pumphouse wait` does, while rows go on changing."""
+        """Wait for the sinks to catch up, as `pumphouse wait` does, while writes continue."""
         with self.workload.throttled():
             self.local.wait(PIPELINE, seconds)
 
     def recover(self) -> None:
-        """Raises unless the pipeline catches up, and every worker is back, without help."""
+        """Wait until the pipeline has caught up and every worker is back. Raise on a timeout."""
         self.wait()
         if not within(RECOVERY_SECONDS, self._settled, 0.05):
             raise PumphouseError("timeout", "A worker or a partition did not come back.")
@@ -152,7 +161,7 @@ class ChaosCluster:
 
     @contextmanager
     def sinks_locked(self) -> Iterator[None]:
-        """So that a fault finds changes that are staged and not yet committed."""
+        """Block the PostgreSQL sinks' commits, so that a fault finds changes in the outbox."""
         with ExitStack() as stack:
             for sink in SINKS:
                 connection = stack.enter_context(psycopg.connect(self.local.sink.url(sink)))
@@ -162,7 +171,7 @@ class ChaosCluster:
 
     @contextmanager
     def slow_sinks(self, sinks: Iterable[str], seconds: float) -> Iterator[None]:
-        """Makes each commit of these PostgreSQL sinks take that long."""
+        """Make each commit of these PostgreSQL sinks take `seconds`."""
         with ExitStack() as stack:
             for sink in sinks:
                 self.observers[sink].delay_commits(seconds)
@@ -170,11 +179,11 @@ class ChaosCluster:
             yield
 
     def expect_copy(self, tables: Iterable[str] = (), sinks: Iterable[str] = ()) -> None:
-        """Notes that something calls for a copy. With none named, it is of all, or for all."""
+        """Record that a backfill is legitimate. No tables means all tables, and likewise sinks."""
         self.copies.update(product(sinks or self.sinks, tables or self.tables_of(SINKS[0])))
 
     def tables_of(self, sink: str) -> list[str]:
-        """Only PostgreSQL takes `ballast`, which is there to fill the outbox."""
+        """Return a sink's tables. Only PostgreSQL gets `ballast`, which fills the outbox."""
         if sink in SINKS:
             return [*self.source.tables, "ballast"]
         other_sink, tables = self.other_sinks[sink], self.source.tables
@@ -184,9 +193,10 @@ class ChaosCluster:
         ]
 
     def spec(self, without: str = "", rule: str = "") -> PipelineSpec:
-        """The pipeline, less one table or sink, or with the `rule` "exclude" or "mask".
+        """Return the pipeline, optionally without a table or sink, or with a column rule.
 
-        Each worker has its own folder of secrets, whose URLs lead through its own proxies.
+        `rule` is "exclude" or "mask". URLs are references to secrets, because each worker has its
+        own folder of secrets, whose URLs lead through its own proxies.
         """
 
         def tables(sink: str) -> list[str]:
@@ -197,7 +207,7 @@ class ChaosCluster:
         for name, other_sink in self.other_sinks.items():
             sinks[name] = other_sink.settings | {"tables": tables(name)}
         if "webhook" in sinks and self.source.type != "postgres":
-            # Or, as documented, each loss of Redis would block it until a backfill.
+            # Without a store, each loss of Redis would block this sink until a backfill.
             sinks["webhook"]["store"] = "${file:store}"
         if rule == "exclude":
             source["exclude_columns"] = [FILTERED_COLUMN]
@@ -209,7 +219,7 @@ class ChaosCluster:
         return PipelineSpec.model_validate({"source": source, "sinks": sinks, "outbox_mib": 1})
 
     def apply(self, spec: PipelineSpec) -> None:
-        """Runs `pumphouse apply --yes`. The workers' own file stays as it was."""
+        """Run `pumphouse apply --yes`. The workers' own pipeline file is left unchanged."""
         arguments = ["apply", str(self._write_file("operator.toml", spec)), "--yes"]
         done = subprocess.run(
             [sys.executable, "-m", "pumphouse_ops", *arguments, f"--secrets-dir={self._secrets}"],
@@ -222,7 +232,7 @@ class ChaosCluster:
             raise PumphouseError("apply_failed", f"`apply` failed: {' '.join(done.stderr.split())}")
 
     def link_to_peer(self, partition: PartitionStatus) -> str | None:
-        """The name of its owner's proxy to its source or sink, if there is one."""
+        """Return the name of the proxy to a partition's source or sink, or None if it has none."""
         if other_sink := self.other_sinks.get(partition.sink or ""):
             return f"sink {partition.sink}" if other_sink.port else None
         return "sink" if partition.sink else "source"
@@ -242,7 +252,7 @@ class ChaosCluster:
         return path
 
     def _write_secrets(self, links: dict[str, Proxy]) -> Path:
-        """A folder with the URL of each server, through its proxy if it has one."""
+        """Return a new folder of secrets with each server's URL, through its proxy if any."""
         urls = {
             "source": ("source", self.source.url),
             "store": ("sink", self.local.sink.url()),

@@ -1,4 +1,7 @@
-"""Judges a recorded history. It touches no server, and shares no logic with the pumps."""
+"""Checks a recorded history against the guarantees.
+
+It connects to no server and shares no logic with the pumps, so that it cannot share their bugs.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
@@ -36,12 +39,14 @@ RULES = {
 
 _BANK = ("accounts", "transfers", "entries")
 _HOLD_RULES = {"gap": "gap_ignored", "pause": "pause_ignored", "column_rule": "leaked"}
-#: Status is not tested by a shorter standstill.
+#: A shorter stall does not count as a test of status.
 _NOTICEABLE_SECONDS = 2
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """The result of a run. It is inconclusive if no fault could have broken any rule."""
+
     outcome: Literal["passed", "failed", "inconclusive"]
     #: The first example of each rule that was broken.
     violations: dict[str, str]
@@ -50,6 +55,7 @@ class Verdict:
 
 
 def judge(history: History) -> Verdict:
+    """Check every rule in `RULES` against the history."""
     violations: dict[str, str] = {}
     for sink, findings in _by_sink(history):
         for rule, example in findings:
@@ -76,7 +82,7 @@ def _by_sink(history: History) -> Iterator[tuple[str, Iterator[Finding]]]:
 
 
 def _tested(history: History) -> Iterator[str]:
-    """The rules that a fault could have broken, going by what was recorded."""
+    """Yield the rules that the recorded faults could have broken."""
     sinks = history.sinks.values()
     watched = sinks and all(sink.reads and sink.writes for sink in sinks)
     effective = [fault for fault in history.faults if fault.bit]
@@ -99,6 +105,7 @@ def _tested(history: History) -> Iterator[str]:
 
 
 def _judge_tables(name: str, history: History) -> Iterator[Finding]:
+    """Compare a sink's tables with the source's, in each snapshot."""
     for snapshot in history.snapshots:
         for table, rows in snapshot.tables[name].items():
             if mismatch := difference(snapshot.source[table], rows):
@@ -107,6 +114,7 @@ def _judge_tables(name: str, history: History) -> Iterator[Finding]:
 
 
 def _judge_reads(name: str, history: History) -> Iterator[Finding]:
+    """Check that each read of a sink saw a whole prefix of the source's transactions."""
     sink, numbers = history.sinks[name], [each.number for each in history.transactions]
     if sink.unreadable:
         yield "torn", f"a reader got {sink.unreadable}"
@@ -117,7 +125,7 @@ def _judge_reads(name: str, history: History) -> Iterator[Finding]:
     def is_copying(at: float) -> bool:
         return any(history.may_copy(name, table, at) for table in _BANK)
 
-    # Tables are incomplete while they are copied, and a restore takes them back.
+    # Tables are incomplete while they are copied, and a restore of the source rewinds them.
     for copying, group in groupby(sink.reads, lambda read: is_copying(read.at)):
         reads = [] if copying else [read.balances for read in group]
         for balances in reads:
@@ -127,7 +135,7 @@ def _judge_reads(name: str, history: History) -> Iterator[Finding]:
             if balances.entries > 2 * balances.transfers or balances.transfers > committed:
                 yield "repeated", f"{balances.entries} entries for {balances.transfers} transfers"
             elif not balances.add_up:
-                yield "torn", f"the books did not add up: {balances}"
+                yield "torn", f"the balances did not add up: {balances}"
             if balances.transfers < committed:
                 yield "lost", f"it had transfer {balances.last_transfer} and lacked an earlier one"
         for earlier, later in pairwise(reads):
@@ -136,6 +144,7 @@ def _judge_reads(name: str, history: History) -> Iterator[Finding]:
 
 
 def _judge_writes(name: str, history: History) -> Iterator[Finding]:
+    """Check a sink's journal for stale owners, checkpoints that go back, and needless copies."""
     fence: Write | None = None
     position = ""
     for write in history.sinks[name].writes:
@@ -161,23 +170,24 @@ def _rank(write: Write) -> tuple[int, int]:
 
 
 def _judge_hold(hold: Hold, history: History) -> Iterator[Finding]:
+    """Check that a sink got nothing that a pause, a gap or a column rule should have withheld."""
     rule = _HOLD_RULES[hold.reason]
     if hold.reached > hold.allowed:
         yield (
             rule,
-            f"it was to get nothing after transaction {hold.allowed}, and got {hold.reached}",
+            f"it should have stopped at transaction {hold.allowed}, but got {hold.reached}",
         )
     if hold.reason == "gap":
         samples = [each for each in history.status if hold.began <= each.at <= hold.ended]
         blocked = ["gap" in each.blocked for each in samples]
         if not (blocked and blocked[-1]):
-            yield rule, "the pipeline was not blocked with `gap` when the backfill was ordered"
+            yield rule, "the pipeline was not blocked with `gap` when the backfill was requested"
         elif any(each.ready for each in samples[blocked.index(True) :]):
             yield rule, "the block cleared by itself"
 
 
 def _stalls(name: str, history: History) -> Iterator[tuple[float, list[StatusSample]]]:
-    """Each time from a transaction to the sink's next commit, with the status meanwhile."""
+    """Yield the start and the status samples of each wait from a transaction to the next commit."""
     written = [each.at for each in history.transactions]
     sampled = [each.at for each in history.status]
     writes = [each for each in history.sinks[name].writes if each.kind in ("commit", "removal")]
@@ -193,6 +203,7 @@ def _looks_healthy(name: str, sample: StatusSample) -> bool:
 
 
 def _judge_status(name: str, history: History) -> Iterator[Finding]:
+    """Check that status did not show a stalled sink as healthy for too long."""
     for _, samples in _stalls(name, history):
         for looked_healthy, group in groupby(samples, lambda each: _looks_healthy(name, each)):
             run = list(group)
@@ -200,12 +211,12 @@ def _judge_status(name: str, history: History) -> Iterator[Finding]:
                 reported = "ready" if run[-1].ready else "running with a small lag"
                 yield (
                     "false_status",
-                    f"it stood still for {seconds:.0f} s while status said {reported}",
+                    f"it was stalled for {seconds:.0f} s while status said {reported}",
                 )
 
 
 def stall_seconds(history: History, fault: Fault) -> float:
-    """The longest time that any sink went without a commit, from the fault until recovery."""
+    """Return the longest that any sink went without a commit, from the fault until recovery."""
     end = fault.recovered or history.ended
     longest = 0.0
     for sink in history.sinks.values():

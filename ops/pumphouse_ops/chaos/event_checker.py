@@ -1,7 +1,7 @@
-"""Judges what an event sink was given, against the record of what the source committed.
+"""Checks the events that a sink received against the record of what the source committed.
 
-A change is taken as the arrival of one version of a row, the removal of one key, or both. That is
-the same for every source and sink, though some give a change of key as a delete and an insert.
+Each change is reduced to its effects: a row version arrives, a key is removed, or both. Effects are
+the same for every source and sink, though some send a key change as a delete and an insert.
 """
 
 import json
@@ -16,14 +16,16 @@ from pumphouse_ops.chaos.tables import difference, format_row
 
 _Event: TypeAlias = dict[str, Any]
 _CHANGES = ("insert", "update", "delete")
-#: The columns that name a row. Where a table has none of them, all of its columns do.
+#: The columns that identify a row. In a table with none of them, the whole row does.
 _KEY_COLUMNS = ("id", "transfer", "account")
 
 
 class _Effect(NamedTuple):
+    """The arrival of one row version, or the removal of one key."""
+
     table: str
     removes: bool
-    #: A key, or what tells one version of a row from all others.
+    #: The removed key, or the values that identify the row version.
     values: tuple[tuple[str, Any], ...]
 
     def __str__(self) -> str:
@@ -32,15 +34,17 @@ class _Effect(NamedTuple):
 
 
 class _Committed(NamedTuple):
+    """A change that the source committed."""
+
     #: Its transaction's number. The rows that the source began with have 0.
     number: int
     change: RowChange
-    #: A copy of its table may have brought it instead of an event.
+    #: Whether a backfill may have delivered it instead of a change event.
     may_be_copied: bool
 
 
 def judge(name: str, history: History) -> Iterator[Finding]:
-    """Repeats may come late, but first arrivals must be in order and leave nothing out."""
+    """Yield each violation. Repeats may be late, but first arrivals must all come, in order."""
     committed = _committed(name, history)
     yield from _judge_arrivals(name, history, committed)
     yield from _judge_changes(name, history, committed)
@@ -69,6 +73,7 @@ def _effects(change: RowChange) -> Iterator[_Effect]:
 
 
 def _committed(name: str, history: History) -> dict[_Effect, list[_Committed]]:
+    """Return the source's changes, indexed by their effects."""
     found = defaultdict(list)
     for table, rows in history.initial.items():
         for change in (RowChange(table, None, row) for row in rows):
@@ -93,12 +98,14 @@ def _change_of(event: _Event) -> RowChange:
 
 
 def _is_streamed(event: _Event) -> bool:
+    """Return whether an event came from the source's log and not from a backfill."""
     return event["op"] in _CHANGES and event["committed_at"] is not None
 
 
 def _judge_arrivals(
     name: str, history: History, committed: dict[_Effect, list[_Committed]]
 ) -> Iterator[Finding]:
+    """Check each event's content, its repeats, and its order of arrival."""
     exactly_once = history.event_sinks[name].exactly_once
     first: dict[str, int] = {}
     reached: dict[str, str] = {}
@@ -106,7 +113,7 @@ def _judge_arrivals(
         if event["op"] not in (*_CHANGES, "read"):
             continue
         known = [committed.get(effect, []) for effect in _effects(_change_of(event))]
-        # A new column rule or a new copy changes what is sent of a change, and whether it is.
+        # A new column rule or a backfill can alter a change's event, or replace it.
         is_steady = not any(each.may_be_copied for matches in known for each in matches)
         if error := _content_error(event, known, is_steady):
             yield "wrong_event", f"event {event['id']} {error}"
@@ -122,9 +129,10 @@ def _judge_arrivals(
 
 
 def _content_error(event: _Event, known: list[list[_Committed]], is_steady: bool) -> str | None:
+    """Return how an event differs from what the source committed, or None if it does not."""
     table, before, after = _change_of(event)
     if event["op"] == "delete" and not _is_streamed(event):
-        # A copy says so of a key that it looked for in vain.
+        # A reread sends a delete for a key that it did not find.
         return None
     if not (known and all(known)):
         return f"has {format_row(after or before or {})}, which {table} never had"
@@ -148,7 +156,7 @@ def _content_error(event: _Event, known: list[list[_Committed]], is_steady: bool
 def _judge_changes(
     name: str, history: History, committed: dict[_Effect, list[_Committed]]
 ) -> Iterator[Finding]:
-    """Each change must have come at one position, and positions must be in commit order."""
+    """Check that each change came at exactly one position, and positions follow commit order."""
     positions: dict[_Effect, set[str]] = defaultdict(set)
     for event, _ in _events(name, history):
         if _is_streamed(event):
@@ -171,7 +179,10 @@ def _judge_changes(
 
 
 def _judge_schemas(name: str, history: History) -> Iterator[Finding]:
-    """DDL leaves a table's first columns alone, so only a column rule takes one away."""
+    """Check that no event drops or renames an original column, which the workload never does.
+
+    The exception is `FILTERED_COLUMN`, which a column rule can remove.
+    """
     for event, _ in _events(name, history):
         if event["op"] == "schema":
             table, columns = _change_of(event).table, event["columns"]
@@ -182,9 +193,9 @@ def _judge_schemas(name: str, history: History) -> Iterator[Finding]:
 
 
 def _rereads(name: str, history: History) -> set[str]:
-    """The positions of chunks that follow up a change of key which omitted TOAST values.
+    """Return the positions of chunks that reread a row whose key change omitted TOAST values.
 
-    Such a chunk may have other rows too, which were changing while it was read.
+    Such a chunk may also have other rows, which were changing while it was read.
     """
     moved, positions = set(), set()
     for event, _ in _events(name, history):
@@ -197,6 +208,7 @@ def _rereads(name: str, history: History) -> set[str]:
 
 
 def _judge_copies(name: str, history: History) -> Iterator[Finding]:
+    """Check that the first backfill was complete, and that each later one had a reason."""
     sink, rereads, start = history.event_sinks[name], _rereads(name, history), 0
     seen: set[str] = set()
     unread = {(table, _key(row)) for table, rows in history.initial.items() for row in rows}
@@ -220,6 +232,7 @@ def _judge_copies(name: str, history: History) -> Iterator[Finding]:
 
 
 def _judge_rebuild(name: str, history: History) -> Iterator[Finding]:
+    """Check that the reference consumer rebuilds the source's tables from the events."""
     sink, consumer, start = history.event_sinks[name], Consumer(), 0
     for snapshot in history.snapshots:
         end = snapshot.event_counts[name]

@@ -1,4 +1,8 @@
-"""The faults. Each does its harm, heals it, and says what it did and whether that hit anything."""
+"""Faults of processes, networks and servers.
+
+Each function injects one fault, undoes it, and returns an `Outcome`. Its name is the fault's name
+in `--faults` and in reports.
+"""
 
 import os
 import signal
@@ -29,7 +33,9 @@ from pumphouse_ops.local.proxy import Proxy
 from pumphouse_ops.local.servers import Database, Redis
 from pumphouse_ops.operations import ownership
 
+#: What was done, for the report, and whether it is known to have affected anything.
 Outcome = tuple[str, bool]
+#: Bytes that identify a write request to each kind of sink. For PostgreSQL they are COMMIT.
 _WRITE_MARKERS = {"webhook": b'"changes"', "redis": b"seen_token", "clickhouse": b"INSERT INTO"}
 #: Longer than a worker waits for a pump that it has asked to stop.
 _LONG_COMMIT_SECONDS = 7
@@ -40,6 +46,7 @@ def choose_victim(
     random: Random,
     eligible: Callable[[PartitionStatus], object] = lambda _: True,
 ) -> tuple[PartitionStatus, str]:
+    """Choose a random eligible partition, wait until it has an owner, and return both."""
     index = random.choice([at for at, each in enumerate(chaos.partitions()) if eligible(each)])
 
     def owned() -> PartitionStatus | None:
@@ -58,11 +65,12 @@ def sigkill(chaos: ChaosCluster, random: Random) -> Outcome:
 
 
 def sigstop(chaos: ChaosCluster, random: Random) -> Outcome:
+    """Suspend an owner until its partition is taken over, and then let it run again."""
     partition, owner = choose_victim(chaos, random)
     chaos.local.workers[owner].send_signal(signal.SIGSTOP)
     try:
         chaos.await_takeover(partition)
-        # It wakes to find its successor at work.
+        # Let the new owner start writing before the old one wakes.
         time.sleep(0.5)
     finally:
         chaos.local.workers[owner].send_signal(signal.SIGCONT)
@@ -88,7 +96,8 @@ def handoff(chaos: ChaosCluster, random: Random) -> Outcome:
 def _choose_link(
     chaos: ChaosCluster, random: Random, to_redis: bool
 ) -> tuple[PartitionStatus, str, Proxy]:
-    # A webhook counts as reachable if it takes a connection, which a proxy that is cut still does.
+    """Return a random partition, a label, and its owner's proxy to Redis or to its database."""
+    # Not the webhook: it counts as reachable if it accepts connections, as a cut proxy still does.
     partition, owner = choose_victim(
         chaos,
         random,
@@ -99,6 +108,7 @@ def _choose_link(
 
 
 def _cut(chaos: ChaosCluster, random: Random, to_redis: bool) -> Outcome:
+    """Cut one of an owner's links until another worker takes its partition over."""
     partition, label, proxy = _choose_link(chaos, random, to_redis)
     proxy.cut()
     try:
@@ -127,6 +137,7 @@ def slow_link(chaos: ChaosCluster, random: Random) -> Outcome:
 
 
 def lost_reply(chaos: ChaosCluster, random: Random) -> Outcome:
+    """Let one write take effect, and drop its reply."""
     partition, owner = choose_victim(chaos, random, chaos.link_to_peer)
     write = _WRITE_MARKERS.get(partition.sink or "", b"COMMIT")
     server, request, call = random.choice(
@@ -162,6 +173,7 @@ def script_flush(chaos: ChaosCluster, _: Random) -> Outcome:
 
 
 def redis_full(chaos: ChaosCluster, _: Random) -> Outcome:
+    """Make Redis refuse writes for a second, as it does when it is out of memory."""
     redis, before = chaos.redis, _error_count(chaos, "OOM")
     redis.command("CONFIG", "SET", "maxmemory", 1)
     try:
@@ -176,7 +188,7 @@ def _error_count(chaos: ChaosCluster, name: str) -> int:
 
 
 def redis_rollback(chaos: ChaosCluster, random: Random) -> Outcome:
-    """Redis forgets a change of owner, so it issues that epoch again."""
+    """Roll Redis back to before a change of owner, so that it issues that epoch again."""
     redis = chaos.local.redis
     redis.command("SAVE")
     detail, took_effect = sigkill(chaos, random)
@@ -238,7 +250,7 @@ def group_move(chaos: ChaosCluster, _: Random) -> Outcome:
 
 
 def move_driver_death(chaos: ChaosCluster, random: Random) -> Outcome:
-    """`pumphouse move` is killed just after one of its steps has taken effect on home."""
+    """Kill `pumphouse move` just after one of its steps has taken effect on the home group."""
     target = _other_group(chaos)
     first_step = ("freeze", b'"target"') if target == FAR else ("seed", b'"frozen"')
     step, request = random.choice([first_step, ("switch", b'"topology"')])
@@ -272,13 +284,13 @@ def kill_during_outage(chaos: ChaosCluster, random: Random) -> Outcome:
 
 
 def flapping_worker(chaos: ChaosCluster, random: Random) -> Outcome:
-    """One of two workers is stopped for 4 s in every 5, while a sink's commits take long."""
+    """Suspend one of two workers for 4 s in every 5, while the sinks' commits are slow."""
     spare, flapping, _ = random.sample(sorted(chaos.links), 3)
     chaos.end_worker(spare, gently=True)
     process, sink = chaos.local.workers[flapping], chaos.observers[SINKS[1]]
     deadline = time.monotonic() + RECOVERY_SECONDS
     with chaos.slow_sinks(SINKS, _LONG_COMMIT_SECONDS):
-        # A commit that had passed the trigger is over by then.
+        # Let any commit that had already passed the delay trigger finish.
         time.sleep(0.5)
         before = sink.last_transfer()
         while time.monotonic() < deadline:
@@ -289,12 +301,12 @@ def flapping_worker(chaos: ChaosCluster, random: Random) -> Outcome:
             finally:
                 process.send_signal(signal.SIGCONT)
             time.sleep(1)
-    cause = f"Sink {SINKS[1]} committed nothing while {flapping} came and went."
+    cause = f"Sink {SINKS[1]} committed nothing while {flapping} kept being suspended."
     raise PumphouseError("no_progress", cause)
 
 
 def redis_switchover(chaos: ChaosCluster, _: Random) -> Outcome:
-    """The workers' address leads to a promoted replica, and the old primary stays up as its own."""
+    """Point the workers' address at a promoted replica, which the old primary then follows."""
     home, standby = chaos.local.redis, Redis("repl-diskless-sync-delay 0")
     standby.password = home.password
     with standby:
@@ -322,7 +334,7 @@ def _promote(chaos: ChaosCluster, old: Redis, new: Redis) -> None:
 
 
 def _await_workers(chaos: ChaosCluster, primary: Redis) -> None:
-    """Waits for every worker to be on the new primary, and for a new transaction to arrive."""
+    """Wait for every worker to join the new primary, and for a new transaction to arrive."""
     number, sinks = chaos.workload.write(), chaos.observers.values()
     with Cluster(primary.url) as cluster:
 
@@ -332,7 +344,7 @@ def _await_workers(chaos: ChaosCluster, primary: Redis) -> None:
         def has_arrived() -> bool:
             return all(each.last_transfer() >= number for each in sinks)
 
-        # Until then, the new primary still has the word that the old one had of them.
+        # For one lease period, the new primary still lists the workers that the old one knew.
         time.sleep(DEFAULT_LEASE_SECONDS + 0.5)
         if not within(TAKEOVER_SECONDS, lambda: not absent() and has_arrived(), 0.3):
             cause = f"{' and '.join(sorted(absent())) or 'Delivery'} did not follow the switchover."
@@ -340,7 +352,7 @@ def _await_workers(chaos: ChaosCluster, primary: Redis) -> None:
 
 
 def source_restore(chaos: ChaosCluster, random: Random) -> Outcome:
-    """The source goes back to a backup, and then logs more than it lost."""
+    """Restore the source from a backup, and then write more log than the restore lost."""
     source, workload, unseen = chaos.source, chaos.workload, random.random() < 0.5
     with workload.stopped():
         source.server.back_up()
@@ -365,7 +377,7 @@ def source_restore(chaos: ChaosCluster, random: Random) -> Outcome:
             for proxy in cut:
                 proxy.heal(reset=True)
     await_status(chaos, lambda sample: "gap" in sample.blocked)
-    # A new owner knows nothing of the block but what was stored.
+    # Change the owner, to check that the block was stored and not only held in memory.
     capture, owner = choose_victim(chaos, random, lambda each: not each.sink)
     chaos.end_worker(owner)
     chaos.await_takeover(capture)
@@ -379,7 +391,7 @@ def source_restore(chaos: ChaosCluster, random: Random) -> Outcome:
 
 
 def host_reboot(chaos: ChaosCluster, _: Random) -> Outcome:
-    """Redis and every worker stop, and at first only Redis comes back, with its data."""
+    """Kill Redis and every worker, and at first bring back only Redis, with its data."""
     redis = chaos.local.redis
     redis.command("SAVE")
     redis.stop(crash=True)
@@ -392,12 +404,13 @@ def host_reboot(chaos: ChaosCluster, _: Random) -> Outcome:
 
 
 def await_status(chaos: ChaosCluster, condition: Callable[[StatusSample], bool]) -> None:
-    """Gives status long enough to say so. Whether it did is for the checker to judge."""
+    """Give status time to meet `condition`. Never raise: the checker decides whether it did."""
     since, samples = time.time(), chaos.status.samples
     within(STALL_NOTICE_SECONDS + 2, lambda: samples[-1].at > since and condition(samples[-1]), 0.1)
 
 
 def await_stall_in_status(chaos: ChaosCluster, sink: str) -> None:
+    """Give status time to show that a sink is stalled."""
     time.sleep(2)
     await_status(chaos, lambda sample: not sample.ready and sink not in sample.current)
     time.sleep(1)

@@ -1,4 +1,4 @@
-"""The function that a chaos run's workers import. It appends each change to a file."""
+"""The function sink of a chaos run, which the workers import. It appends changes to a file."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""What a chaos run saw. It holds facts, and leaves judging them to the checker.
+"""The record of a chaos run. It holds only observations, which `checker` evaluates.
 
 Times are Unix times, and tables are named without their schema.
 """
@@ -10,9 +10,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from pumphouse_ops.local.bank import Balances
 
 SCHEMA = "public"
-#: The one that faults exclude or mask.
+#: The column that faults exclude or mask.
 FILTERED_COLUMN = "documents.pin"
-#: How long status may take to show that a sink stands still.
+#: How long status may take to show that a sink is stalled.
 STALL_NOTICE_SECONDS = 15
 
 Row: TypeAlias = dict[str, Any]
@@ -23,18 +23,21 @@ Finding: TypeAlias = tuple[str, str]
 
 @dataclass(frozen=True)
 class Fault:
+    """One injected fault: when it began, when it was undone, and when the cluster recovered."""
+
     kind: str
     detail: str
     began: float
     healed: float
     recovered: float | None
-    #: Whether it is known to have hit something.
+    #: Whether it is known to have taken effect. Reports use this name as a JSON key.
     bit: bool
+    #: Why the cluster did not recover.
     trouble: str | None = None
 
 
 class RowChange(NamedTuple):
-    """Whole rows. An insert has no `before`, and a delete no `after`."""
+    """A change, with whole rows. An insert has no `before`, and a delete no `after`."""
 
     table: str
     before: Row | None
@@ -43,7 +46,7 @@ class RowChange(NamedTuple):
 
 @dataclass(frozen=True)
 class Transaction:
-    """One that the source committed. Its number is the id of the transfer in it."""
+    """A transaction that the source committed. Its number is the id of the transfer in it."""
 
     number: int
     at: float
@@ -52,7 +55,7 @@ class Transaction:
 
 @dataclass(frozen=True)
 class Write:
-    """One write to a sink's bookkeeping, recorded there by a trigger in the same transaction."""
+    """A write to a sink's checkpoint store, which a trigger recorded in the same transaction."""
 
     at: float
     kind: Literal["fence", "commit", "copy", "removal"]
@@ -62,7 +65,7 @@ class Write:
     epoch: int
     nonce: str
     position: str
-    #: For a copy.
+    #: The table being backfilled, if `kind` is "copy".
     table: str = ""
 
 
@@ -82,57 +85,64 @@ class SinkHistory:
 
 
 class Delivered(NamedTuple):
+    """An event as a sink received it."""
+
     #: The event, as JSON.
     text: str
-    #: Order holds within one: a Kafka partition, a function's row, or the whole sink.
+    #: Events with one key are ordered: a Kafka partition, a function's row, or the whole sink.
     ordering_key: str = ""
 
 
 @dataclass
 class EventHistory:
+    """What an event sink received, and what that kind of sink promises."""
+
     #: In the order of arrival.
     events: list[Delivered]
-    #: Those that it takes.
+    #: The tables that the sink subscribes to.
     tables: list[str]
     exactly_once: bool = False
-    #: Its checkpoint is in Redis, which some faults empty.
+    #: True if its checkpoint is in Redis, which some faults empty.
     may_copy_again: bool = False
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Every table, with the workload stopped and the sinks given time to catch up.
+    """The rows of every table, read with the workload stopped and the sinks caught up.
 
-    One is taken after each fault, so that a later copy cannot hide a wrong one.
+    One is taken after each fault, so that a later backfill cannot hide wrong rows. A sink that does
+    not catch up in time is read as it is.
     """
 
     #: The fault that it followed.
     after: str
     at: float
     source: Tables
-    #: For each sink with tables, those that it takes.
+    #: The rows in each sink that keeps tables.
     tables: dict[str, Tables]
     #: For each event sink, how many events it had.
     event_counts: dict[str, int]
-    #: Each sink and table for which something since the previous snapshot called for a copy.
+    #: The (sink, table) pairs for which a backfill was expected since the previous snapshot.
     copies: frozenset[tuple[str, str]] = frozenset()
 
 
 @dataclass(frozen=True)
 class Hold:
-    """A time in which a sink was not to get newer transactions, or newer values of a column."""
+    """A period in which a sink must not get newer transactions, or newer values of a column."""
 
     reason: Literal["pause", "gap", "column_rule"]
     sink: str
     began: float
     ended: float
-    #: The newest transaction that it could have, and the newest that it had at the end.
+    #: The newest transaction that the sink was allowed, and the newest that it had at the end.
     allowed: int
     reached: int
 
 
 @dataclass(frozen=True)
 class StatusSample:
+    """What `pumphouse status` showed at one moment."""
+
     at: float
     ready: bool
     #: Sinks that were shown as running, with a small lag.
@@ -143,6 +153,8 @@ class StatusSample:
 
 @dataclass
 class History:
+    """Everything that one run recorded."""
+
     seed: int
     source: str
     began: float
@@ -150,17 +162,17 @@ class History:
     faults: list[Fault]
     #: The source's rows before the pipeline existed.
     initial: Tables
-    #: In commit order, including those that a restore took back.
+    #: In commit order, including those that a restore undid.
     transactions: list[Transaction]
     snapshots: list[Snapshot]
     sinks: dict[str, SinkHistory]
     event_sinks: dict[str, EventHistory] = field(default_factory=dict)
-    #: For each restore of the source, the numbers of the transactions that it took back.
+    #: For each restore of the source, the numbers of the transactions that it undid.
     restores: list[range] = field(default_factory=list)
     holds: list[Hold] = field(default_factory=list)
     status: list[StatusSample] = field(default_factory=list)
 
     def may_copy(self, sink: str, table: str, at: float) -> bool:
-        """Whether anything called for a copy, between the two snapshots around that time."""
+        """Return whether a backfill was expected between the two snapshots around `at`."""
         index = bisect_left(self.snapshots, at, key=lambda each: each.at)
         return index < len(self.snapshots) and (sink, table) in self.snapshots[index].copies

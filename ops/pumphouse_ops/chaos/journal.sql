@@ -1,4 +1,4 @@
--- Makes a sink record each write to its bookkeeping, in the transaction that makes it.
+-- Makes a sink record each write to its checkpoint store, in the transaction that makes it.
 create schema chaos;
 create table chaos.journal (
   number bigint generated always as identity, at float8, kind text, backend int,

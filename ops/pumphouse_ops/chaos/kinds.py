@@ -11,10 +11,12 @@ from pumphouse_ops.chaos.chaos_cluster import FAR, ChaosCluster
 
 @dataclass(frozen=True)
 class Kind:
+    """A fault's function, and when it can be injected."""
+
     inject: Callable[[ChaosCluster, Random], faults.Outcome]
-    #: Where the pipeline must be beforehand, if that matters.
+    #: The Redis group that the pipeline must be on beforehand, if that matters.
     group: str | None = None
-    #: It is quick enough to land in the middle of the first copy.
+    #: Whether it is quick enough to inject during the first backfill.
     in_first_copy: bool = False
 
 

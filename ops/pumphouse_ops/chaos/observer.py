@@ -1,4 +1,4 @@
-"""Records what a sink shows to a reader, who writes to it, and what status says meanwhile."""
+"""Records what readers of a sink see, who writes to it, and what status shows meanwhile."""
 
 import threading
 import time
@@ -24,7 +24,7 @@ _SMALL_LAG_SECONDS = 3
 
 
 class _Watcher:
-    """Runs on a thread, inside a `with` block."""
+    """Runs `_run` on a thread, inside a `with` block."""
 
     def __init__(self) -> None:
         self._stop = threading.Event()
@@ -43,7 +43,7 @@ class _Watcher:
 
 
 class Reader(_Watcher):
-    """Reads a copy of the bank over and over."""
+    """Reads the balances in a copy of the bank repeatedly, and keeps every result."""
 
     _PAUSE_SECONDS = 0.02
 
@@ -77,19 +77,19 @@ class Reader(_Watcher):
 
 
 class Observer(Reader):
-    """Also has a trigger record each write. Enter it once the sink's first copy is done."""
+    """A reader that also journals the sink's writes. Enter it once the first backfill is done."""
 
     _PAUSE_SECONDS = 0.1
 
     def start_journal(self) -> bool:
-        """False until a delivery has made its own tables in the sink."""
+        """Install the journal's triggers. Return False if the sink has no checkpoint store yet."""
         if not self._select("select from pg_tables where tablename = 'dead_letters'"):
             return False
         self._select((files(__package__) / "journal.sql").read_text("utf-8"))
         return True
 
     def delay_commits(self, seconds: float) -> None:
-        """Also shortens a commit that is being delayed."""
+        """Make each commit take `seconds`, including one that is already being delayed."""
         self._select(f"update chaos.delay set length = make_interval(secs => {seconds})")
 
     def last_transfer(self) -> int:
@@ -113,7 +113,7 @@ class Observer(Reader):
 
 
 class StatusWatcher(_Watcher):
-    """Samples what `pumphouse status` would say of the one pipeline."""
+    """Samples what `pumphouse status` would show for the run's pipeline."""
 
     def __init__(self, admin: Admin) -> None:
         super().__init__()

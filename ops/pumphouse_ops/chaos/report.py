@@ -15,6 +15,8 @@ _WIDTH, _LABEL_WIDTH, _ROW_HEIGHT, _CHART_HEIGHT = 1100, 150, 20, 60
 
 @dataclass(frozen=True)
 class FaultReport:
+    """One fault in the report. `bit` says whether it is known to have taken effect."""
+
     kind: str
     detail: str
     #: Seconds since the run began.
@@ -28,6 +30,8 @@ class FaultReport:
 
 @dataclass(frozen=True)
 class Stalls:
+    """For one kind of fault: how many were injected and took effect, and how long sinks stalled."""
+
     injected: int
     bit: int
     median_seconds: float
@@ -36,6 +40,8 @@ class Stalls:
 
 @dataclass(frozen=True)
 class Report:
+    """A run's verdict and figures. The field names are the keys of the JSON report."""
+
     outcome: str
     seed: int
     source: str
@@ -52,6 +58,8 @@ class Report:
 
     @classmethod
     def of(cls, history: History) -> "Report":
+        """Check a history, and summarise it."""
+
         def since(moment: float) -> float:
             return round(moment - history.began, 3)
 
@@ -110,6 +118,7 @@ def _stalls(faults: list[FaultReport]) -> dict[str, Stalls]:
 
 
 def html(report: Report) -> str:
+    """Return the report as a self-contained HTML page."""
     rules = [
         _row(rule, report.state_of(code), report.violations.get(code, ""))
         for code, rule in checker.RULES.items()
@@ -140,6 +149,7 @@ def _row(*cells: str) -> str:
 
 
 def _timeline(report: Report) -> str:
+    """Return an SVG with a row for each kind of fault, and a chart of each sink's commits."""
     scale = (_WIDTH - _LABEL_WIDTH - 20) / (report.seconds + 1)
 
     def bar(style: str, start: float, end: float, top: float, height: float, title: str) -> str:

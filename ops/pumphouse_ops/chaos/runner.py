@@ -14,12 +14,12 @@ from pumphouse_ops.chaos.sources import GROWING
 from pumphouse_ops.chaos.workload import Transfers, Workload
 from pumphouse_ops.local.local_cluster import until, within
 
-#: For each packet to or from the source, so that the first copy lasts some seconds.
+#: Added to each packet to or from the source, so that the first backfill lasts some seconds.
 _FIRST_COPY_DELAY_SECONDS = 0.02
 
 
 def schedule(names: Sequence[str], seed: int, seconds: float | None) -> Iterator[str]:
-    """Every kind once in each round. With no time given, there is one round."""
+    """Yield every name once per round, shuffled, for `seconds`. None means one round."""
     random, began = Random(seed), time.monotonic()
     while True:
         for name in random.sample(names, len(names)):
@@ -31,6 +31,7 @@ def schedule(names: Sequence[str], seed: int, seconds: float | None) -> Iterator
 
 
 def first_copy_fault(names: Sequence[str], seed: int) -> str | None:
+    """Choose a fault to inject during the first backfill, or None if none is quick enough."""
     eligible = [name for name in names if KINDS[name].in_first_copy]
     return Random(seed).choice(eligible) if eligible else None
 
@@ -47,7 +48,10 @@ def run(
     in_first_copy: str | None = None,
     workload: type[Transfers] = Workload,
 ) -> History:
-    """Injects `in_first_copy`, and then each of `names` until one is not recovered from."""
+    """Inject `in_first_copy` and then each of `names`, and return the run's history.
+
+    Stops early at the first fault that the cluster does not recover from.
+    """
     chaos = ChaosCluster(stack, source_kind, sink_kinds, workload, seed)
     faults: list[Fault] = []
     snapshots: list[Snapshot] = []
@@ -137,6 +141,7 @@ def _inject_in_first_copy(chaos: ChaosCluster, name: str, kind: Kind, random: Ra
 def _inject(
     chaos: ChaosCluster, name: str, kind: Kind, random: Random, random_delay: bool = True
 ) -> Fault:
+    """Inject one fault and wait for recovery. A failure is recorded in the result, not raised."""
     detail, took_effect = "", False
     began = healed = time.time()
     try:
@@ -147,7 +152,7 @@ def _inject(
         began = time.time()
         detail, took_effect = kind.inject(chaos, random)
         healed = time.time()
-        # First with the workers that are left, since starting one takes a core for a while.
+        # Catch up on the surviving workers first, since starting one takes a core for a while.
         chaos.wait()
         chaos.replace_dead_workers()
         chaos.recover()
@@ -157,6 +162,7 @@ def _inject(
 
 
 def _snapshot(chaos: ChaosCluster, after: str, last: bool = False) -> Snapshot:
+    """Stop the workload, let the sinks catch up, and read the source and every sink."""
     with chaos.workload.stopped():
         # If this fails, the checker finds the difference.
         with suppress(PumphouseError):

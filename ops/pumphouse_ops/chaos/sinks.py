@@ -1,4 +1,4 @@
-"""The sinks that are not PostgreSQL: each one's server, and how to read what it was given."""
+"""A chaos run's sinks other than PostgreSQL: how to start each, and read what it received."""
 
 import json
 import os
@@ -22,26 +22,29 @@ _EXTRAS = {"kafka": ("confluent_kafka",), "clickhouse": ("chdb", "clickhouse_con
 
 @dataclass(frozen=True)
 class ChaosSink:
-    #: Its part of the pipeline file, but for the URL and the tables.
+    """A running sink server, and the ways in which a run can inspect and restart it."""
+
+    #: Its settings in the pipeline file, except for the URL and the tables.
     settings: dict[str, Any]
     url: str
-    #: None where no proxy can stand in between.
+    #: None if the sink cannot be reached through a proxy.
     port: int | None
-    #: For an event sink, all that it has been given so far.
+    #: For an event sink: returns every event received so far.
     events: Callable[[], list[Delivered]] | None = None
-    #: For a sink with tables, the rows of one. Such a sink takes no table without a key.
+    #: For a table sink: returns a table's rows. Such a sink refuses tables without a key.
     rows: Callable[[str], list[Row]] | None = None
     exactly_once: bool = False
-    #: If it is to take only these.
+    #: The tables that it subscribes to. Empty means all.
     tables: Sequence[str] = ()
     #: Takes it down and brings it back.
     restart: Callable[[], None] | None = None
-    #: What each worker needs for it.
+    #: The options and environment variables that each worker needs for this sink.
     options: Sequence[str] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
 
 
 def available() -> list[str]:
+    """Return the kinds of sink whose packages are installed."""
     return [name for name in _STARTERS if all(map(find_spec, _EXTRAS.get(name, ())))]
 
 
@@ -50,7 +53,7 @@ def start(stack: ExitStack, name: str, store_url: str) -> ChaosSink:
 
 
 def _webhook(stack: ExitStack, _: str) -> ChaosSink:
-    """With no store, so that its checkpoint shares the fate of Redis."""
+    """Start a webhook sink with no store, so that its checkpoint is lost when Redis is."""
     receiver = stack.enter_context(Receiver())
     delivered: list[Delivered] = []
 
@@ -104,7 +107,7 @@ def _kafka(stack: ExitStack, store_url: str) -> ChaosSink:
             return list(delivered)
 
     def follow() -> None:
-        """The mock keeps only the end of each partition."""
+        """Read regularly, because the mock keeps only the end of each partition."""
         while not stop.wait(10):
             with suppress(RuntimeError):
                 events()

@@ -14,11 +14,13 @@ from pumphouse_ops.chaos.history import SCHEMA, Row
 from pumphouse_ops.local import programs
 from pumphouse_ops.local.servers import Database, Postgres
 
-#: Each takes a row or two with every transaction, so they are compared only at the end.
+#: These tables grow with every transaction, so they are compared only at the end.
 GROWING = ("transfers", "entries")
 
 
 class Source(ABC):
+    """A running source database with the workload's tables."""
+
     server: Database
     url: str
     #: Its `type` in a pipeline file.
@@ -28,16 +30,16 @@ class Source(ABC):
     #: What its driver raises for a server that is down, or a lock that was not granted in time.
     transient_errors: tuple[Any, ...]
     empty_a_partition: str
-    #: Takes the column's name.
+    #: An ALTER TABLE clause, with `{}` for the column's name.
     widen_a_column: str
 
     @abstractmethod
     def connect(self) -> Any:
-        """A connection in autocommit mode, whose rows are dictionaries."""
+        """Return a connection in autocommit mode, whose rows are dictionaries."""
 
     @abstractmethod
     def log_end(self) -> int:
-        """Grows with the log, and falls back with a restore."""
+        """Return the end of the log, as a number that grows with writes and falls in a restore."""
 
     def select(self, query: str) -> list[Row]:
         with closing(self.connect()) as connection:
@@ -114,7 +116,7 @@ KINDS: dict[str, type[PostgresSource | MariaDbSource]] = {
 
 
 def run(connection: Any, statements: str) -> list[Row]:
-    """Runs them all, and returns the rows of the first."""
+    """Run all the statements, and return the rows of the first."""
     with connection.cursor() as cursor:
         cursor.execute(statements)
         rows = list(cursor.fetchall()) if cursor.description else []

@@ -9,7 +9,10 @@ _SHOWN_CHARACTERS = 16
 
 
 def difference(source: Sequence[Row], copy: Sequence[Row]) -> str | None:
-    """Says how they differ, in the source's columns: a sink keeps a column that was dropped."""
+    """Describe how a copy differs from the source's rows, or return None if it does not.
+
+    Only the source's columns are compared, because a sink keeps a column that was dropped.
+    """
     columns = list((source or copy or [{}])[0])
 
     def counted(rows: Sequence[Row]) -> Counter[tuple[object, ...]]:
@@ -21,7 +24,7 @@ def difference(source: Sequence[Row], copy: Sequence[Row]) -> str | None:
     wanted, found = counted(source), counted(copy)
     examples = [
         f"{verb} {rows.total()}, such as {example(rows)}"
-        for verb, rows in (("lacked", wanted - found), ("had wrongly", found - wanted))
+        for verb, rows in (("lacked", wanted - found), ("had an unexpected", found - wanted))
         if rows
     ]
     return f"of {len(source)} rows it {' and '.join(examples)}" if examples else None

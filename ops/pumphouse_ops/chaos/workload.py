@@ -26,19 +26,19 @@ _BODY_BYTES = 2200
 _BALLAST_BYTES = 250_000
 _TRANSACTIONS_PER_DDL = 40
 _THROTTLE_AFTER_SECONDS = 2
-#: What every fifth transaction writes is left alone for this many, or later changes would mend a
-#: wrong copy before it was compared.
+#: The rows of every fifth transaction are left alone for this many transactions. Otherwise later
+#: changes would overwrite a wrong row in a sink before it was compared.
 _UNTOUCHED_TRANSACTIONS = 1000
 
 
 class Transfers:
-    """Makes transfers on a thread, inside a `with` block, and rides out a restart of the server."""
+    """Makes and records transfers on a thread, inside a `with` block. Survives server restarts."""
 
     per_second = 100
 
     def __init__(self, source: Source, seed: int, on_ddl: Callable[[str], None]) -> None:
         self.transactions: list[Transaction] = []
-        #: That of the newest transaction that was begun.
+        #: The number of the newest transaction that was begun.
         self.number = 0
         self._throttled_since: float | None = None
         self._source = source
@@ -46,7 +46,7 @@ class Transfers:
         self._on_ddl = on_ddl
         self._connection: Any = None
         self._in_doubt: Transaction | None = None
-        #: The source's rows, but for the tables that grow.
+        #: The source's current rows, except in the `GROWING` tables.
         self._rows: Tables = {}
         self._lock = threading.RLock()
         self._stop = threading.Event()
@@ -66,7 +66,7 @@ class Transfers:
 
     @contextmanager
     def stopped(self) -> Iterator[None]:
-        """Meanwhile nothing is written, and `transactions` has all that the source committed."""
+        """Suspend writes. Inside the block, `transactions` has all that the source committed."""
         with self._lock:
             if not (self._thread.is_alive() or self._stop.is_set()):
                 raise PumphouseError("workload_failed", "The source refused a write: see above.")
@@ -75,9 +75,9 @@ class Transfers:
 
     @contextmanager
     def throttled(self) -> Iterator[None]:
-        """Runs no DDL meanwhile, and soon writes at a tenth of its rate.
+        """Run no DDL inside the block, and after a moment write at a tenth of the rate.
 
-        On a busy machine a sink that works could otherwise never catch up.
+        On a busy machine, a healthy sink might otherwise never catch up.
         """
         self._throttled_since = time.monotonic()
         try:
@@ -86,14 +86,14 @@ class Transfers:
             self._throttled_since = None
 
     def write(self, count: int = 1) -> int:
-        """Commits that many transactions at once, and returns the number of the last."""
+        """Commit `count` transactions now, and return the number of the last."""
         with self._lock:
             for _ in range(count):
                 until(lambda: self._attempt(self._transact), 0.05)
             return self.number
 
     def write_backlog(self, mib: int) -> None:
-        """Writes large rows with ordinary transactions between them."""
+        """Write about `mib` MiB of large rows, with ordinary transactions between them."""
         for _ in range(mib * 2**20 // _BALLAST_BYTES):
             padding = f"repeat('{self.write(5):010}', {_BALLAST_BYTES // 10})"
             self._source.select(f"update ballast set padding = {padding}")
@@ -109,6 +109,7 @@ class Transfers:
             due = max(due + interval_seconds, now + (-0.1 if done else 0.05))
 
     def _attempt(self, action: Callable[[], None]) -> bool:
+        """Run `action`, connecting first if needed. Return False on a transient error."""
         try:
             if self._connection is None:
                 self._connect()
@@ -119,6 +120,7 @@ class Transfers:
         return True
 
     def _connect(self) -> None:
+        """Connect, find out whether an interrupted transaction committed, and reload the rows."""
         self._connection = self._source.connect()
         if doubtful := self._in_doubt:
             if run(self._connection, f"select id from transfers where id = {doubtful.number}"):
@@ -234,7 +236,7 @@ class Workload(Transfers):
             self._load(table)
 
     def _ddl(self) -> tuple[str, str]:
-        """One that the default policy follows with no approval, and its table."""
+        """Return a table, and DDL for it that the default policy follows without approval."""
         if self._random.random() < 0.25:
             return "readings", self._source.empty_a_partition
         name = f"extra_{self.number}"
@@ -248,7 +250,7 @@ class Workload(Transfers):
 
 
 def _literal(value: object) -> str:
-    """Every value is a number or digits that the workload made."""
+    """Return SQL for a value. `repr` is safe: the workload makes only numbers and hex digits."""
     return "null" if value is None else repr(value)
 
 

@@ -1,1 +1,1 @@
-"""Throwaway servers, workers and workloads on this machine."""
+"""Temporary servers, workers and workloads on this machine, for the demo, chaos and tests."""

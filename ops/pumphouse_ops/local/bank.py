@@ -1,4 +1,4 @@
-"""Transfers between accounts: a workload that shows any lost, repeated or torn transaction."""
+"""Transfers between accounts: a workload that exposes any lost, repeated or partial transaction."""
 
 import random
 import threading
@@ -35,7 +35,7 @@ select count(*), coalesce(sum(balance), 0)::int8, coalesce(sum(moves), 0)::int8,
 
 @dataclass(frozen=True)
 class Balances:
-    """The totals, as one snapshot sees them."""
+    """The bank's totals, read in one snapshot."""
 
     accounts: int
     balance: int
@@ -50,11 +50,13 @@ class Balances:
 
     @property
     def add_up(self) -> bool:
+        """Whether the totals agree with each other, as they do after each whole transaction."""
         whole = self.moves == self.entries == 2 * self.transfers
         return whole and self.balance == self.accounts * OPENING_BALANCE
 
 
 def create(url: str, accounts: int) -> None:
+    """Create the bank's tables, and open `accounts` accounts with equal balances."""
     with psycopg.connect(url) as connection:
         connection.execute(_SCHEMA)
         connection.execute(
@@ -64,7 +66,7 @@ def create(url: str, accounts: int) -> None:
 
 
 def contents(url: str) -> dict[str, tuple[int, str]]:
-    """Each table's row count and a checksum of all its rows."""
+    """Return each table's row count and a checksum of all its rows."""
     checksum = (
         "select count(*), md5(coalesce(string_agg(t::text, '' order by t::text), '')) from {} t"
     )
@@ -73,10 +75,10 @@ def contents(url: str) -> dict[str, tuple[int, str]]:
 
 
 class Teller:
-    """Makes transfers on a thread, inside a `with` block, and rides out a restart of the server."""
+    """Makes transfers on a thread, inside a `with` block. Reconnects if the server restarts."""
 
     def __init__(self, url: str, accounts: int, per_second: float, seed: int = 0) -> None:
-        #: Transfers whose commit the server confirmed.
+        #: How many transfers the server has confirmed as committed.
         self.confirmed = 0
         self._url = url
         self._accounts = accounts

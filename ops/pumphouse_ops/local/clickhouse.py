@@ -1,4 +1,4 @@
-"""A local ClickHouse: its real engine, behind a small HTTP front of ours."""
+"""A local ClickHouse server, made of the embedded engine and a small HTTP front end."""
 
 import sys
 from collections.abc import Sequence
@@ -12,6 +12,8 @@ from pumphouse_workers.sinks.clickhouse import server
 
 
 class ClickHouse(Server):
+    """Runs `clickhouse_front` as a child process."""
+
     def url(self, database: str = "") -> str:
         return f"clickhouse://default:{self.password}@127.0.0.1:{self.port}/{database}"
 

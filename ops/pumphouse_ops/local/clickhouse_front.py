@@ -1,6 +1,6 @@
-"""Serves ClickHouse's embedded engine, chdb, over as much of its HTTP interface as we use.
+"""Serves ClickHouse's embedded engine, chdb, over the part of its HTTP API that the sink uses.
 
-Run as a module with a port, in a folder that holds the file `password`.
+Run it as a module, with a port as its argument, in a folder that holds the file `password`.
 """
 
 import base64
@@ -29,6 +29,8 @@ _FORMAT = re.compile(r"\sFORMAT (\w+)\s*$")
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Serves one HTTP connection, with an engine session of its own."""
+
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
@@ -61,7 +63,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _execute(self, parameters: dict[str, str], body: bytes) -> bytes:
         for name in _SETTINGS:
-            # A setting lasts for one request, and the engine's session for many.
+            # A setting applies to one request, but the engine's session would keep it for the next.
             value = literal(parameters[name]) if name in parameters else "default"
             if value != self._settings.get(name, "default"):
                 self._engine.query(f"set {name} = {value}")

@@ -18,12 +18,14 @@ _LONG_SECONDS = 60
 
 
 def run_demo(console: Console, seconds: float) -> bool:
-    """Returns whether the copy matches."""
+    """Run the demo, and return whether the copy matches the source."""
     with cleaning_up() as stack:
         return _Demo(console, stack, seconds).run(seconds)
 
 
 class _Demo:
+    """Starts the demo's cluster, and prints each step as it runs."""
+
     def __init__(self, console: Console, stack: ExitStack, seconds: float) -> None:
         self._console = console
         version = programs.major_version(programs.postgres_folder() / "postgres")
@@ -35,7 +37,7 @@ class _Demo:
         self._sink = stack.enter_context(psycopg.connect(self._sink_url, autocommit=True))
         bank.create(self._source_url, _ACCOUNTS)
         self._local.start_workers(3)
-        # Here, since FastAPI takes a while to import and other commands do not need it.
+        # Imported late, because FastAPI is slow to import and other commands do not need it.
         from pumphouse_ops.web import server
         from pumphouse_ops.web.access import Access
 
@@ -64,6 +66,7 @@ class _Demo:
         return self._compare()
 
     def _watch(self, teller: bank.Teller, seconds: float) -> None:
+        """Show the number of transfers at the source and in the copy, live, for `seconds`."""
         ends_at = time.monotonic() + seconds
         with Live(console=self._console, transient=True) as live:
             while True:
@@ -78,6 +81,7 @@ class _Demo:
         self._console.print(line)
 
     def _kill_owner(self, index: int, teller: bank.Teller) -> None:
+        """Kill the owner of one partition, and report how soon rows flow again."""
         until(lambda: self._local.partitions()[index].state == "running")
         before = self._local.partitions()[index]
         self._heading(f"kill -9 {before.owner}, which holds {before.id}")
@@ -102,7 +106,7 @@ class _Demo:
             verdict = "equal" if copy[table] == source[table] else "DIFFERENT"
             self._console.print(f"  {table:<10}{rows:>8,} rows  {checksum[:12]}  {verdict}")
         whole = self._reads - self._torn_reads
-        self._console.print(f"  the copy's books added up in {whole:,} of {self._reads:,} reads")
+        self._console.print(f"  the copy's balances added up in {whole:,} of {self._reads:,} reads")
         matches = source == copy and not self._torn_reads
         verdict = (
             "The copy matches the source." if matches else "The copy does NOT match the source."
@@ -111,6 +115,7 @@ class _Demo:
         return matches
 
     def _copied(self) -> int:
+        """Return the number of transfers in the copy, and count the read if it is inconsistent."""
         balances = bank.Balances.read(self._sink)
         self._reads += 1
         self._torn_reads += not balances.add_up

@@ -1,4 +1,4 @@
-"""The Redis that `run` starts, which keeps its data in a state folder."""
+"""The Redis that `pumphouse run` starts, which keeps its data in a state folder."""
 
 import fcntl
 import hashlib
@@ -16,12 +16,12 @@ from pumphouse.polling import attempts
 from pumphouse_ops.local import stop_with_parent
 from pumphouse_ops.local.servers import Redis
 
-# The workers of a `run` that was killed finish their batches, and then its Redis ends.
+# How long to wait for the Redis of a killed `run`, which stays until its workers finish.
 _PREDECESSOR_SECONDS = 30
 
 
 def default_state_folder(files: Sequence[Path]) -> Path:
-    """One for each set of files, however they are spelt and ordered."""
+    """Return the state folder for these pipeline files, however they are spelt and ordered."""
     # Links are not followed, since a deployment may point one at each new version of a file.
     paths = sorted({os.path.abspath(each) for each in files})  # noqa: PTH100
     digest = hashlib.sha256(os.fsencode("\0".join(paths))).hexdigest()[:12]
@@ -37,12 +37,12 @@ def default_state_folder(files: Sequence[Path]) -> Path:
 
 @contextmanager
 def embedded_redis(state_folder: Path) -> Iterator["EmbeddedRedis"]:
-    """Locks the folder, and runs a Redis on it. Raises if another `run` has it."""
+    """Lock the state folder and run a Redis on it. Raise if another `run` is using it."""
     data = state_folder.absolute() / "redis"
     with ExitStack() as stack:
         try:
             state_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            # The state folder itself may be one that others have reason to read.
+            # Only this subfolder is forced private: others may need to read the state folder.
             data.mkdir(mode=0o700, exist_ok=True)
             data.chmod(0o700)
             run_lock = stack.enter_context((data / "run.lock").open("a"))
@@ -63,7 +63,7 @@ def embedded_redis(state_folder: Path) -> Iterator["EmbeddedRedis"]:
             raise PumphouseError(
                 "state_in_use",
                 f"The Redis of an earlier `pumphouse run` is still using {state_folder}.",
-                "End that run's workers, and it will follow.",
+                "Stop that run's workers. Its Redis then stops by itself.",
             )
         yield stack.enter_context(EmbeddedRedis(data, server_lock.fileno()))
 
@@ -76,7 +76,10 @@ def _lock(descriptor: int) -> bool:
 
 
 class EmbeddedRedis(Redis):
-    """Runs until this process, and each that is given `lifeline`, has closed that or ended."""
+    """A persistent Redis that stops once nothing is left to use it.
+
+    It runs until this process, and each child that inherits `lifeline`, has closed it or ended.
+    """
 
     def __init__(self, data: Path, lock: int) -> None:
         super().__init__("appendonly yes", tcp=False)
@@ -85,18 +88,19 @@ class EmbeddedRedis(Redis):
 
     @property
     def lifeline(self) -> int:
+        """The descriptor of the pipe that keeps this Redis running while it is open."""
         if not (self.process and self.process.stdin):
-            raise RuntimeError("it has not been started")
+            raise RuntimeError("the embedded Redis has not been started")
         return self.process.stdin.fileno()
 
     def compact(self) -> None:
-        """Starts to rewrite its files without the rows that have left the outbox."""
-        # It refuses only if it is doing so already.
+        """Start rewriting the append-only file, to drop the rows that have left the outbox."""
+        # Redis refuses only if a rewrite is already running.
         with suppress(redis.ResponseError):
             self.command("BGREWRITEAOF")
 
     def stop(self, crash: bool = False) -> None:
-        """Always in good order, so that all that it has confirmed is on disk."""
+        """Shut down cleanly, even with `crash`, so that every confirmed write is on disk."""
         if self.process:
             self.process.communicate()
 

@@ -11,7 +11,7 @@ from pumphouse_workers.drivers.kafka import QUIET
 
 
 class MockKafka:
-    """It makes a topic of four partitions when one is asked for, and keeps 5 MB of each."""
+    """A mock broker. It creates topics on demand, with four partitions that keep 5 MB each."""
 
     def __enter__(self) -> Self:
         settings: dict[str, Any] = {"test.mock.num.brokers": 1, "logger": QUIET}
@@ -30,7 +30,7 @@ class MockKafka:
     def read(
         self, wanted: Callable[[str], bool], offsets: dict[Any, int] | None = None
     ) -> Iterator[Any]:
-        """What those topics hold now, after `offsets`, which it moves on."""
+        """Yield the messages that the wanted topics hold after `offsets`, and advance `offsets`."""
         offsets = {} if offsets is None else offsets
         waiting = {
             (name, number)

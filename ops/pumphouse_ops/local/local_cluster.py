@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 
 def until(condition: Callable[[], T | None], poll_seconds: float = 0.01) -> T:
+    """Poll until `condition` gives a true value, and return it. Raise after `TIMEOUT_SECONDS`."""
     for _ in attempts(TIMEOUT_SECONDS, poll_seconds):
         if value := condition():
             return value
@@ -33,6 +34,7 @@ def until(condition: Callable[[], T | None], poll_seconds: float = 0.01) -> T:
 
 
 def within(seconds: float, condition: Callable[[], object], poll_seconds: float = 0.01) -> bool:
+    """Return whether `condition` comes true within `seconds`."""
     return any(condition() for _ in attempts(seconds, poll_seconds))
 
 
@@ -51,19 +53,21 @@ class LocalCluster:
         stack.callback(self.stop_workers)
 
     def environment(self, redis_url: str | None = None) -> dict[str, str]:
-        """Overrides whatever cluster the user's own environment names."""
+        """Return variables that point a process here, and not at the user's own cluster."""
         url = redis_url or self.redis.url
         return {"PUMPHOUSE_REDIS_URL": url, "PUMPHOUSE_NAMESPACE": DEFAULT_NAMESPACE}
 
     def start_worker(
         self, options: Sequence[str] = (), redis_url: str | None = None, **variables: str
     ) -> str:
+        """Start a worker and return its id, without waiting for it to join."""
         name = f"w{len(self.workers) + 1}"
         environment = self.environment(redis_url) | variables
         self.workers[name] = supervisor.start_worker(name, environment, options, self._logs)
         return name
 
     def start_workers(self, count: int, redis_url: str | None = None) -> None:
+        """Start workers, and wait until all of them have joined."""
         names = {self.start_worker(redis_url=redis_url) for _ in range(count)}
         until(lambda: names <= {worker.id for worker in self.admin.workers()})
 
@@ -91,6 +95,7 @@ class LocalPostgresCluster(LocalCluster):
         sink_url: str = "",
         sink: Mapping[str, object] | None = None,
     ) -> None:
+        """Check and apply a pipeline that copies the schema `public` to a sink named `copy`."""
         spec = PipelineSpec.model_validate(
             {
                 "source": {"url": source_url or self.source.url(), "tables": ["public.*"]},

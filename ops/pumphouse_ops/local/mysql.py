@@ -11,6 +11,8 @@ from pumphouse_ops.local.servers import Database
 
 
 class MySql(Database):
+    """A MySQL server. `settings` are extra command-line options."""
+
     _VENDOR_OPTIONS: Sequence[str] = (
         "--gtid-mode=ON",
         "--enforce-gtid-consistency",
@@ -99,6 +101,8 @@ class MySql(Database):
 
 
 class MariaDb(MySql):
+    """A MariaDB server, which differs in some options and in how its data folder is created."""
+
     _VENDOR_OPTIONS = ("--log-slave-updates", "--gtid-strict-mode", "--innodb-log-file-size=32M")
 
     def _initialise_command(self) -> Sequence[str | Path]:

@@ -42,12 +42,13 @@ def bundled_postgres_folder() -> Path:
 
 
 def mariadb_server() -> Path | None:
-    """None if MariaDB is not installed."""
+    """Return the path of MariaDB's server, or None if it is not installed."""
     found = shutil.which("mariadbd") or shutil.which("mariadbd", path="/usr/sbin")
     return Path(found) if found and shutil.which("mariadb-install-db") else None
 
 
 def major_version(program: Path) -> int:
+    """Return the major version that a program reports, or 0 if it reports none."""
     found = re.search(r"(\d+)\.\d+", _output(program, "--version"))
     return int(found[1]) if found else 0
 
@@ -72,7 +73,7 @@ def _output(program: Path, option: str) -> str:
 
 
 def _package(name: str, server: str) -> Path:
-    """Found without importing it: we want its binaries and none of its code."""
+    """Return a package's folder without importing it, since only its binaries are wanted."""
     spec = find_spec(name)
     if spec is None or spec.origin is None:
         raise _missing(server)

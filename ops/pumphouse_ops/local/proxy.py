@@ -1,4 +1,4 @@
-"""A TCP proxy in front of one local server. It breaks a link in ways that need no root."""
+"""A TCP proxy in front of one local server, for network faults that need no root."""
 
 import socket
 import threading
@@ -10,9 +10,11 @@ _LOOPBACK = "127.0.0.1"
 
 
 class Proxy:
+    """Forwards connections to `port`, and can delay traffic, block it or drop a reply."""
+
     def __init__(self, port: int) -> None:
         self.delay_seconds = 0.0
-        #: What the faults have really touched.
+        #: Counters that show whether a fault affected any traffic.
         self.lost_replies = self.hindered_packets = 0
         self._target_port = port
         self._trigger: bytes | None = None
@@ -40,18 +42,19 @@ class Proxy:
             self.heal(reset=True)
 
     def url(self, direct_url: str) -> str:
+        """Return the URL that reaches the same server through this proxy."""
         return direct_url.replace(f"{_LOOPBACK}:{self._target_port}", f"{_LOOPBACK}:{self.port}")
 
     def redirect(self, port: int) -> None:
-        """Leads new connections to another server, as a changed DNS record does."""
+        """Send new connections to another server, as a changed DNS record does."""
         self._target_port = port
 
     def cut(self) -> None:
-        """Nothing passes and nothing is refused, as when a cable is pulled."""
+        """Block all traffic without refusing or closing a connection, like a pulled cable."""
         self._flowing.clear()
 
     def heal(self, reset: bool = False) -> None:
-        """What was held back arrives late, unless `reset` breaks the old connections."""
+        """End every fault. Blocked data arrives late, unless `reset` closes the old connections."""
         if reset:
             for each in list(self._sockets):
                 _shut(each)
@@ -59,7 +62,7 @@ class Proxy:
         self._flowing.set()
 
     def lose_reply_to(self, request: bytes, then_cut: bool = False) -> None:
-        """The next request with these bytes takes effect, and then its connection breaks."""
+        """Let the next request with these bytes take effect, then close its connection."""
         self._trigger, self._cut_after_loss = request, then_cut
 
     def _accept(self) -> None:

@@ -1,4 +1,4 @@
-"""A webhook's receiver on loopback, which records what it takes."""
+"""A webhook receiver on loopback, which records the requests that it gets."""
 
 import json
 import threading
@@ -21,11 +21,14 @@ class Request:
 
 
 class Receiver:
+    """An HTTP server on a thread, inside a `with` block. Set `answer` to make it fail requests."""
+
     def __init__(self) -> None:
-        #: Those that it answered with 200, and all.
+        #: The requests that were answered with 200.
         self.taken: list[Request] = []
+        #: Every request, whatever the answer.
         self.requests: list[Request] = []
-        #: Gives the status and the headers.
+        #: Returns the status and the headers of the response to a request.
         self.answer: Callable[[Request], tuple[int, dict[str, str]]] = lambda _: (200, {})
 
     def __enter__(self) -> Self:
@@ -53,7 +56,7 @@ class Receiver:
 
         class Quiet(ThreadingHTTPServer):
             def handle_error(self, *_: object) -> None:
-                """A sender that is killed breaks its connection."""
+                """Print nothing: a broken connection is expected when a sender is killed."""
 
         self._server = Quiet(("127.0.0.1", 0), Handler)
         self.port = self._server.server_port
@@ -67,4 +70,5 @@ class Receiver:
 
     @property
     def changes(self) -> list[dict[str, Any]]:
+        """The changes of every accepted request, in order of arrival."""
         return [change for request in list(self.taken) for change in request.changes]

@@ -9,7 +9,7 @@ from pumphouse_ops.local.local_cluster import until
 from pumphouse_ops.local.servers import Redis
 
 _SERVICE = "group"
-#: On a busy machine, an eager sentinel would fail over unasked.
+#: The short timeout is set only in a failover. On a busy machine it would cause unwanted ones.
 _NEVER_DOWN_MS, _QUICKLY_DOWN_MS = 600_000, 1000
 
 
@@ -18,6 +18,8 @@ class _Sentinel(Redis):
 
 
 class SentinelGroup:
+    """Starts the three servers, which end with `stack`. `url` connects through the sentinel."""
+
     def __init__(self, stack: ExitStack) -> None:
         self.primary, self._replica = Redis(), Redis()
         password = self._replica.password = self.primary.password
@@ -39,9 +41,9 @@ class SentinelGroup:
         )
 
     def fail_over(self, meanwhile: Callable[[], object]) -> bool:
-        """Kills the primary after `meanwhile`, whose writes never reach the replica.
+        """Cut off the replica, call `meanwhile`, kill the primary, and wait for the promotion.
 
-        Returns whether any were lost.
+        Returns whether the primary took any writes that never reached the replica.
         """
         until(self._replica_is_ready)
         self._replica.send(signal.SIGSTOP)
@@ -68,7 +70,7 @@ class SentinelGroup:
         until(lambda: self._replica.command("INFO").get("master_link_status") == "up")
 
     def _replica_is_ready(self) -> bool:
-        """The sentinel promotes only a replica that it has seen in good health."""
+        """Return whether the sentinel sees a healthy replica, since it promotes no other."""
         for flat in self._sentinel_command("REPLICAS"):
             replica = dict(zip(flat[::2], flat[1::2], strict=True))
             if replica[b"flags"] == b"slave" and replica[b"master-link-status"] == b"ok":

@@ -26,7 +26,7 @@ _NOBODY = 65534
 
 
 def free_port() -> int:
-    """Below the range that the system hands to clients, so that it is free for a restart."""
+    """Return a free port below the ephemeral range, so that no client takes it in a restart."""
     while True:
         port = 10000 + secrets.randbelow(20000)
         with socket.socket() as probe:
@@ -38,7 +38,11 @@ def free_port() -> int:
 
 
 class Server:
-    """Started by `with`, which also stops it and deletes its folder. Has a random password."""
+    """A server process with a temporary folder, a free port and a random password.
+
+    `with` starts it, and afterwards stops it and deletes the folder. A subclass supplies `_create`,
+    `_command` and `_answers`.
+    """
 
     _CLEAN_STOP = signal.SIGTERM
     _CRASH = signal.SIGKILL
@@ -65,8 +69,9 @@ class Server:
         shutil.rmtree(self.folder)
 
     def start(self) -> None:
+        """Start the process and wait until it answers. Raise with the end of its log otherwise."""
         command = self._command()
-        # Or it would be running with nobody to stop it.
+        # An interrupt before `process` is set would leave a server that nothing stops.
         with uninterrupted():
             self.process = self._spawn(command)
             self._start_watchdog(self.process.pid)
@@ -119,17 +124,19 @@ class Server:
         return PumphouseError("server_failed", f"A local server did not start:\n{log_tail}")
 
     def _create(self) -> None:
+        """Write what the server needs in `folder` before its first start."""
         raise NotImplementedError
 
     def _command(self) -> Sequence[str | Path]:
         raise NotImplementedError
 
     def _answers(self) -> bool:
+        """Return whether the server accepts requests yet."""
         raise NotImplementedError
 
 
 class Redis(Server):
-    """Keeps nothing on disk unless told to. With `tcp=False`, only this user can reach it."""
+    """A Redis with no persistence by default. With `tcp=False`, only this user can connect."""
 
     _MODE: Sequence[str] = ("--save", "")
 
@@ -174,13 +181,13 @@ class Database(Server):
     """A server that keeps all of its state in the folder `data`."""
 
     def back_up(self) -> None:
-        """Stops the server, copies its files, and starts it again."""
+        """Stop the server, copy its files, and start it again."""
         self.stop()
         self._copy("data", "backup")
         self.start()
 
     def restore(self) -> None:
-        """Starts the server again from the last backup, so that all later writes are lost."""
+        """Restart the server from the last backup, so that all later writes are lost."""
         self.stop(crash=True)
         self._copy("backup", "data")
         self.start()
@@ -192,6 +199,8 @@ class Database(Server):
 
 
 class Postgres(Database):
+    """A PostgreSQL server with logical decoding on."""
+
     _CLEAN_STOP = signal.SIGINT
     _CRASH = signal.SIGQUIT
 
@@ -217,13 +226,13 @@ class Postgres(Database):
         try:
             initdb.wait()
         finally:
-            # Interrupted or not, it must be done with the folder before that is deleted.
+            # Even after an interrupt, initdb must finish before its folder is deleted.
             status = initdb.wait()
         if status:
             raise self._failure()
 
     def _drop_root(self, password_file: Path) -> None:
-        """PostgreSQL refuses to run as root."""
+        """Run the server as the user `nobody`, because PostgreSQL refuses to run as root."""
         self._as_user = {"user": _NOBODY, "group": _NOBODY, "extra_groups": []}
         for path in (self.folder, password_file):
             os.chown(path, _NOBODY, _NOBODY)

@@ -16,7 +16,7 @@ def no_fence():
         self._connection.execute("update pumphouse.checkpoints set position = $1", [position])
         self._record(delta)
 
-    def read_then_dawdle(self):
+    def read_then_sleep(self):
         # So that a fault nearly always finds it between a read and its write.
         entries = self._session.read(1)
         time.sleep(0.3)
@@ -25,7 +25,7 @@ def no_fence():
 
     checkpoints.CheckpointRow.advance = advance
     sink.evict = lambda *_: None
-    Delivery._read_and_deliver = read_then_dawdle
+    Delivery._read_and_deliver = read_then_sleep
 
 
 def early_acknowledgement():
