@@ -198,8 +198,8 @@ def answered(
 
 
 def _retry(spec: ConnectorSpec, record: ConnectorRecord, detail: str, now: float) -> None:
-    spent = record.command is None or record.command.attempts >= spec.max_attempts
-    record.move("failed" if spent else "queued", detail, now)
+    is_last_attempt = record.command is None or record.command.attempts >= spec.max_attempts
+    record.move("failed" if is_last_attempt else "queued", detail, now)
 
 
 def advance(spec: ConnectorSpec, record: ConnectorRecord, seen: Seen, now: float) -> None:
@@ -221,8 +221,10 @@ def advance(spec: ConnectorSpec, record: ConnectorRecord, seen: Seen, now: float
         record.move("dropped", "Nobody approved it within an hour.", now)
     elif spec.restart_failed_tasks and seen.failed and not why_automation_stops(spec, record, now):
         plan = connect.plan(spec, seen, "restart", now)
-        rested = command is None or (command.is_over and now - command.at >= spec.cooldown_seconds)
-        if rested and plan.verdict == "would-change":
+        has_cooled_down = command is None or (
+            command.is_over and now - command.at >= spec.cooldown_seconds
+        )
+        if has_cooled_down and plan.verdict == "would-change":
             request(spec, record, plan, CLUSTER, now)
 
 

@@ -160,7 +160,7 @@ class Registry:
         spec = RuntimeSpec.model_validate_json(status.service)
 
         try:
-            if not runtimes.is_news(spec, parse_record(status, RuntimeRecord), report, now):
+            if not runtimes.is_new_report(spec, parse_record(status, RuntimeRecord), report, now):
                 return False
             return self._take_report(status.name, spec, report, now)
         except Transient:
@@ -178,9 +178,9 @@ class Registry:
         """Under the runtime's lease, which the reporter takes or extends."""
 
         def take(record: RuntimeRecord) -> bool:
-            if is_news := runtimes.is_news(spec, record, report, now):
+            if is_new_report := runtimes.is_new_report(spec, record, report, now):
                 runtimes.take(record, report, now)
-            return is_news
+            return is_new_report
 
         shard = str(Partition(service, shard=0))
         try:

@@ -13,7 +13,7 @@ from pumphouse.monitoring.health import LAGGING_SECONDS, Cause, Health
 from pumphouse.secrets import redact_message
 
 Coverage: TypeAlias = Literal["not-bound", "unreported", "partially-reported", "fully-reported"]
-Standing: TypeAlias = Literal["active", "standby", "rejected"]
+ReporterState: TypeAlias = Literal["active", "standby", "rejected"]
 Takeover: TypeAlias = Literal["awaited", "completed"]
 
 _REPORTS_KEPT, _REPORTERS_KEPT = 200, 50
@@ -58,10 +58,10 @@ class Seen(BaseModel):
 
     @field_validator("observation")
     @classmethod
-    def _without_secrets(cls, said: Observation) -> Observation:
+    def _without_secrets(cls, observation: Observation) -> Observation:
         """Runs when a report is stored, and again when it is read."""
-        texts = {"error": said.error, "checkpoint": said.checkpoint}
-        return said.model_copy(
+        texts = {"error": observation.error, "checkpoint": observation.checkpoint}
+        return observation.model_copy(
             update={
                 key: text and redact_message(text)[:_MAX_TEXT_LENGTH] for key, text in texts.items()
             }
@@ -86,7 +86,7 @@ class RuntimeRecord(BaseModel):
     former_holder: str | None = None
 
 
-def is_news(spec: RuntimeSpec, record: RuntimeRecord, report: Report, now: float) -> bool:
+def is_new_report(spec: RuntimeSpec, record: RuntimeRecord, report: Report, now: float) -> bool:
     """False for a report that was taken before. Raises for one that is refused."""
     if (report.edge_node or spec.edge_nodes) and report.edge_node not in spec.edge_nodes:
         raise PumphouseError(
@@ -156,7 +156,7 @@ class CaptureView:
 @dataclass(frozen=True)
 class ReporterView:
     name: str
-    state: Standing
+    state: ReporterState
     edge_node: str | None
     refusal: str | None
 
@@ -179,13 +179,13 @@ def view(spec: RuntimeSpec, record: RuntimeRecord, holder: str | None, now: floa
         lag_seconds = seen.observation.lag_seconds if seen and is_current else None
         captures.append(CaptureView(name, age_seconds, seen, is_current, lag_seconds))
     reporters = [
-        ReporterView(name, _standing(each, name == holder), each.edge_node, each.refusal)
+        ReporterView(name, _reporter_state(each, name == holder), each.edge_node, each.refusal)
         for name, each in record.reporters.items()
     ]
     return RuntimeView(_coverage(captures), _takeover(record, holder), captures, reporters)
 
 
-def _standing(reporter: Reporter, holds_lease: bool) -> Standing:
+def _reporter_state(reporter: Reporter, holds_lease: bool) -> ReporterState:
     if holds_lease:
         return "active"
     return "rejected" if reporter.refusal else "standby"
@@ -212,11 +212,11 @@ def causes(
         return Cause(severity, code, where, text, f"pumphouse status {name}")
 
     for each in runtime.captures:
-        said = each.last.observation if each.last else None
-        if said is None:
+        observation = each.last.observation if each.last else None
+        if observation is None:
             yield cause("unreported", each.name, "No reporter has spoken of it.")
-        elif said.outcome == "failed":
-            text = f"It has failed. {said.error or ''}".strip()
+        elif observation.outcome == "failed":
+            text = f"It has failed. {observation.error or ''}".strip()
             yield cause("capture_failed", each.name, text, "blocked")
         elif (each.freshness_seconds or 0) > spec.stale_seconds:
             text = f"Its last report is over {spec.stale_seconds:g} s old."

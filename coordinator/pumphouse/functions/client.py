@@ -52,7 +52,7 @@ class Caller:
         digest = _digest(stated or argument, entity)
         call = Call(key, entity, argument, digest, submitted_at=time.time())
         _poll(
-            lambda: self._offer(call),
+            lambda: self._try_submit(call),
             timeout_seconds,
             f"{self.queue.name} is full of pending calls, results or dead letters",
         )
@@ -82,7 +82,7 @@ class Caller:
             call = _poll(ended, timeout_seconds, f"Call {shown(key)} has not ended")
         except PumphouseError as error:
             if error.code == "timeout":
-                self._explain(key, error)
+                self._raise_timeout(key, error)
             raise
         if call.state == "dead":
             raise CallFailed(
@@ -92,7 +92,7 @@ class Caller:
             )
         return call.result
 
-    def _explain(self, key: str, error: PumphouseError) -> NoReturn:
+    def _raise_timeout(self, key: str, error: PumphouseError) -> NoReturn:
         why = ""
         with suppress(Transient):
             call = self.look(key)
@@ -101,11 +101,11 @@ class Caller:
                 why = f"No worker has {self.queue.function}. Start one with --import."
         raise PumphouseError("timeout", error.cause, f"It stays submitted. {why}".strip()) from None
 
-    def _offer(self, call: Call) -> bool:
+    def _try_submit(self, call: Call) -> bool:
         # Redis may have lost the queue, or the workers may have been given another store.
         with suppress(Transient):
-            if (standing := self._queues.declare(self.queue)) != self.queue:
-                self.queue, self._store = standing, self._queues.store_of(standing)
+            if (current := self._queues.declare(self.queue)) != self.queue:
+                self.queue, self._store = current, self._queues.store_of(current)
         stored = self._store.submit([call])
         if stored is None and self._store.counts().failed >= MAX_DEAD_CALLS:
             raise PumphouseError(

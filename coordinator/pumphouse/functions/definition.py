@@ -116,8 +116,10 @@ class Function(Generic[P, R]):
         self._callers: dict[Cluster, Caller] = {}
         update_wrapper(self, plain)
         check_function_name(self.name)
-        odd = any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in self._parameters)
-        if odd or (settings.batch_size and len(self._parameters) != 1):
+        has_varargs = any(
+            each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in self._parameters
+        )
+        if has_varargs or (settings.batch_size and len(self._parameters) != 1):
             cause = f"{self.name} has *args or **kwargs, or takes a batch and not one parameter."
             raise BadInput("bad_function", cause, "Give it plain parameters.")
 
@@ -144,7 +146,7 @@ class Function(Generic[P, R]):
             value = adapter.validate_python({} if not self._parameters else argument)
             text = encoding.as_json(adapter, value)
         except ValueError as error:
-            cause = f"{self.name} does not take this argument. {complaint(error)}"
+            cause = f"{self.name} does not take this argument. {describe_invalid(error)}"
             raise BadInput("bad_argument", cause) from None
         key = caller.submit(text, key, entity, timeout_seconds, encoding.as_stated(adapter, value))
         return Submitted(key, caller, self.results.validate_json)
@@ -178,7 +180,7 @@ class Function(Generic[P, R]):
         """One result for each argument, or none for a batch that returns None."""
         plain: Callable[..., Any] = self.plain
         if self.settings.batch_size:
-            results = settled(plain(list(arguments)))
+            results = resolve_result(plain(list(arguments)))
             if results is not None and not (
                 isinstance(results, list) and len(results) == len(arguments)
             ):
@@ -188,7 +190,7 @@ class Function(Generic[P, R]):
         given = {self._parameters[0].name: value} if len(self._parameters) == 1 else dict(value)
         named = {each.name for each in self._parameters if each.kind == each.KEYWORD_ONLY}
         in_order = [each for name, each in given.items() if name not in named]
-        return [settled(plain(*in_order, **{name: given[name] for name in named}))]
+        return [resolve_result(plain(*in_order, **{name: given[name] for name in named}))]
 
     def _of_one_call(self, hint: Any) -> TypeAdapter[Any]:
         if self.settings.batch_size:
@@ -228,7 +230,7 @@ def function(plain: Any = None, /, **options: Any) -> Any:
     try:
         settings = Settings(**options)
     except ValidationError as error:
-        raise BadInput("bad_function", f"@function: {complaint(error)}") from None
+        raise BadInput("bad_function", f"@function: {describe_invalid(error)}") from None
 
     def register(plain: Callable[P, R]) -> Function[P, R]:
         made = Function(plain, settings)
@@ -246,12 +248,12 @@ def _module_name(plain: Callable[..., Any]) -> str:
     return spec.name if spec else Path(inspect.getfile(plain)).stem
 
 
-def settled(value: Any) -> Any:
+def resolve_result(value: Any) -> Any:
     """What an async function comes to."""
     return asyncio.run(value) if inspect.iscoroutine(value) else value
 
 
-def complaint(error: ValueError) -> str:
+def describe_invalid(error: ValueError) -> str:
     if not isinstance(error, ValidationError):
         return f"{error}."
     found = (": ".join([*map(str, each["loc"]), each["msg"]]) for each in error.errors()[:5])

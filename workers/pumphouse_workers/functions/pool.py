@@ -32,7 +32,7 @@ _LOOK_SECONDS = 0.1
 Beat = Callable[[], None]
 
 
-class Died(Exception):
+class ChildDied(Exception):
     """A process ended in a turn. `keys` are those of the calls that it was running."""
 
     def __init__(self, keys: list[str], status: int) -> None:
@@ -62,7 +62,7 @@ class Child:
         os.close(theirs)
 
     def reply(self, seconds: float, beat: Beat) -> dict[str, Any]:
-        """Raises `Died` if none comes. An error of its own is raised as `Transient`."""
+        """Raises `ChildDied` if none comes. An error of its own is raised as `Transient`."""
         deadline = time.monotonic() + seconds
         while b"\n" not in self._buffer:
             beat()
@@ -70,7 +70,9 @@ class Child:
                 self._buffer += data
             elif (status := self.process.poll()) is not None or time.monotonic() > deadline:
                 noted = os.pread(self._running.fileno(), 2**23, 0).partition(b"\n")[0]
-                raise Died(json.loads(noted or "[]"), -signal.SIGALRM if status is None else status)
+                raise ChildDied(
+                    json.loads(noted or "[]"), -signal.SIGALRM if status is None else status
+                )
         line, _, self._buffer = self._buffer.partition(b"\n")
         reply: dict[str, Any] = json.loads(line)
         if "error" in reply:
@@ -91,7 +93,7 @@ def describe(modules: Sequence[str]) -> dict[str, Settings]:
     child = Child("", modules, {})
     try:
         found = child.reply(_START_SECONDS, lambda: None)["functions"]
-    except (Transient, Died) as error:
+    except (Transient, ChildDied) as error:
         cause = error.cause if isinstance(error, Transient) else "An import hung or crashed."
         raise BadInput("bad_import", cause, "Run this in its folder, or set PYTHONPATH.") from None
     finally:
@@ -124,7 +126,7 @@ class Pool:
         self._waiting: deque[object] = deque()
 
     def run(self, turn: Turn, while_queued: Beat, while_running: Beat) -> None:
-        """Raises `Died` if a function crashed its process or ran out of time."""
+        """Raises `ChildDied` if a function crashed its process or ran out of time."""
         with self._child(while_queued) as child:
             jobs.enqueue(
                 self._home, child.queue, runner.JOB, runner.TURN.dump_python(turn, mode="json")

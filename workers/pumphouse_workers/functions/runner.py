@@ -22,7 +22,7 @@ from pumphouse.coordination import jobs
 from pumphouse.errors import PumphouseError
 from pumphouse.functions.calls import Call
 from pumphouse.functions.definition import REGISTERED
-from pumphouse_workers.functions.turn import Taker, Turn
+from pumphouse_workers.functions.turn import TurnRunner, Turn
 from pumphouse_workers.runtime import parent
 
 JOB = "turn"
@@ -40,7 +40,9 @@ def _main(replies: int, running: int, queue: str, modules: Sequence[str]) -> Non
         reply(began=True)
         turn = TURN.validate_python(argument)
         try:
-            Taker(turn, REGISTERED[turn.queue.function], store_of(turn.queue), note_running).take()
+            TurnRunner(
+                turn, REGISTERED[turn.queue.function], store_of(turn.queue), note_running
+            ).run()
         except PumphouseError as error:
             reply(error=[error.code, error.cause, error.remedy])
         except Exception as error:

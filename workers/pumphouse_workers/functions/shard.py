@@ -10,7 +10,7 @@ from pumphouse.functions.calls import Call, CallStore, Queue, time_mark
 from pumphouse.monitoring.status import OwnerStatus
 from pumphouse.session import Session
 from pumphouse_workers.functions import policy
-from pumphouse_workers.functions.pool import Died, Pool
+from pumphouse_workers.functions.pool import ChildDied, Pool
 from pumphouse_workers.functions.turn import Turn, ready_calls
 from pumphouse_workers.runtime.runner_control import RunnerControl, log_of
 
@@ -35,7 +35,7 @@ class ShardPump:
             raise Transient("function_missing", f"This worker lacks {queue.function}.")
         self._settings = pool.functions[queue.function]
         self._dead_letters = 0
-        self._tend_at = 0.0
+        self._release_at = 0.0
 
     def run(self) -> None:
         """Returns when told to stop, once the call that is running has ended."""
@@ -45,7 +45,7 @@ class ShardPump:
         while not control.stopping:
             woken.clear()
             ready, pending = ready_calls(self._store, self._turn.shard, limit=1)
-            self._tend()
+            self._release_expired()
             self._report(pending)
             if ready:
                 with suppress(_Stopped):
@@ -61,7 +61,7 @@ class ShardPump:
         self._session.renew()
         try:
             self._pool.run(self._turn, self._beat_or_stop, self._beat)
-        except Died as death:
+        except ChildDied as death:
             name = self._turn.queue.function
             if not death.keys:
                 cause = f"The process for {name} ended, or did not get its job."
@@ -87,11 +87,11 @@ class ShardPump:
         if self._control.stopping:
             raise _Stopped
 
-    def _tend(self) -> None:
+    def _release_expired(self) -> None:
         """The first shard does this for them all. A sink tends its own calls."""
         turn = self._turn
-        if turn.shard == 0 and not turn.queue.is_a_sinks and time.monotonic() >= self._tend_at:
-            self._tend_at = time.monotonic() + _LOOK_SECONDS / 2
+        if turn.shard == 0 and not turn.queue.is_a_sinks and time.monotonic() >= self._release_at:
+            self._release_at = time.monotonic() + _LOOK_SECONDS / 2
             self._store.release(time_mark(time.time()))
             self._dead_letters = self._store.counts().failed
 

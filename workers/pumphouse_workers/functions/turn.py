@@ -12,7 +12,13 @@ from typing import Any
 from pumphouse.fencing import Token
 from pumphouse.functions import encoding
 from pumphouse.functions.calls import MAX_PENDING_CALLS, MAX_VALUE_BYTES, Call, CallStore, Queue
-from pumphouse.functions.definition import CURRENT, CurrentCall, Function, complaint, settled
+from pumphouse.functions.definition import (
+    CURRENT,
+    CurrentCall,
+    Function,
+    describe_invalid,
+    resolve_result,
+)
 from pumphouse_workers.functions import policy
 
 _TURN_SECONDS = 0.25
@@ -39,7 +45,7 @@ def ready_calls(
     return ready, pending
 
 
-class Taker:
+class TurnRunner:
     def __init__(
         self,
         turn: Turn,
@@ -53,13 +59,17 @@ class Taker:
         self._store = store
         self._note_running = note_running
 
-    def take(self) -> None:
+    def run(self) -> None:
         ends_at = time.monotonic() + _TURN_SECONDS
         limit = max(2 * (self._settings.batch_size or 1), _LOOK_AHEAD)
         ready: list[Call] = []
         while ready := ready or ready_calls(self._store, self._turn.shard, limit)[0]:
             group = policy.next_group(ready, self._settings, bool(self._function.callback))
-            outcomes = self._confirm(group[0]) if group[0].state == "stored" else self._run(group)
+            outcomes = (
+                self._run_callback(group[0])
+                if group[0].state == "stored"
+                else self._run_function(group)
+            )
             self._store.record(self._turn.shard, self._turn.token, outcomes)
             # Any that is still queued stays ahead of those that came after it.
             left = [each for each in outcomes if each.state not in ("completed", "dead")]
@@ -69,7 +79,7 @@ class Taker:
             if time.monotonic() > ends_at:
                 return
 
-    def _run(self, group: Sequence[Call]) -> list[Call]:
+    def _run_function(self, group: Sequence[Call]) -> list[Call]:
         function, arguments = self._function, []
         try:
             with self._running(group):
@@ -79,7 +89,7 @@ class Taker:
                     except ValueError as error:
                         # No retry could mend it.
                         cause = f"{function.name} does not take this argument."
-                        refused = call._replace(error=cause, detail=complaint(error))
+                        refused = call._replace(error=cause, detail=describe_invalid(error))
                         if not arguments:
                             return [policy.given_up(refused, self._turn.queue, time.time())]
                         break
@@ -99,13 +109,13 @@ class Taker:
             for at, call in enumerate(group)
         ]
 
-    def _confirm(self, call: Call) -> list[Call]:
+    def _run_callback(self, call: Call) -> list[Call]:
         function = self._function
         try:
             with self._running([call]):
                 if function.callback:
                     argument = function.arguments.validate_json(call.argument)
-                    settled(
+                    resolve_result(
                         function.callback(argument, function.results.validate_json(call.result))
                     )
         except BaseException as error:
