@@ -33,7 +33,7 @@ TRUNCATE: Final = 4
 Row: TypeAlias = bytes
 SEPARATOR: Final = b"\xfe"
 NULL: Final = b"\xff"
-#: In place of a large value that an update left alone, and that the log therefore omits.
+#: Stands for a large value, such as a TOAST value, that an update left alone and the log omits.
 UNCHANGED: Final = b"\xfd"
 
 #: (op, table number, ordinal, old row, new row). A row that does not apply is empty, and so is
@@ -53,7 +53,7 @@ def row_of(values: Iterable[bytes]) -> Row:
 
 
 def key_getter(table: Table) -> Callable[[Row], Any]:
-    """Gives a row's key in hashable form. The table must have one."""
+    """Return a function that gives a row's key in hashable form. The table must have a key."""
     pick, splits = itemgetter(*(index + 1 for index in table.key)), max(table.key) + 2
     return lambda row: pick(row.split(SEPARATOR, splits))
 
@@ -64,7 +64,7 @@ def key_text(table: Table, row: Row) -> KeyText:
 
 
 def key_row(table: Table, key: KeyText) -> Row:
-    """A row that holds nothing but its key."""
+    """Return a row with this key, and NULL in every other column."""
     values = dict(zip(table.key, map(str.encode, key), strict=True))
     return row_of(values.get(index, NULL) for index in range(len(table.columns)))
 
@@ -75,20 +75,21 @@ def check_row_size(table: Table, size_bytes: int) -> None:
         raise Blocked(
             "row_too_large",
             f"A row of {table.qualified} ({key}) is {size_bytes // 2**20} MiB as text, "
-            f"and the most that can be carried is {MAX_ROW_BYTES // 2**20} MiB.",
+            f"and the limit is {MAX_ROW_BYTES // 2**20} MiB.",
             "Shrink or delete it, or take the table out of `tables`. "
             "Then run `pumphouse backfill` for this pipeline.",
         )
 
 
 def patched(base: Row, patch: Row) -> Row:
+    """Return `patch`, with each UNCHANGED value taken from `base`."""
     pairs = zip(values_of(base), values_of(patch), strict=True)
     return row_of(old if new == UNCHANGED else new for old, new in pairs)
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """Part of a table's copy, true at the position where it stands in the stream."""
+    """One piece of a table's backfill. Its rows are current as of its position in the stream."""
 
     table: Table
     copy_id: str
@@ -98,7 +99,7 @@ class Chunk:
     rows: Sequence[Row]
     #: For a table with no key: the target is emptied first.
     restart: bool = False
-    #: Keys that were asked for and are gone. With no key, rows to take away once all are there.
+    #: Keys that were to be reread and no longer exist. With no key: rows to delete at the end.
     removed: Sequence[Row] = ()
 
     def with_rows(self, rewrite: Callable[[Row], Row]) -> "Chunk":
@@ -108,10 +109,10 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Batch:
-    """Every change in `(after, through]`.
+    """Every change in `(after, through]`: the unit that passes through the outbox.
 
-    It holds whole transactions or one piece of a transaction, and one shape for each table.
-    One with a catalog or a chunk has no changes, and that takes effect at `through`.
+    It holds whole transactions or one piece of a transaction, and one schema for each table. A
+    batch with a catalog or a chunk has no changes, and takes effect at `through`.
     """
 
     after: Position
@@ -131,7 +132,7 @@ class Batch:
         return chain.from_iterable(map(itemgetter(3), self.transactions))
 
     def position_of_first(self, number: int) -> Position:
-        """Of the first change to that table."""
+        """Return the position of the first change to the table with this number."""
         return next(
             positions.with_ordinal(start, change[2])
             for start, _, _, changes in self.transactions
@@ -140,7 +141,7 @@ class Batch:
         )
 
     def beyond(self, position: Position) -> "Batch":
-        """The part that comes after `position`, which must be before `through`."""
+        """Return the part that comes after `position`, which must be before `through`."""
         if position <= self.after:
             return self
         rest = self._keeping(
@@ -149,14 +150,14 @@ class Batch:
         return replace(rest, after=position)
 
     def only(self, names: Container[str]) -> "Batch":
-        """The same span, without the changes of other tables."""
+        """Return the same span with only the changes of the named tables."""
         numbers = {number for number, table in self.tables.items() if table.qualified in names}
         if len(numbers) == len(self.tables):
             return self
         return self._keeping(lambda _, change: change[1] in numbers)
 
     def with_rows(self, rewrite: Mapping[int, Callable[[Row], Row]]) -> "Batch":
-        """With the rows of those tables rewritten, by their numbers."""
+        """Return the batch with its rows rewritten, by the function for each table's number."""
 
         def rewritten(change: Change) -> Change:
             op, number, ordinal, old, new = change

@@ -1,4 +1,4 @@
-"""The way into a cluster."""
+"""The entry point to a cluster, for programs, commands and workers."""
 
 import os
 from collections.abc import Mapping
@@ -18,10 +18,10 @@ from pumphouse.session import Session
 
 
 class Cluster:
-    """Takes the URL of the home group's Redis, or borrows a client.
+    """A connection to a cluster: sessions through `open`, and administration through `admin`.
 
-    `groups` lends clients for other groups, by name, in place of their stored URLs. A borrowed
-    client is never closed.
+    `home` is the URL of the home group's Redis, or a client to borrow. `groups` lends clients for
+    other groups, by name, instead of their stored URLs. A borrowed client is never closed.
     """
 
     def __init__(
@@ -42,9 +42,9 @@ class Cluster:
 
     @classmethod
     def from_environment(cls) -> "Cluster":
-        """The one that the commands would use."""
+        """Connect to the cluster that the `PUMPHOUSE_*` environment variables name."""
         if not (url := os.environ.get("PUMPHOUSE_REDIS_URL")):
-            raise BadInput("no_redis", "No Redis is named.", "Set PUMPHOUSE_REDIS_URL.")
+            raise BadInput("no_redis", "No Redis URL was given.", "Set PUMPHOUSE_REDIS_URL.")
         folder = os.environ.get("PUMPHOUSE_SECRETS_DIR")
         namespace = os.environ.get("PUMPHOUSE_NAMESPACE", DEFAULT_NAMESPACE)
         return cls(url, namespace, Secrets(Path(folder) if folder else None))
@@ -61,7 +61,7 @@ class Cluster:
     def open(
         self, partition: str, deadline_seconds: float = connection.DEFAULT_DEADLINE_SECONDS
     ) -> Session:
-        """A session pinned to the partition's group and epoch of today. It takes no lease.
+        """Open a session on the partition's current group and epoch, without taking the lease.
 
         Each of its calls retries transport faults for up to `deadline_seconds`.
         """

@@ -16,23 +16,27 @@ _START: Version = (0, "")
 
 
 class Consumer:
+    """Keeps each table's current rows in memory, from events that may be repeated or late."""
+
     def __init__(self) -> None:
         self._tables: defaultdict[str, _Table] = defaultdict(_Table)
 
     def apply(self, event: Event) -> None:
-        """Takes one decoded event in the default format. It may be a repeat, or late."""
+        """Apply one decoded event in the default format. It may be a repeat, or late."""
         self._tables[event["table"]].apply(event)
 
     def rows(self, table: str) -> list[Row]:
-        """Returns the rows of a table, such as "public.orders", in no particular order."""
+        """Return the rows of a table, such as "public.orders", in no particular order."""
         return self._tables[table].rows()
 
 
 class _Table:
+    """One table's rows, each with the version of the event that last wrote it."""
+
     def __init__(self) -> None:
-        #: In the order in which this table's events have brought them.
+        #: Numbered in the order in which they first appeared in this table's events.
         self._pipeline_ids: dict[str, int] = {}
-        #: All that is older is gone.
+        #: Rows and events older than this have been removed, and are ignored if they come again.
         self._floor = _START
         self._gap = _START
         self._schema_changes: dict[Version, Event] = {}
@@ -104,7 +108,7 @@ class _Table:
         return [row for equal in held.values() for row in equal]
 
     def _upgraded(self, row: Row, since: Version, until: Version | None = None) -> Row:
-        """Returns a row that was written at `since`, after the schema changes that followed."""
+        """Return a row that was written at `since`, after the schema changes that followed."""
         for version, columns in sorted(self._schema_changes.items()):
             if since < version and (until is None or version <= until):
                 renamed, dropped = columns["renamed"], columns["dropped"]

@@ -25,7 +25,7 @@ class Decisions:
     revision: int
     #: The keys of the pipeline's file that say what is delivered: see `settings_of`.
     settings: dict[str, Any]
-    #: Tables that a person has let through beside the column rules. None until the first `apply`.
+    #: Tables that an operator has reviewed against the column rules. None until the first `apply`.
     reviewed: tuple[str, ...] | None = None
     #: Partitions, by role.
     paused: tuple[str, ...] = ()
@@ -79,5 +79,6 @@ def settings_of(spec: PipelineSpec) -> dict[str, Any]:
 
 
 def newest(found: Iterable[Decisions]) -> Decisions | None:
+    """Return the decisions with the highest revision, or None if there are none."""
     # A removed sink has the same revision as the sinks that stayed, whose record is the true one.
     return max(found, key=lambda each: (each.revision, not each.removed), default=None)

@@ -8,7 +8,7 @@ from pumphouse.config.passwords import hide_passwords
 
 
 class PumphouseError(Exception):
-    """`code` is stable, for scripts and alerts. `cause` and `remedy` are for people."""
+    """The base of all errors. `code` is stable, for scripts. `cause` and `remedy` are prose."""
 
     def __init__(self, code: str, cause: str, remedy: str = "") -> None:
         # A cause may quote a driver, which may quote its connection string.
@@ -34,7 +34,7 @@ class BadInput(PumphouseError):
 
 
 class Transient(PumphouseError):
-    """A fault that is expected to mend itself, such as a server that is restarting."""
+    """A fault that is expected to clear by itself, such as a server that is restarting."""
 
 
 class Blocked(PumphouseError):
@@ -54,7 +54,7 @@ class Blocked(PumphouseError):
 
 
 class RowRefused(Blocked):
-    """A sink will never take one of the rows that it was given. An outage is not this."""
+    """A sink will never accept one of the rows that it was given. Not for an outage."""
 
     def __init__(self, cause: str, remedy: str, detail: str = "") -> None:
         super().__init__("sink_refused_row", cause, remedy)
@@ -74,7 +74,7 @@ class Moved(Refused):
 
 
 class Frozen(Refused):
-    """The partition takes no claims for now."""
+    """The partition is frozen, and cannot be claimed until it is thawed."""
 
     def __init__(self, cause: str) -> None:
         super().__init__("frozen", cause, "Open a new session once it has thawed.")
@@ -101,7 +101,7 @@ class UnknownFormat(Blocked):
 
 
 def suggest(written: str, valid: Iterable[str]) -> str:
-    """A remedy that names the nearest valid word, or all of them if none is near."""
+    """Return a remedy that names the nearest valid word, or lists them if none is near."""
     names = sorted(valid)
     near = get_close_matches(written[:100].lower(), names, n=1, cutoff=0.5)
     return f"Did you mean {near[0]}?" if near else f"Use one of: {', '.join(names[:20])}."

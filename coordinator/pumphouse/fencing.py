@@ -16,6 +16,7 @@ class Token:
     nonce: str = field(repr=False)
 
     def may_replace(self, stored: "Token") -> bool:
+        """Return whether this token's owner may write to a sink that holds `stored`."""
         return self == stored or (self.placement, self.epoch) > (stored.placement, stored.epoch)
 
 

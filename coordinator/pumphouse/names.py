@@ -19,22 +19,24 @@ _FOLD = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 
 
 def qualified(schema: str, name: str) -> str:
-    """The name as a user would write it in a pipeline file."""
+    """Return a table's name as a user would write it in a pipeline file."""
     return f"{spelt(schema)}.{spelt(name)}"
 
 
 def spelt(part: str) -> str:
-    """One name, in quotes if SQL needs them."""
+    """Return one identifier, in quotes if SQL needs them."""
     return part if _PLAIN.fullmatch(part) else '"' + part.replace('"', '""') + '"'
 
 
 def names_in(expression: str) -> set[str]:
-    """Every word of an SQL expression that could be a column's name."""
+    """Return every word of an SQL expression that could be a column's name."""
     return {quoted.replace('""', '"') or plain for quoted, plain in _WORD.findall(expression)}
 
 
 @dataclass(frozen=True)
 class _Part:
+    """One identifier of a pattern: a schema, a table or a column."""
+
     text: str
     wild: bool
 
@@ -50,7 +52,10 @@ class _Part:
         return fnmatchcase(name, self.text) if self.wild else name == self.text
 
     def matches_rule(self, name: str) -> bool:
-        """Hiding too much is safer than too little, so only a quoted capital makes case count."""
+        """Match for a column rule, ignoring case unless the pattern has a quoted capital.
+
+        Hiding too much is safer than hiding too little.
+        """
         if self.text != self.text.translate(_FOLD):
             return name == self.text
         name, text = name.casefold(), self.text.casefold()
@@ -92,7 +97,10 @@ class TablePattern:
         return self._schema.text, self._name.text
 
     def matches(self, schema: str, name: str, default_schema: str = "") -> bool:
-        """In a database with a default schema of its own, a plain name matches in any case."""
+        """Return whether the pattern matches this table.
+
+        In a database with a default schema of its own, a plain name matches in any letter case.
+        """
         any_case = bool(default_schema)
         implied = schema == default_schema and self._schema.text == "public"
         in_schema = implied or self._schema.matches(schema, any_case)
@@ -111,7 +119,7 @@ class _RuleTablePattern(TablePattern):
 
 
 class ColumnPattern:
-    """A table's pattern, a dot and a column's."""
+    """A pattern for columns, such as `public.person.ssn` or `*.*.password`."""
 
     def __init__(self, written: str) -> None:
         found = _COLUMN.fullmatch(written)
@@ -123,7 +131,7 @@ class ColumnPattern:
         self.table: TablePattern = _RuleTablePattern(found[1])
         self._column = _Part.parse(found[4])
         self.column = str(self._column)
-        #: The same for each way to spell it.
+        #: Normalised, so that every spelling of one pattern compares equal.
         self.written = f"{self.table.normal}.{self._column}"
 
     @property
@@ -131,7 +139,7 @@ class ColumnPattern:
         return bool(self.table.exact) and not self._column.wild
 
     def names(self, column: str) -> bool:
-        """Whether it would match this column in one of its own tables."""
+        """Return whether the column's name matches, whatever its table."""
         return self._column.matches_rule(column)
 
     def takes(self, table: _Named, column: str) -> bool:
@@ -139,6 +147,7 @@ class ColumnPattern:
 
 
 def check_fields(target: str) -> str:
+    """Return `target`, or raise if it has any field except {pipeline}, {schema} and {table}."""
     if re.search("[{}]", _FIELD.sub("", target)) or not target.isprintable():
         raise ValueError(
             f"{target[:200]!r} is not a target. Write a name such as {{schema}}.{{table}}, "

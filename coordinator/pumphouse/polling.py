@@ -7,7 +7,7 @@ from collections.abc import Iterator
 def attempts(
     timeout_seconds: float | None, pause_seconds: float, max_pause_seconds: float | None = None
 ) -> Iterator[None]:
-    """Yields at once, and again after each pause until the time is up.
+    """Yield at once, and again after each pause, until the timeout.
 
     With `max_pause_seconds`, the pause grows to that.
     """

@@ -1,7 +1,8 @@
-"""A position is a place in a source's commit order: fixed-width hex that sorts as text.
+"""Positions in a source's commit order: fixed-width hex that sorts as text.
 
-Its parts are the era, the source's own offset and the change's ordinal in its transaction.
-Ordinal 0 makes it a boundary: a place between transactions.
+A position has three parts: the era, the source's own offset such as an LSN, and the change's
+ordinal in its transaction. The era rises when the source's offsets can no longer be compared with
+earlier ones. A position with ordinal 0 is a boundary, which lies between transactions.
 """
 
 from typing import NamedTuple, TypeAlias
@@ -21,7 +22,7 @@ class ResumePoint(NamedTuple):
 
 
 def boundary(era: int, offset: int, digits: int = 16) -> Position:
-    """A source always uses the same number of digits, up to 44."""
+    """Return the boundary at `offset`. A source always uses the same `digits`, up to 44."""
     return f"{era:08x}{offset:0{digits}x}000000000000"
 
 
@@ -34,6 +35,7 @@ def era_of(position: Position) -> int:
 
 
 def in_era_of(other: Position, position: Position) -> Position:
+    """Return `position` with the era of `other`."""
     return other[:_ERA_DIGITS] + position[_ERA_DIGITS:]
 
 

@@ -185,14 +185,14 @@ class SinkReport:
     #: The digest and the `wait` request of the last catalog that it committed.
     catalog: str = ""
     sync: int = 0
-    #: The next few copies, by table.
+    #: The next few unfinished backfills, by table.
     copies: dict[str, Copy] = field(default_factory=dict)
     tables: int = 0
     tables_pending: int = 0
     rows_copied: int = 0
     rows_estimated: int = 0
     dead_letters: int = 0
-    #: The first few.
+    #: The first few tables that need a backfill which their source cannot make.
     incomplete: tuple[str, ...] = ()
     #: Tables that are no longer captured and whose targets still exist. The first hundred.
     retired: tuple[str, ...] = ()

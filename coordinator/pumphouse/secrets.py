@@ -30,7 +30,7 @@ def has_public_path(scheme: str) -> bool:
 
 
 def redact(url: str) -> str:
-    """The URL without its credentials and options, fit to be shown."""
+    """Return the URL without its credentials and options, so that it can be shown."""
     scheme, found, rest = url.partition("://")
     if not (found and _SCHEME.fullmatch(scheme)):
         return url if PLACEHOLDER.fullmatch(url) else HIDDEN
@@ -69,14 +69,16 @@ def _filled(pattern: re.Pattern[str], text: str, is_url: bool, value: Callable[[
 
 @dataclass(frozen=True)
 class Secrets:
+    """Fills in placeholders from the environment, and from the files in `folder`."""
+
     folder: Path | None = None
 
     def resolve(self, url: str) -> str:
-        """Fills in a URL. A user name or password is percent-encoded, so it may hold anything."""
+        """Fill in a URL. A user name or password is percent-encoded, so it may hold anything."""
         return _filled(PLACEHOLDER, url, True, self._value)
 
     def fill(self, text: str) -> str:
-        """Fills in a setting that is not a URL."""
+        """Fill in a setting that is not a URL."""
         return _filled(PLACEHOLDER, text, False, self._value)
 
     def _value(self, name: str) -> str:

@@ -59,6 +59,8 @@ ANY_CASE = BeforeValidator(_lower)
 
 
 class Spec(BaseModel):
+    """The base of each section of a pipeline file: strict, frozen, with keys in any case."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, hide_input_in_errors=True)
 
     @model_validator(mode="before")
@@ -77,7 +79,7 @@ class Spec(BaseModel):
 
 
 class EndpointSpec(Spec):
-    """Any other key is one of the connector's `Options`."""
+    """What sources and sinks have in common. Any other key is one of the connector's `Options`."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -90,7 +92,7 @@ class EndpointSpec(Spec):
         return {"type": scheme} | fields if found and scheme.replace("+", "").isalnum() else fields
 
     def __repr_args__(self) -> list[tuple[str, str]]:
-        """Any other value may be a secret."""
+        """Show only the type, since any other value may be a secret."""
         return [("type", self.type)]
 
     @property
@@ -99,6 +101,8 @@ class EndpointSpec(Spec):
 
 
 class SourceSpec(EndpointSpec):
+    """A pipeline's `source` section."""
+
     tables: list[_TableName] = Field(min_length=1)
     exclude_columns: list[ColumnName] = []
 
@@ -129,6 +133,8 @@ def _check_mask(written: object) -> object:
 
 
 class SinkSpec(EndpointSpec):
+    """One of a pipeline's `sinks` sections."""
+
     target: Annotated[
         str, StringConstraints(strip_whitespace=True, min_length=1), AfterValidator(check_fields)
     ] = DEFAULT_TARGET
@@ -156,10 +162,13 @@ class SinkSpec(EndpointSpec):
         return [TablePattern(written) for written in self.tables or ()]
 
     def takes(self, table: Table) -> bool:
+        """Return whether the sink's `tables` include this table."""
         return not self.patterns or any(pattern.takes(table) for pattern in self.patterns)
 
 
 class PipelineSpec(Spec):
+    """One pipeline's settings: a source, and the sinks that it feeds."""
+
     source: SourceSpec
     sinks: dict[SinkName, SinkSpec] = Field(min_length=1)
     outbox_mib: int = Field(default=DEFAULT_OUTBOX_MIB, ge=1, le=65536)

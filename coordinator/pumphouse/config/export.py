@@ -41,7 +41,7 @@ _URL = re.compile(
 
 
 class Placeholders:
-    """Hands out a variable for each secret, and remembers where each one stands."""
+    """Replaces each secret with a variable, and remembers which setting each belongs to."""
 
     def __init__(self) -> None:
         #: The setting of each variable, such as "pipelines.shop.source.url, password".
@@ -113,7 +113,10 @@ class Placeholders:
         return text if _ONLY_PLACEHOLDERS.fullmatch(text) else self._variable(path, part)
 
     def _literal_parts(self, text: str, path: list[str], part: str) -> str:
-        """A value is percent-encoded here, so it could not bring a placeholder back."""
+        """Hide only the text between placeholders.
+
+        A variable's value is percent-encoded here, so it could not contain a placeholder itself.
+        """
         pieces = re.split(r"(\$\{[^{}]*\})", text)
         return "".join(self._part(each, path, part) for each in pieces)
 

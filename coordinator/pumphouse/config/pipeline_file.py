@@ -28,12 +28,15 @@ _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]{0,999}+"|'[^'\n]{0,999
 
 
 class File(Spec):
+    """All that one pipeline file declares."""
+
     pipelines: dict[PipelineName, PipelineSpec] = {}
     runtimes: dict[PipelineName, RuntimeSpec] = {}
     connectors: dict[PipelineName, ConnectorSpec] = {}
 
 
 def load(path: Path) -> File:
+    """Read and validate a pipeline file. Raises `BadInput` with the path of each wrong key."""
     try:
         file = File.model_validate(_with_inline_secrets(_parse(path), path, []))
     except ValidationError as error:
@@ -53,7 +56,7 @@ def load(path: Path) -> File:
 
 
 def check_options(spec: EndpointSpec, options: type[Spec]) -> None:
-    """Raises unless a connector with these options takes the keys that are left to it."""
+    """Raise `Blocked` unless the spec's other keys are valid as the connector's `options`."""
     try:
         options.model_validate(spec.options)
     except ValidationError as error:
@@ -123,7 +126,7 @@ def _parse(path: Path) -> dict[str, Any]:
 
 
 def _hint(content: bytes) -> str:
-    """Names what a word processor or a chat leaves behind, since it is hard to see."""
+    """Return a remedy for bad TOML, naming any hard-to-see character that pasting left."""
     found = re.search(
         "[\u00a0\u200b\u2018\u2019\u201c\u201d]|\r(?!\n)|```", content.decode(errors="ignore")
     )

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 def connect(url: str, timeout_seconds: float = _SOCKET_TIMEOUT_SECONDS) -> redis.Redis:
-    """A client that never repeats a command by itself: `call` decides that."""
+    """Return a client that never repeats a command by itself, since `call` decides that."""
     options: dict[str, Any] = {
         "retry": Retry(NoBackoff(), 0),
         # With no retries, this only closes the connection. The next one looks the address up again.
@@ -46,7 +46,10 @@ def connect(url: str, timeout_seconds: float = _SOCKET_TIMEOUT_SECONDS) -> redis
 
 
 def call(action: Callable[[], T], deadline_seconds: float = DEFAULT_DEADLINE_SECONDS) -> T:
-    """Runs an action that is safe to repeat, and retries transport faults until the deadline."""
+    """Run an action that is safe to repeat, retrying transport faults until the deadline.
+
+    Raises every Redis error as `Transient`.
+    """
     try:
         try:
             return action()
@@ -72,10 +75,10 @@ def _is_transport_fault(error: BaseException) -> bool:
 def _explain(error: exceptions.RedisError) -> PumphouseError:
     reason = str(error).rstrip(".")
     if isinstance(error, exceptions.AuthenticationError | exceptions.NoPermissionError):
-        # A password that is being rotated mends itself, and Redis could not show a block anyway.
+        # Not `Blocked`: a password rotation ends by itself, and Redis could not show a block.
         return Transient(
             "redis_denied",
-            f"Redis refused us: {reason}.",
+            f"Redis denied access: {reason}.",
             "Check the user and password in the Redis URL, and that user's ACL.",
         )
     if isinstance(error, exceptions.OutOfMemoryError):

@@ -1,4 +1,4 @@
-"""Work that ends, on rq. Jobs are JSON, name a registered function, and must be idempotent."""
+"""One-off jobs, on rq. A job is JSON, names a registered function, and must be idempotent."""
 
 import importlib
 import os
@@ -26,7 +26,10 @@ Function = Callable[[Any], Any]
 
 
 def load_rq(home: Group) -> Any:
-    """rq reads its key prefix when it is imported, so a process has one namespace for jobs."""
+    """Import rq with this cluster's key prefix.
+
+    rq reads the prefix when it is imported, so a process has one namespace for jobs.
+    """
     prefix = os.environ["RQ_KEY_PREFIX"] = home.scripts.keys.jobs
     rq = importlib.import_module("rq")
     if prefix != rq.defaults.RQ_KEY_PREFIX:
@@ -35,7 +38,7 @@ def load_rq(home: Group) -> Any:
 
 
 def own_queue(worker: str) -> str:
-    """For jobs that only this worker may run."""
+    """Return the name of the queue for jobs that only this worker may run."""
     return f"own-{worker}"
 
 
@@ -45,7 +48,7 @@ def any_waiting(home: Group, queue: str) -> bool:
 
 
 def enqueue(home: Group, queue: str, function: str, argument: Any) -> None:
-    """For a caller that hears from the job itself, and enqueues it again if it does not."""
+    """Enqueue a job and keep no result. The caller must notice a lost job, and repeat it."""
     target = load_rq(home).Queue(queue, connection=home.scripts.client, serializer="json")
     options = {"description": function, "timeout": -1, "ttl": 60, "result_ttl": 0, "failure_ttl": 1}
     connection.call(partial(target.enqueue_call, function, args=[argument], **options), 0)
@@ -58,7 +61,7 @@ def queue_names(home: Group) -> list[str]:
 
 
 def drop_queue(home: Group, queue: str) -> None:
-    """With the record of its one worker."""
+    """Delete a queue, its jobs and the record of its one rq worker."""
     rq, client = load_rq(home), home.scripts.client
     target = rq.Queue(queue, connection=client, serializer="json")
 
@@ -77,7 +80,7 @@ def work(
     idle_seconds: int | None = None,
     queue: str = SHARED_QUEUE,
 ) -> None:
-    """Runs jobs in this process, without forking, until there has been none for a while."""
+    """Run jobs in this process, without forking, until none has come for `idle_seconds`."""
     rq = load_rq(home)
 
     def reporting(function: Function) -> Function:
@@ -113,6 +116,8 @@ def work(
 
 @dataclass
 class _Intent:
+    """A job that still needs a result, across however many attempts that takes."""
+
     argument: Any
     attempts: int = 0
     job_id: str = ""
@@ -121,7 +126,7 @@ class _Intent:
 
 
 class Submitter:
-    """Keeps each job's intent until it has its result, and enqueues a lost job again."""
+    """Runs jobs on the workers and collects their results, enqueuing a lost job again."""
 
     def __init__(self, home: Group, function: str) -> None:
         self._home = home
@@ -132,7 +137,7 @@ class Submitter:
         )
 
     def run(self, arguments: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
-        """Yields each argument with its result. Only a few jobs are in Redis at a time."""
+        """Yield each argument with its result. Only a few jobs are in Redis at a time."""
         waiting, pending = iter(arguments), list[_Intent]()
         alone_since = time.monotonic()
         while True:
@@ -154,6 +159,7 @@ class Submitter:
             time.sleep(0.02)
 
     def _follow(self, intent: _Intent, workers: set[str]) -> dict[str, Any] | None:
+        """Return the job's reply if it has succeeded. Enqueue it if it is new, lost or to retry."""
         job = self._queue.fetch_job(intent.job_id) if intent.job_id else None
         now = time.monotonic()
         reply: dict[str, Any] | None = job.return_value() if job and job.is_finished else None
@@ -179,7 +185,10 @@ class Submitter:
         return None
 
     def _is_alive(self, job: Any, workers: set[str]) -> bool:
-        """rq itself can take ten minutes to notice that a runner has died."""
+        """Return whether the job is queued, or has a live runner.
+
+        rq itself can take ten minutes to notice that a runner has died.
+        """
         if not job.worker_name:
             return job.id in self._queue.job_ids
         channel = self._rq.command.PUBSUB_CHANNEL_TEMPLATE % job.worker_name

@@ -13,7 +13,7 @@ from pumphouse.errors import BadInput, PumphouseError
 
 
 def move(topology: Topology, pipeline: str, target: Group) -> None:
-    """Returns once the pipeline lives on `target` alone."""
+    """Move a pipeline, and return once it lives on `target` alone."""
     target.check()
     while True:
         group = topology.locate(pipeline)
@@ -37,7 +37,10 @@ def move(topology: Topology, pipeline: str, target: Group) -> None:
 def freeze(
     group: Group, pipeline: str, stored_copy: StoredPipeline, target: str | None
 ) -> Reply | None:
-    """With no target, only reads a move that is under way. None if the pipeline has moved on."""
+    """Stop the pipeline for a move and return its state, or None if it has already moved.
+
+    With no target, this only reads a move that is under way.
+    """
     arguments = {"id": stored_copy.id, "placement": stored_copy.placement, "target": target}
     reply = group.scripts.run("move_freeze", {"pipeline": pipeline} | arguments)
     return None if reply.get("stale") else reply
@@ -53,6 +56,7 @@ def seed(target: Group, pipeline: str, frozen: Reply) -> None:
 
 
 def finish(topology: Topology, pipeline: str, group: Group, frozen: Reply) -> None:
+    """Complete a frozen move: seed the target, update the index, and retire the old copy."""
     target = topology.group(frozen["pipeline"]["moving_to"])
     assignment = Assignment(target.name, int(frozen["pipeline"]["moving_placement"]))
     seed(target, pipeline, frozen)
@@ -66,7 +70,7 @@ def _retire(group: Group, pipeline: str, successor: Assignment) -> None:
 
 
 def settle(topology: Topology, names: list[str] | None = None) -> None:
-    """Finishes moves whose driver died, and mends what a loss of one Redis leaves behind."""
+    """Finish moves whose caller died, and repair what the loss of one Redis leaves behind."""
     groups = topology.groups()
     if len(groups) == 1 and names is None:
         return

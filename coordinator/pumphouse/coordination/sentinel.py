@@ -12,7 +12,7 @@ _DEFAULT_PORT = 26379
 
 
 def primary(url: str, defaults: dict[str, Any]) -> redis.Redis:
-    """A client that asks the sentinels for the primary at each connect."""
+    """Return a client that asks the sentinels for the primary at each connect."""
     parts = urlsplit(url)
     credentials, at, hosts = parts.netloc.rpartition("@")
     service, _, database = parts.path.strip("/").partition("/")

@@ -1,4 +1,4 @@
-"""Hears a pipeline's batches as capture stages them.
+"""Listens to a pipeline's batches as capture stages them.
 
 It takes no lease and keeps no position, so nothing waits for it. Redis drops a listener that falls
 too far behind, by its client-output-buffer-limit for Pub/Sub.
@@ -21,7 +21,7 @@ _LOOK_SECONDS = 1.0
 def staged_batches(
     topology: Topology, pipeline: str, on_listening: Callable[[], None]
 ) -> Iterator[Batch]:
-    """Never ends. Where it has missed some, a batch starts after the end of the one before."""
+    """Yield batches for ever. After a miss, a batch starts beyond the end of the one before."""
     while True:
         with suppress(Transient):
             yield from _until_moved(topology, pipeline, on_listening)

@@ -25,7 +25,8 @@ from pumphouse.coordination.keys import (
 from pumphouse.errors import BadInput, PumphouseError, Transient, suggest
 from pumphouse.secrets import Secrets
 
-# Stays in the list, so that a worker that remembers the group does not put it back.
+# The URL of a removed group.
+# It stays in the list, so that a worker that remembers the group does not put it back.
 _REMOVED = ""
 
 T = TypeVar("T")
@@ -33,6 +34,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Assignment:
+    """A pipeline's entry in the index: its group, and a number that rises with each move."""
+
     group: str
     placement: int
 
@@ -43,6 +46,12 @@ class Assignment:
 
 
 class Topology:
+    """Finds the cluster's groups, and the group that each pipeline lives on.
+
+    It reads the home group's Redis, and asks the other groups when the index is missing or out of
+    date. One instance is shared by all the threads of a process.
+    """
+
     def __init__(
         self,
         client: redis.Redis,
@@ -64,7 +73,7 @@ class Topology:
         return "<Topology>"
 
     def urls(self) -> dict[str, str]:
-        """Each group but home, with its URL as written. While home is down, the last list seen."""
+        """Return each group's URL as written, except home's. While home is down, the last seen."""
         try:
             listed = self._hash(self._keys.groups, deadline_seconds=0)
             for name in self._urls.keys() - listed.keys():
@@ -78,7 +87,7 @@ class Topology:
         return {name: url for name, url in sorted(self._urls.items()) if url != _REMOVED}
 
     def groups(self) -> dict[str, Group]:
-        """Home first."""
+        """Return every group by name, home first."""
         return {HOME: self.home} | {
             name: self._group(name, url) for name, url in self.urls().items()
         }
@@ -92,7 +101,7 @@ class Topology:
         return groups[name]
 
     def on_each_group(self, action: Callable[[Group], T]) -> list[T]:
-        """Passes over groups that are down, unless it is home."""
+        """Return the result of `action` on each group. Skips any that is down, except home."""
         home, *others = self.groups().values()
         results = [action(home)]
         for group in others:
@@ -101,7 +110,7 @@ class Topology:
         return results
 
     def add_group(self, name: str, url: str) -> None:
-        """Also gives a group a new URL."""
+        """Add a group, or give an existing one a new URL."""
         if check_name("group", name) == HOME:
             raise BadInput("bad_name", "The first group is always named home.", "Use another name.")
         group = self._group(name, url)
@@ -121,7 +130,7 @@ class Topology:
         }
 
     def locate(self, pipeline: str) -> Group:
-        """The group that has a pipeline, or for one that is nowhere, the group it belongs on."""
+        """Return the group that has a pipeline or, if none has, the group that it belongs on."""
         groups = self.groups()
         if len(groups) == 1 or Service.parse(pipeline):
             return self.home
@@ -140,14 +149,14 @@ class Topology:
         return indexed or self.home
 
     def index_may_be_incomplete(self) -> bool:
-        """True after a loss of home, until a pipeline has been stored again."""
+        """Return True after a loss of home, until a pipeline has been stored again."""
         return not self.home.command("EXISTS", self._keys.format)
 
     @staticmethod
     def search(
         groups: Mapping[str, Group], names: list[str] | None = None
     ) -> tuple[dict[str, dict[str, StoredPipeline]], PumphouseError | None]:
-        """Each pipeline's copies by group, and the error of a group that could not be asked."""
+        """Return each pipeline's copies by group, and the error of any group that is down."""
         found: dict[str, dict[str, StoredPipeline]] = {}
         failure = None
         for group in groups.values():
@@ -159,11 +168,12 @@ class Topology:
         return found, failure
 
     def assign(self, pipeline: str, assignment: Assignment) -> Assignment:
-        """Returns what the index holds afterwards, which is never an earlier placement."""
+        """Update the index unless it has this placement or a later one, and return its entry."""
         arguments = {"topology": self._keys.topology, "name": pipeline} | vars(assignment)
         return Assignment.parse(self.home.scripts.run("assign_group", arguments)["entry"])
 
     def admit(self, pipeline: str, pipeline_id: str, assignment: Assignment) -> None:
+        """Put a pipeline that is about to be stored into the index, and undo any removal."""
         self.home.command("SETNX", self._keys.format, KEY_FORMAT)
         self.home.command("SREM", self._keys.removed, pipeline, f"{pipeline} {pipeline_id}")
         self.assign(pipeline, assignment)

@@ -29,6 +29,8 @@ _SENDING_SECONDS, _EFFECT_SECONDS = 30, 60
 
 
 class Command(BaseModel):
+    """An action on a connector, and how far it has come."""
+
     action: Action
     fingerprint: str
     lines: list[str]
@@ -46,6 +48,8 @@ class Command(BaseModel):
 
 
 class Entry(BaseModel):
+    """One line of a connector's journal."""
+
     at: float
     action: str
     fingerprint: str
@@ -58,6 +62,8 @@ class Entry(BaseModel):
 
 
 class ConnectorRecord(BaseModel):
+    """All that Redis keeps about a connector, besides its settings."""
+
     format: Literal[1] = 1
     seen: Seen | None = None
     command: Command | None = None
@@ -68,7 +74,10 @@ class ConnectorRecord(BaseModel):
     run: str = ""
 
     def note_run(self, run: str, now: float) -> None:
-        """After a restart or a failover, Redis may have forgotten what was last sent."""
+        """Note the run of Redis. In a new one, drop any command that may have been sent already.
+
+        After a restart or a failover, Redis may have forgotten what was last sent.
+        """
         if self.run not in ("", run):
             self.whole_since = now
             if self.command and self.command.state in ("queued", "sending"):
@@ -76,6 +85,7 @@ class ConnectorRecord(BaseModel):
         self.run = run
 
     def move(self, state: State, detail: str, now: float) -> None:
+        """Put the command into `state`, and write that in the journal."""
         if command := self.command:
             command.state, command.detail, command.at = state, detail, now
             facts = command.model_dump(include={"action", "fingerprint", "by", "automatic"})
@@ -90,7 +100,7 @@ class ConnectorRecord(BaseModel):
 
 
 def request(spec: ConnectorSpec, record: ConnectorRecord, plan: Plan, by: str, now: float) -> bool:
-    """For a plan that would change something. False if it is a duplicate."""
+    """Make a plan that changes something the current command. Returns False for a duplicate."""
     last = record.command
     if last and last.fingerprint == plan.fingerprint and not last.is_over:
         return False
@@ -104,7 +114,7 @@ def request(spec: ConnectorSpec, record: ConnectorRecord, plan: Plan, by: str, n
             f"Try again once {spec.cooldown_seconds:g} s have passed.",
         )
     if last and last.state == "awaiting_approval":
-        record.move("dropped", "Another command took its place.", now)
+        record.move("dropped", "Another command replaced it.", now)
     elif last and not last.is_over:
         raise PumphouseError(
             "command_running", f"Its {last.action} has not ended.", "Try again after it."
@@ -129,14 +139,14 @@ def approve(record: ConnectorRecord, fingerprint: str, by: str, now: float) -> N
     ):
         raise PumphouseError(
             "nothing_waits",
-            f"No command with fingerprint {fingerprint[:80]} waits.",
+            f"No command with fingerprint {fingerprint[:80]} is waiting for approval.",
             "See: pumphouse connectors status",
         )
     record.move("queued", f"Approved by {by}.", now)
 
 
 def vouch(record: ConnectorRecord, by: str, now: float) -> None:
-    """A person takes the journal as it is for all that has happened."""
+    """Record that an operator accepts the journal as complete, so automation may resume."""
     record.write(
         Entry(
             at=now,
@@ -162,13 +172,13 @@ def is_due(spec: ConnectorSpec, record: ConnectorRecord, now: float) -> bool:
 
 
 def begin(spec: ConnectorSpec, record: ConnectorRecord, seen: Seen, now: float) -> Command | None:
-    """With a look that was taken just now. Returns the command if it is to be sent."""
+    """Check the command against `seen`, which must be fresh. Return it if it is to be sent."""
     record.seen, command = seen, record.command
     if command is None or not is_due(spec, record, now):
         return None
     plan = connect.plan(spec, seen, command.action, now)
     if plan.verdict == "no-op":
-        record.move("done", "It was so already.", now)
+        record.move("done", "There was nothing to change.", now)
     elif seen.error:
         command.attempts += 1
         _retry(spec, record, seen.error, now)
@@ -184,6 +194,7 @@ def begin(spec: ConnectorSpec, record: ConnectorRecord, seen: Seen, now: float) 
 def answered(
     spec: ConnectorSpec, record: ConnectorRecord, answer: Answer, detail: str, now: float
 ) -> None:
+    """Record Kafka Connect's answer to the command that is being sent."""
     command = record.command
     if command is None or command.state != "sending":
         return
@@ -203,12 +214,12 @@ def _retry(spec: ConnectorSpec, record: ConnectorRecord, detail: str, now: float
 
 
 def advance(spec: ConnectorSpec, record: ConnectorRecord, seen: Seen, now: float) -> None:
-    """After each look."""
+    """Store a new observation, move the command on, and request a restart if one is due."""
     record.seen, command = seen, record.command
     if record.whole_since is None:
         record.whole_since = now
     if command and command.state == "sending" and now - command.at > _SENDING_SECONDS:
-        answered(spec, record, "unknown", "Its sender did not say how it went.", now)
+        answered(spec, record, "unknown", "The job that sent it reported no outcome.", now)
     elif (
         command
         and command.state == "sent"
@@ -231,6 +242,7 @@ def advance(spec: ConnectorSpec, record: ConnectorRecord, seen: Seen, now: float
 def why_automation_stops(
     spec: ConnectorSpec, record: ConnectorRecord, now: float
 ) -> Literal["journal_short", "restarts_spent"] | None:
+    """Return why no automatic restart may be sent now, or None if one may."""
     if record.whole_since is None or record.whole_since > now - _HOUR:
         return "journal_short"
     begun = [
@@ -243,6 +255,8 @@ def why_automation_stops(
 
 @dataclass(frozen=True)
 class ConnectorView:
+    """A connector as operators see it."""
+
     mode: str
     drift: Literal["in-sync", "drifted", "unknown"]
     #: Of config, class, cluster and tasks.
@@ -261,7 +275,7 @@ def view(spec: ConnectorSpec, record: ConnectorRecord, now: float) -> ConnectorV
 
 
 def causes(where: str, spec: ConnectorSpec, record: ConnectorRecord, now: float) -> Iterator[Cause]:
-    """In the order in which to act."""
+    """Yield a connector's problems, in the order in which to act on them."""
     name, seen, command = plain_name(where), record.seen, record.command
     apply_file = "pumphouse apply FILE"
 
@@ -269,7 +283,7 @@ def causes(where: str, spec: ConnectorSpec, record: ConnectorRecord, now: float)
         return Cause(severity, code, where, text, next_step)
 
     def run(verb: str) -> str:
-        """One that is only observed can only be looked at."""
+        """Return the command for `verb`, or `status` if the connector's mode forbids that."""
         may = spec.mode == "manage" or verb == "journal"
         return f"pumphouse connectors {verb if may else 'status'} {name}"
 

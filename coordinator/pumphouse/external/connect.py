@@ -1,4 +1,4 @@
-"""A Kafka Connect connector beside its declaration: drift, policy, and plans. No I/O."""
+"""Compares a Kafka Connect connector with its declaration: drift, policy and plans. No I/O."""
 
 import hashlib
 import re
@@ -60,6 +60,8 @@ class Difference(BaseModel):
 
 
 class Seen(BaseModel):
+    """One observation of a connector through Kafka Connect's REST API."""
+
     at: float
     #: Why it could not be seen. The rest then says nothing.
     error: str | None = None
@@ -82,11 +84,13 @@ class Seen(BaseModel):
 
     @property
     def states(self) -> set[str | None]:
-        """Its own, and those of its tasks."""
+        """The states of the connector and of its tasks."""
         return {self.state, *(each.state for each in self.tasks)}
 
 
 def resolved(spec: ConnectorSpec, secrets: Secrets) -> dict[str, str]:
+    """Return the declared config, with our placeholders filled in and Connect's left alone."""
+
     def filled(text: str) -> str:
         return _PLACEHOLDER.sub(lambda found: secrets.fill(found[0]), text)
 
@@ -98,11 +102,12 @@ def is_public_key(key: str) -> bool:
 
 
 def shown_key(key: str) -> str:
-    """Debezium takes a hash's salt as part of a key."""
+    """Return a config key that is safe to show. Debezium takes a hash's salt as part of one."""
     return _SALT.sub("(hidden)", key)
 
 
 def written_secrets(spec: ConnectorSpec) -> Iterator[str]:
+    """Yield the config keys that hold a secret as plain text, not as a placeholder."""
     for key, value in spec.config.items():
         in_value = value and (_SECRET_KEY.search(key) or _SECRET_VALUE.search(value))
         if (in_value and "${" not in value) or (_SALT.search(key) and "${" not in key):
@@ -112,7 +117,7 @@ def written_secrets(spec: ConnectorSpec) -> Iterator[str]:
 def differences(
     spec: ConnectorSpec, wanted: Mapping[str, str], live: Mapping[str, str]
 ) -> list[Difference]:
-    """With no `config`, nothing is declared, so nothing differs."""
+    """Return the settings that differ, with secrets hidden. With no `config`, none does."""
 
     def shown(key: str, value: str | None) -> str | None:
         if value is None:
@@ -133,11 +138,12 @@ def differences(
 
 @lru_cache(1024)
 def slow_digest(text: str) -> str:
-    """So that a fingerprint is no help in guessing a password."""
+    """Return a slow hash, so that a fingerprint is no help in guessing a password."""
     return hashlib.scrypt(text.encode(), salt=b"pumphouse", n=2**14, r=8, p=1, dklen=16).hex()
 
 
 def violations(spec: ConnectorSpec) -> Iterator[str]:
+    """Yield each way in which the declaration contradicts itself."""
     if spec.mode == "manage" and spec.config and CLASS not in spec.config:
         yield f"Its config lacks {CLASS}."
     if spec.mode == "observe" and spec.restart_failed_tasks:
@@ -155,7 +161,7 @@ def why_unknown(seen: Seen | None) -> str:
 
 
 def drift(spec: ConnectorSpec, seen: Seen) -> Iterator[tuple[str, str]]:
-    """Each kind that there is, and what it is."""
+    """Yield the kind and the description of each way in which the connector has drifted."""
     if spec.cluster_id not in ("", seen.cluster_id):
         yield "cluster", f"Its URL leads to Kafka cluster {seen.cluster_id}, not {spec.cluster_id}."
     if seen.state is None:
@@ -171,6 +177,8 @@ def drift(spec: ConnectorSpec, seen: Seen) -> Iterator[tuple[str, str]]:
 
 @dataclass(frozen=True)
 class Plan:
+    """What an action would do to a connector. An approval names its `fingerprint`."""
+
     action: Action
     verdict: Literal["refused", "no-op", "would-change"]
     #: What it would change, or why it is refused.

@@ -78,6 +78,8 @@ def check_owners(
 
 
 class Registry:
+    """Stores external runtimes and Kafka Connect connectors in the home group's Redis."""
+
     def __init__(self, home: Group, admin: Admin) -> None:
         self._home = home
         self._admin = admin
@@ -111,13 +113,13 @@ class Registry:
         runtimes: Mapping[str, RuntimeSpec],
         connectors: Mapping[str, ConnectorSpec],
     ) -> None:
-        """Raises unless each capture would have one owner, with what is stored already."""
+        """Raise unless each capture would have one owner, counting what is stored already."""
         everyone = self.runtimes() | dict(runtimes)
         ours = {*pipelines, *self._admin.names()} if everyone else set()
         check_owners(ours, everyone, self.connectors() | dict(connectors))
 
     def run(self) -> str:
-        """Differs after any restart or failover of Redis."""
+        """Return the id of this run of Redis, which changes with any restart or failover."""
         return str(self._home.command("INFO", "server")["run_id"])
 
     def declare(
@@ -131,9 +133,9 @@ class Registry:
     def change(
         self, service: str, model: type[R], edit: Callable[[R], T], session: Session | None = None
     ) -> T:
-        """Stores what `edit` has made of the record, which may take it more than one run.
+        """Apply `edit` to a service's record and store it, repeating if another writer came first.
 
-        With a session, only for as long as that holds the lease.
+        With a session, this succeeds only while the session holds the lease.
         """
         for _ in range(_ATTEMPTS):
             status = next(self._home.describe([service]), None)
@@ -155,7 +157,7 @@ class Registry:
         self._home.wake(Partition(service, shard=0))
 
     def report(self, name: str, report: Report) -> bool:
-        """False if it was taken before."""
+        """Accept a runtime's report. Returns False for a repeat, and raises if it is refused."""
         status, now = self.find(name, "runtime"), time.time()
         spec = RuntimeSpec.model_validate_json(status.service)
 
@@ -175,7 +177,7 @@ class Registry:
             raise
 
     def _take_report(self, service: str, spec: RuntimeSpec, report: Report, now: float) -> bool:
-        """Under the runtime's lease, which the reporter takes or extends."""
+        """Store a report under the runtime's lease, which the reporter takes or extends."""
 
         def take(record: RuntimeRecord) -> bool:
             if is_new_report := runtimes.is_new_report(spec, record, report, now):

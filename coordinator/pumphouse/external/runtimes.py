@@ -22,6 +22,8 @@ _MAX_TEXT_LENGTH = 500
 
 
 class Observation(BaseModel):
+    """What a report says about one capture."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     capture: Label
@@ -34,6 +36,8 @@ class Observation(BaseModel):
 
 
 class Report(BaseModel):
+    """What a reporter sends: its observations of a runtime's captures."""
+
     model_config = ConfigDict(extra="forbid")
 
     report_id: Label
@@ -48,6 +52,8 @@ class Report(BaseModel):
 
 
 class Seen(BaseModel):
+    """The latest observation of a capture, with who sent it and when."""
+
     observation: Observation
     reporter: str
     edge_node: str | None
@@ -59,7 +65,7 @@ class Seen(BaseModel):
     @field_validator("observation")
     @classmethod
     def _without_secrets(cls, observation: Observation) -> Observation:
-        """Runs when a report is stored, and again when it is read."""
+        """Redact the texts. This runs when a report is stored, and again when it is read."""
         texts = {"error": observation.error, "checkpoint": observation.checkpoint}
         return observation.model_copy(
             update={
@@ -76,6 +82,8 @@ class Reporter(BaseModel):
 
 
 class RuntimeRecord(BaseModel):
+    """All that Redis keeps about a runtime, besides its settings."""
+
     format: Literal[1] = 1
     captures: dict[str, Seen] = {}
     reporters: dict[str, Reporter] = {}
@@ -87,7 +95,7 @@ class RuntimeRecord(BaseModel):
 
 
 def is_new_report(spec: RuntimeSpec, record: RuntimeRecord, report: Report, now: float) -> bool:
-    """False for a report that was taken before. Raises for one that is refused."""
+    """Return False for a report that was accepted before. Raise for one that is refused."""
     if (report.edge_node or spec.edge_nodes) and report.edge_node not in spec.edge_nodes:
         raise PumphouseError(
             "unknown_edge_node", f"{report.edge_node} is not among this runtime's edge_nodes."
@@ -100,7 +108,7 @@ def is_new_report(spec: RuntimeSpec, record: RuntimeRecord, report: Report, now:
     if digest:
         raise PumphouseError(
             "report_id_reused",
-            f"Report {report.report_id} was taken with another payload.",
+            f"Report {report.report_id} was accepted with another payload.",
             "Use a new id.",
         )
     at = report.observed_at.timestamp()
@@ -117,6 +125,7 @@ def is_new_report(spec: RuntimeSpec, record: RuntimeRecord, report: Report, now:
 
 
 def take(record: RuntimeRecord, report: Report, now: float) -> None:
+    """Add an accepted report to the record."""
     for each in report.observations:
         before = record.captures.get(each.capture)
         record.captures[each.capture] = Seen(
@@ -170,7 +179,7 @@ class RuntimeView:
 
 
 def view(spec: RuntimeSpec, record: RuntimeRecord, holder: str | None, now: float) -> RuntimeView:
-    """`holder` has the lease now."""
+    """Return a runtime as operators see it. `holder` is the reporter that has the lease."""
     captures = []
     for name in spec.captures:
         seen = record.captures.get(name)
@@ -214,7 +223,7 @@ def causes(
     for each in runtime.captures:
         observation = each.last.observation if each.last else None
         if observation is None:
-            yield cause("unreported", each.name, "No reporter has spoken of it.")
+            yield cause("unreported", each.name, "No reporter has reported it yet.")
         elif observation.outcome == "failed":
             text = f"It has failed. {observation.error or ''}".strip()
             yield cause("capture_failed", each.name, text, "blocked")

@@ -1,4 +1,4 @@
-"""What a pipeline file says of them."""
+"""The `runtimes` and `connectors` sections of a pipeline file."""
 
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
@@ -11,6 +11,8 @@ Label = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:-]*$
 
 
 class RuntimeSpec(Spec):
+    """A system that runs captures outside the workers, and reports on them."""
+
     token: str = Field(repr=False)
     captures: list[PipelineName] = Field(default=[], max_length=1000)
     #: With none, a report names no node.
@@ -20,7 +22,7 @@ class RuntimeSpec(Spec):
 
 
 def flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    """In TOML, a key with dots and no quotes makes nested tables."""
+    """Yield a config as flat text pairs, since TOML nests a dotted key that has no quotes."""
     for name, value in config.items():
         if isinstance(value, dict):
             yield from flattened(value, f"{prefix}{name}.")
@@ -31,6 +33,8 @@ def flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 class ConnectorSpec(Spec):
+    """A Kafka Connect connector to observe or manage."""
+
     url: str = Field(repr=False)
     #: In Kafka Connect. The default is its name in the file.
     name: str = ""

@@ -1,4 +1,4 @@
-"""A sink's checkpoint, orders and schema history as the fields of one hash."""
+"""Encodes a sink's checkpoint, commands and schema history as the fields of one hash."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
@@ -38,7 +38,7 @@ def command_fields(commands: Sequence[SinkCommand]) -> dict[str, str]:
 
 
 def changed_fields(position: Position, delta: CheckpointDelta) -> tuple[dict[str, str], list[str]]:
-    """What one commit sets, and what it deletes."""
+    """Return the fields that one commit sets, and the names of those that it deletes."""
     version = str(stored.FLAT_CHECKPOINT.version)
     fields = {"format": version, "position": position, "resume": delta.resume}
     for name, state in delta.tables.items():

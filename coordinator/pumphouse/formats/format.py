@@ -19,6 +19,8 @@ class Added(str):
 
 @dataclass(frozen=True)
 class Format:
+    """The keys and version of one kind of stored value, and how to read older versions."""
+
     #: The subject of an error's sentence, such as "A dead letter".
     name: str
     #: The stored keys of each class, by the class's name. The outermost class comes first.

@@ -164,7 +164,7 @@ TABLE_STATE = Format(
 )
 
 COMMAND = Format(
-    "An order in the sink's checkpoint",
+    "A command in the sink's checkpoint",
     {
         "BackfillCommand": ("id", "tables", "reset", "keys", "since", "kind"),
         "Approval": ("id", "by", "kind"),
@@ -280,7 +280,7 @@ QUEUE = Format(
     "A function's queue in Redis", {"Queue": ("name", "function", "id", "store", "halts")}
 )
 
-# What others run
+# External runtimes and Kafka Connect connectors
 
 RUNTIME_RECORD = Format(
     "A runtime's record",

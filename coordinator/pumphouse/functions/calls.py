@@ -12,19 +12,21 @@ from pumphouse.formats import ArrayCodec, stored
 SHARDS = 16
 MAX_PENDING_CALLS = MAX_DEAD_CALLS = 10_000
 MAX_PENDING_BYTES = 64 * 2**20
-#: Of dead letters, and in Redis of results too.
+#: The limit for dead letters, which in Redis counts results too.
 MAX_KEPT_BYTES = 256 * 2**20
 MAX_READ_BYTES = 8 * 2**20
 MAX_VALUE_BYTES = 4 * 2**20
 
 #: `stored` has its result and waits for its callback. `halted` has run out of retries, and keeps
-#: its place for a sink that then blocks.
+#: its place in the queue, for a sink that then blocks.
 State: TypeAlias = Literal["pending", "stored", "halted", "completed", "dead"]
 QUEUED: tuple[State, ...] = ("pending", "stored", "halted")
 FAILED: tuple[State, ...] = ("halted", "dead")
 
 
 class Call(NamedTuple):
+    """One submitted call of a function, and its outcome so far. An entity's calls run in order."""
+
     key: str
     entity: str
     #: JSON, like the result. It is dropped once the call has completed.
@@ -61,6 +63,7 @@ _CALL = ArrayCodec(Call._fields, stored.CALL)
 
 
 def time_mark(unix_seconds: float) -> str:
+    """Return the mark for a Unix time. Marks sort as text."""
     return f"t{int(unix_seconds * 1000):015}"
 
 
@@ -79,6 +82,7 @@ class Queue:
 
     @property
     def is_a_sinks(self) -> bool:
+        """True if the queue belongs to a function sink."""
         return self.name != self.function
 
 
@@ -93,7 +97,7 @@ class CallStore(Protocol):
     """One queue's calls. Every method is atomic, and safe to repeat."""
 
     def submit(self, calls: Sequence[Call]) -> int | None:
-        """Adds, in order, those whose key is new and whose mark has not been released.
+        """Add, in order, the calls whose key is new and whose mark has not been released.
 
         Returns a receipt, or None if it added none because the queue is full.
         """
@@ -101,29 +105,30 @@ class CallStore(Protocol):
     def look(self, keys: Sequence[str]) -> list[Call | None]: ...
 
     def pending(self, shard: int, limit: int) -> list[Call]:
-        """The oldest that are queued, within a bound in bytes too."""
+        """Return the shard's oldest queued calls, up to `limit` and a bound in bytes."""
 
     def failed(self) -> list[Call]: ...
 
     def counts(self) -> Counts: ...
 
     def fence(self, shard: int, token: Token) -> None:
-        """Shuts the shard's earlier owners out, or raises `FencedOut`."""
+        """Shut the shard's earlier owners out, or raise `FencedOut`."""
 
     def record(self, shard: int, token: Token, calls: Sequence[Call]) -> None:
-        """Replaces calls that are queued. Raises `Refused` unless the token is the shard's."""
+        """Replace calls that are queued. Raises `Refused` unless the token is the shard's."""
 
     def revive(self, calls: Sequence[Call]) -> None:
-        """Replaces calls that have failed. A dead one joins the end of its shard."""
+        """Replace calls that have failed. A dead letter joins the end of its shard."""
 
     def forget(self, keys: Sequence[str]) -> None:
-        """Of calls that have ended."""
+        """Delete the calls with these keys, if they have ended."""
 
     def release(self, mark: str) -> None:
-        """Forgets the ended calls that are kept until this mark, or an earlier one."""
+        """Delete the ended calls that are kept until this mark, or an earlier one."""
 
     def clear(self) -> None: ...
 
 
 def afresh(call: Call) -> Call:
+    """Return the call as pending, with its failures forgotten."""
     return call._replace(state="pending", failures=0, not_before=0, batch_limit=0)

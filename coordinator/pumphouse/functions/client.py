@@ -26,6 +26,8 @@ class CallFailed(PumphouseError):
 
 
 class Caller:
+    """Submits calls to one queue and reads their results, with arguments and results as JSON."""
+
     def __init__(self, queues: Queues, queue: Queue) -> None:
         self._queues = queues
         self.queue = queue
@@ -39,7 +41,7 @@ class Caller:
         timeout_seconds: float | None,
         stated: str | None = None,
     ) -> str:
-        """Returns the key, once the call is stored. Waits while there is no room.
+        """Store a call and return its key, waiting while the queue is full.
 
         `stated` is what must be the same when the key is used again, if not all of the argument.
         """
@@ -93,6 +95,7 @@ class Caller:
         return call.result
 
     def _raise_timeout(self, key: str, error: PumphouseError) -> NoReturn:
+        """Raise the timeout again, with the reason that the call has not ended."""
         why = ""
         with suppress(Transient):
             call = self.look(key)
@@ -131,7 +134,7 @@ class Submitted(Generic[R]):
         return call.state if call else None
 
     def result(self, timeout_seconds: float | None = None) -> R:
-        """Waits for it. Raises `CallFailed` for a dead letter."""
+        """Wait for the result and return it. Raises `CallFailed` for a dead letter."""
         return self._parse(self._caller.result(self.key, timeout_seconds))
 
 
@@ -154,7 +157,7 @@ def _checked(what: str, text: str) -> str:
 
 
 def _digest(argument: str, entity: str) -> str:
-    """The same whatever the order of keys and the white space."""
+    """Return a digest that ignores white space and the order of keys. Raises for bad JSON."""
 
     def refuse(name: str) -> NoReturn:
         raise ValueError(f"{name} is not JSON")

@@ -75,6 +75,8 @@ class TableEvent(BaseModel):
 
 @dataclass(frozen=True)
 class CurrentCall:
+    """The call that a function is running for."""
+
     #: Pass it on to whatever you call, since a crash can make a function run twice.
     key: str
     entity: str
@@ -86,11 +88,13 @@ CURRENT = ContextVar[CurrentCall]("current_call")
 
 
 def current_call() -> CurrentCall:
-    """In a function or its callback. For a batch, its first call."""
+    """Return the running call, inside a function or its callback. For a batch, the first."""
     return CURRENT.get()
 
 
 class Settings(BaseModel):
+    """The options of `@function`."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
 
     retries: int = Field(default=3, ge=0, le=1000)
@@ -105,7 +109,7 @@ class Settings(BaseModel):
 
 
 class Function(Generic[P, R]):
-    """Calling it runs the plain function, here and now."""
+    """What `@function` returns. `submit` runs it on a worker, and calling it runs it here."""
 
     def __init__(self, plain: Callable[P, R], settings: Settings) -> None:
         self.plain = plain
@@ -127,7 +131,7 @@ class Function(Generic[P, R]):
         return self.plain(*args, **kwargs)
 
     def on_complete(self, callback: Callable[[Any, Any], object]) -> Callable[[Any, Any], object]:
-        """A decorator. It is given the argument and the stored result, until it succeeds."""
+        """Register a callback, which is given the argument and the result until it succeeds."""
         self.callback = callback
         return callback
 
@@ -140,7 +144,7 @@ class Function(Generic[P, R]):
         cluster: Cluster | None = None,
         timeout_seconds: float | None = 60,
     ) -> Submitted[R]:
-        """For a function with several parameters, the argument is a dict of them."""
+        """Store a call for a worker to run. For several parameters, pass a dict of them."""
         adapter, caller = self.arguments, self._caller(cluster)
         try:
             value = adapter.validate_python({} if not self._parameters else argument)
@@ -152,12 +156,13 @@ class Function(Generic[P, R]):
         return Submitted(key, caller, self.results.validate_json)
 
     def lookup(self, key: str, *, cluster: Cluster | None = None) -> Submitted[R] | None:
+        """Return the call that was submitted with this key, or None if there is none."""
         caller = self._caller(cluster)
         return Submitted(key, caller, self.results.validate_json) if caller.look(key) else None
 
     @cached_property
     def arguments(self) -> TypeAdapter[Any]:
-        """For one call. Made at first use, when the names in the annotations all exist."""
+        """The validator for one call's argument. Made at first use, once annotations resolve."""
         hints = get_type_hints(self.plain, include_extras=True)
         if len(self._parameters) == 1:
             return self._of_one_call(hints.get(self._parameters[0].name, Any))
@@ -177,7 +182,7 @@ class Function(Generic[P, R]):
         return self._of_one_call(get_type_hints(self.plain, include_extras=True).get("return", Any))
 
     def run(self, arguments: Sequence[Any]) -> Sequence[Any]:
-        """One result for each argument, or none for a batch that returns None."""
+        """Run the function. Returns a result for each argument, or none if a batch gave None."""
         plain: Callable[..., Any] = self.plain
         if self.settings.batch_size:
             results = resolve_result(plain(list(arguments)))
@@ -226,7 +231,7 @@ def function(
     name: str | None = ...,
 ) -> Callable[[Callable[P, R]], Function[P, R]]: ...
 def function(plain: Any = None, /, **options: Any) -> Any:
-    """Registers a function, for workers that import its module to run."""
+    """Register a function, so that workers which import its module can run it."""
     try:
         settings = Settings(**options)
     except ValidationError as error:
@@ -241,7 +246,7 @@ def function(plain: Any = None, /, **options: Any) -> Any:
 
 
 def _module_name(plain: Callable[..., Any]) -> str:
-    """A script has the name that a worker would import it by."""
+    """Return the name that a worker would import the module by, even if it is a script."""
     if plain.__module__ != "__main__":
         return plain.__module__
     spec = sys.modules["__main__"].__spec__
@@ -249,11 +254,12 @@ def _module_name(plain: Callable[..., Any]) -> str:
 
 
 def resolve_result(value: Any) -> Any:
-    """What an async function comes to."""
+    """Return a function's result, running it to its end first if it is a coroutine."""
     return asyncio.run(value) if inspect.iscoroutine(value) else value
 
 
 def describe_invalid(error: ValueError) -> str:
+    """Return the first few validation errors as one sentence."""
     if not isinstance(error, ValidationError):
         return f"{error}."
     found = (": ".join([*map(str, each["loc"]), each["msg"]]) for each in error.errors()[:5])

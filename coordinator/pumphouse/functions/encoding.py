@@ -16,7 +16,7 @@ def as_json(adapter: TypeAdapter[Any], value: Any) -> str:
 
 
 def as_stated(adapter: TypeAdapter[Any], value: Any) -> str:
-    """The same in every process: with its sets in order, and without what defaults filled in."""
+    """Return JSON that is the same in every process: sets sorted, and defaults left out."""
     options: dict[str, Any] = {"by_alias": True, "round_trip": True, "exclude_unset": True}
     try:
         return _dump(_in_order(adapter.dump_python(value, **options))).decode()

@@ -22,6 +22,8 @@ def parse_queue(settings: str) -> Queue:
 
 
 class Queues:
+    """Declares and finds queues of calls in the home group's Redis, and opens their stores."""
+
     def __init__(self, home: Group, secrets: Secrets) -> None:
         self._home = home
         self._secrets = secrets
@@ -30,7 +32,7 @@ class Queues:
         return Queue(name, name, f"{self._home.scripts.keys.namespace} {name}", store)
 
     def declare(self, queue: Queue, replace: bool = False) -> Queue:
-        """Returns the one that stands."""
+        """Store a queue if it is new or `replace` is set, and return the one now in force."""
         settings = _QUEUE.dump_text(queue)
         stored = self._home.declare_service(
             queue.name, settings, SHARDS, queue.function, queue.id, replace
@@ -55,15 +57,16 @@ class Queues:
         return store
 
     def is_served(self, queue: Queue) -> bool:
+        """Return whether a live worker has the queue's function."""
         return any(queue.function in each.functions for each in self._home.workers().values())
 
     def error_of(self, queue: Queue) -> str | None:
-        """Of any of its shards."""
+        """Return the error of any of the queue's shards, or None."""
         partitions = [one for each in self._home.describe([queue.name]) for one in each.partitions]
         return next((each.error for each in partitions if each.error), None)
 
     def _wake(self, queue: Queue, shards: Iterable[int]) -> None:
-        """Only for speed: a shard's owner also looks by itself."""
+        """Wake the shards' owners. This is only for speed, since they also poll."""
         with suppress(Transient):
             for shard in shards:
                 self._home.wake(Partition(queue.name, shard=shard), deadline_seconds=0)

@@ -15,6 +15,8 @@ from pumphouse.functions.calls import FAILED, QUEUED, Call, Counts, Queue
 
 
 class RedisCallStore:
+    """Keeps one queue's calls in Redis, through the calls_*.lua scripts."""
+
     def __init__(self, home: Group, queue: Queue) -> None:
         self._scripts = home.scripts
         self._queue = queue
@@ -69,14 +71,14 @@ class RedisCallStore:
             pass
 
     def clear(self) -> None:
-        """Its keys go with the service's."""
+        """Do nothing: the keys are deleted with the service's."""
 
     def _read(self, **arguments: Any) -> Any:
         return self._scripts.run_raw("calls_read", {"pipeline": self._queue.name} | arguments)
 
     def _run(self, script: str, entries: Sequence[object], **arguments: Any) -> Reply:
         queue = self._queue
-        # A sink releases its calls as it goes, so they need no weighing.
+        # A sink releases its calls as it goes, so their size need not be counted.
         arguments |= {"pipeline": queue.name, "queue": queue.id, "weighed": not queue.is_a_sinks}
         # Redis's msgpack predates the type for bytes.
         return self._scripts.run(script, arguments, msgpack.packb(entries, use_bin_type=False))

@@ -9,7 +9,7 @@ _MAX_BACKOFF_SECONDS = 60
 
 
 def runnable(pending: Iterable[Call], now: float) -> list[Call]:
-    """In order. A call that has to wait holds back the later ones of its entity, and no others."""
+    """Return the calls that may run now. One that waits holds back only its own entity."""
     held: set[str] = set()
     ready = []
     for call in pending:
@@ -21,7 +21,7 @@ def runnable(pending: Iterable[Call], now: float) -> list[Call]:
 
 
 def next_group(ready: Sequence[Call], settings: Settings, has_callback: bool) -> list[Call]:
-    """What the function is given at once, or one call whose callback is due."""
+    """Return the calls to give the function at once, or one call whose callback is due."""
     limit = ready[0].batch_limit or settings.batch_size or 1
     group: dict[str, Call] = {}
     for call in ready[:limit]:
@@ -44,13 +44,17 @@ def completed(call: Call, result: str, settings: Settings, now: float) -> Call:
 
 
 def stored(call: Call, result: str) -> Call:
+    """Return the call with its result, waiting for its callback."""
     return Call(*call[:5], "stored", submitted_at=call.submitted_at, result=result)
 
 
 def failed(
     group: Sequence[Call], error: str, detail: str, queue: Queue, settings: Settings, now: float
 ) -> list[Call]:
-    """A batch that is out of retries is halved, so that only a call that fails alone is dead."""
+    """Return the calls after a failure: set to retry, or given up.
+
+    A batch that is out of retries is halved, so only a call that fails alone is given up.
+    """
     failures = group[0].failures + 1
     wait_seconds = min(settings.backoff_seconds * 2 ** min(failures - 1, 20), _MAX_BACKOFF_SECONDS)
     noted = [call._replace(failures=failures, error=error, detail=detail) for call in group]

@@ -33,7 +33,7 @@ Beat = Callable[[], None]
 
 
 class ChildDied(Exception):
-    """A process ended in a turn. `keys` are those of the calls that it was running."""
+    """A child process ended during a turn. `keys` names the calls that it was running."""
 
     def __init__(self, keys: list[str], status: int) -> None:
         self.keys = keys
@@ -42,6 +42,8 @@ class ChildDied(Exception):
 
 
 class Child:
+    """One child process, and the pipe on which it replies. See runner.py for its side."""
+
     def __init__(self, queue: str, modules: Sequence[str], environment: Mapping[str, str]) -> None:
         self.queue = queue
         self._resources = ExitStack()
@@ -62,7 +64,7 @@ class Child:
         os.close(theirs)
 
     def reply(self, seconds: float, beat: Beat) -> dict[str, Any]:
-        """Raises `ChildDied` if none comes. An error of its own is raised as `Transient`."""
+        """Wait for the next reply. Raises `ChildDied` for none, and `Transient` for an error."""
         deadline = time.monotonic() + seconds
         while b"\n" not in self._buffer:
             beat()
@@ -80,14 +82,17 @@ class Child:
         return reply
 
     def close(self) -> None:
-        """With whatever its functions have started."""
+        """Kill the process, and any that its functions have started."""
         with self.process, suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self._resources.close()
 
 
 def describe(modules: Sequence[str]) -> dict[str, Settings]:
-    """In a child, so that no user's code ever runs beside the pumps."""
+    """Return the settings of the modules' functions, by name.
+
+    A child process imports them, so that no user's code ever runs beside the pumps.
+    """
     if not modules:
         return {}
     child = Child("", modules, {})
@@ -106,7 +111,10 @@ def describe(modules: Sequence[str]) -> dict[str, Settings]:
 
 
 class Pool:
-    """Processes are started when they are first needed, and given out first come, first served."""
+    """The child processes that run a worker's functions, shared by its shards' threads.
+
+    Processes are started when first needed, and given out first come, first served.
+    """
 
     def __init__(
         self,
@@ -126,7 +134,7 @@ class Pool:
         self._waiting: deque[object] = deque()
 
     def run(self, turn: Turn, while_queued: Beat, while_running: Beat) -> None:
-        """Raises `ChildDied` if a function crashed its process or ran out of time."""
+        """Run one turn in a child. Raises `ChildDied` if a function crashes it or times out."""
         with self._child(while_queued) as child:
             jobs.enqueue(
                 self._home, child.queue, runner.JOB, runner.TURN.dump_python(turn, mode="json")
@@ -136,7 +144,7 @@ class Pool:
             child.reply(timeout_seconds + _OVERTIME_SECONDS, while_running)
 
     def sweep(self) -> None:
-        """Drops the queues that killed workers left. Called before this one joins."""
+        """Drop the job queues that killed workers left. Called before this worker joins."""
         alive = {f"functions-{name}" for name in self._home.workers()}
         for queue in jobs.queue_names(self._home):
             if queue.startswith("functions-") and queue.rpartition("-")[0] not in alive:

@@ -22,7 +22,7 @@ from pumphouse.coordination import jobs
 from pumphouse.errors import PumphouseError
 from pumphouse.functions.calls import Call
 from pumphouse.functions.definition import REGISTERED
-from pumphouse_workers.functions.turn import TurnRunner, Turn
+from pumphouse_workers.functions.turn import Turn, TurnRunner
 from pumphouse_workers.runtime import parent
 
 JOB = "turn"

@@ -23,6 +23,12 @@ class _Stopped(Exception):
 
 
 class ShardPump:
+    """Runs one shard's calls, on its `PartitionRunner`'s thread.
+
+    It fences the `CallStore`, watches it for calls that may run, and has the `Pool` run them. The
+    child process records outcomes itself. This records only a crash or a timeout.
+    """
+
     def __init__(
         self, session: Session, queue: Queue, store: CallStore, pool: Pool, control: RunnerControl
     ) -> None:
@@ -38,7 +44,7 @@ class ShardPump:
         self._release_at = 0.0
 
     def run(self) -> None:
-        """Returns when told to stop, once the call that is running has ended."""
+        """Pump until told to stop, and until the call that is running has ended."""
         woken, control = threading.Event(), self._control
         control.interrupt, control.grace_seconds = woken.set, self._settings.timeout_seconds
         self._store.fence(self._turn.shard, self._turn.token)
@@ -88,7 +94,10 @@ class ShardPump:
             raise _Stopped
 
     def _release_expired(self) -> None:
-        """The first shard does this for them all. A sink tends its own calls."""
+        """Delete expired results and count dead letters. The first shard does this for all.
+
+        A function sink does it for its own calls.
+        """
         turn = self._turn
         if turn.shard == 0 and not turn.queue.is_a_sinks and time.monotonic() >= self._release_at:
             self._release_at = time.monotonic() + _LOOK_SECONDS / 2

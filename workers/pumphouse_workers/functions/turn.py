@@ -28,6 +28,8 @@ _MAX_DETAIL_LENGTH = 4000
 
 @dataclass(frozen=True)
 class Turn:
+    """The job that a child process is given: a shard, and the token to record outcomes with."""
+
     queue: Queue
     shard: int
     token: Token
@@ -36,7 +38,7 @@ class Turn:
 def ready_calls(
     store: CallStore, shard: int, limit: int = _LOOK_AHEAD
 ) -> tuple[list[Call], list[Call]]:
-    """Those that may run now, and all that were looked at."""
+    """Return the calls that may run now, and all the pending calls that were read."""
     pending = store.pending(shard, limit)
     ready = policy.runnable(pending, time.time())
     if not ready and len(pending) == limit:
@@ -46,6 +48,8 @@ def ready_calls(
 
 
 class TurnRunner:
+    """Runs one turn in a child process, and records each outcome in the `CallStore`."""
+
     def __init__(
         self,
         turn: Turn,
@@ -87,7 +91,7 @@ class TurnRunner:
                     try:
                         arguments.append(function.arguments.validate_json(call.argument))
                     except ValueError as error:
-                        # No retry could mend it.
+                        # No retry could fix it.
                         cause = f"{function.name} does not take this argument."
                         refused = call._replace(error=cause, detail=describe_invalid(error))
                         if not arguments:
@@ -140,7 +144,10 @@ class TurnRunner:
 
     @contextmanager
     def _running(self, group: Sequence[Call]) -> Iterator[None]:
-        """At the timeout the kernel ends this process, whatever the function is stuck in."""
+        """Note the running calls, and set an alarm for the timeout.
+
+        The kernel then ends this process, whatever the function is stuck in.
+        """
         CURRENT.set(CurrentCall(group[0].key, group[0].entity, group[0].failures + 1))
         self._note_running(group)
         signal.signal(signal.SIGALRM, signal.SIG_DFL)

@@ -24,6 +24,8 @@ _EXCEPTION = re.compile(r"^(?:Caused by: )?(?:\w+\.)+(\w{1,80}(?:Exception|Error
 
 
 class ConnectClient:
+    """Reads one connector's state from Kafka Connect, and sends it commands."""
+
     def __init__(self, spec: ConnectorSpec, secrets: Secrets) -> None:
         self._spec = spec
         self._url = secrets.resolve(spec.url).rstrip("/")
@@ -36,6 +38,7 @@ class ConnectClient:
             raise Blocked("bad_url", "It is not a valid URL.", "Write http://HOST:8083.")
 
     def look(self) -> Seen:
+        """Return the connector's state and drift. A failure is returned in `Seen.error`."""
         began = time.time()
         try:
             with self._client() as client:
@@ -64,6 +67,7 @@ class ConnectClient:
         return Seen(at=began, error=f"Kafka Connect at {redact(self._url)} {why}.")
 
     def send(self, command: Command, only_failed: bool) -> tuple[Answer, str]:
+        """Send a command once, and return Kafka Connect's answer with a description."""
         method, path = {
             "apply": ("PUT", "/config"),
             "pause": ("PUT", "/pause"),
@@ -99,7 +103,7 @@ class ConnectClient:
         return httpx.Client(timeout=_TIMEOUT_SECONDS, verify=_tls())
 
     def _get(self, client: httpx.Client, path: str) -> Any:
-        """None if Kafka Connect itself says that there is no such thing."""
+        """Return a path's JSON, or None if Kafka Connect itself says that it does not exist."""
         with client.stream("GET", self._url + path) as response:
             body = bytearray()
             for part in response.iter_bytes():
@@ -130,5 +134,5 @@ def _task(status: Any) -> Task:
     )
 
 
-# Loading the authorities takes longer than a look.
+# Loading the CA certificates takes longer than a request.
 _tls = cache(httpx.create_ssl_context)

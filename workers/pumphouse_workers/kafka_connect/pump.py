@@ -1,4 +1,4 @@
-"""The pump of a connector's partition: it looks, and has its own worker send what is due."""
+"""The pump of a Kafka Connect connector's partition."""
 
 import threading
 import time
@@ -29,6 +29,10 @@ def watch(
     worker_context: WorkerContext,
     control: RunnerControl,
 ) -> None:
+    """Poll the connector and update its record until told to stop.
+
+    A command that is due is sent by a job on this same worker, which shares this session's claim.
+    """
     spec, woken = ConnectorSpec.model_validate_json(claim.service), threading.Event()
     control.interrupt = woken.set
     argument = {"partition": str(session.partition), "nonce": session.token.nonce}

@@ -13,7 +13,7 @@ JOB = "connector"
 
 
 def run_job(cluster: Cluster, argument: Any) -> None:
-    """Safe to run twice, since only one run takes the command from queued to sending."""
+    """Send the command that is due. Safe to repeat: only one run moves it to `sending`."""
     session = cluster.topology.home.open(argument["partition"], nonce=argument["nonce"])
     service, change = session.partition.pipeline, cluster.registry.change
     spec = ConnectorSpec.model_validate_json(cluster.registry.find(service, "connector").service)
