@@ -96,7 +96,8 @@ def test_a_harmless_message_stays(text):
 
 def test_a_log_message_forges_no_record_and_shows_no_password():
     script = (
-        "import logging; from pumphouse_ops.logs import start_logging; start_logging('w', False);"
+        "import logging; from pumphouse_ops.process.logs import start_logging;"
+        "start_logging('w', False);"
         "logging.getLogger('pumphouse_ops').error('a\\x1b password=hunter2\\n2026 INFO done')"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
