@@ -1,6 +1,6 @@
 """The resume token of a relayed source: an offset in each partition of the upstream topics.
 
-The partitions interleave anew on each read, so a position alone says too little.
+The partitions interleave differently on each read, so a position alone does not say what was read.
 """
 
 from dataclasses import dataclass
@@ -12,21 +12,24 @@ from pumphouse.formats import Format, JsonCodec
 
 @dataclass(frozen=True)
 class PartitionOffset:
-    #: That of its next record.
+    """How far one Kafka partition or Redis stream has been read."""
+
+    #: The offset of its next record.
     offset: int
     #: What else its reader needs to go on from there.
     cursor: str = ""
-    #: Of its last change: the time, and the place in the database's own log.
+    #: Of its last change: the commit time, the offset in the database's own log, the table's key
+    #: columns, and its columns that are excluded or masked.
     time: int = 0
     place: tuple[int, ...] = ()
     key: tuple[str, ...] = ()
     ruled: tuple[str, ...] = ()
-    #: Checksums of the latest changes of key at that place, by which a repeat of one is known.
+    #: Checksums of the latest key changes at that log offset, by which a repeat is recognised.
     moves: tuple[int, ...] = ()
 
 
 class UpstreamOffsets(BaseModel):
-    """A resume token. A lane that it lacks is new, and must still have its first record."""
+    """A resume token. A partition that it lacks is new, and must still have its first record."""
 
     lanes: dict[str, PartitionOffset] = {}
     #: Below these offsets, an operator has given up the records that cannot be read.
@@ -39,12 +42,14 @@ class UpstreamOffsets(BaseModel):
         return UPSTREAM_OFFSETS.dump_text(self)
 
     def is_within(self, other: "UpstreamOffsets") -> bool:
+        """Return whether the other token has read everything that this one has."""
         return all(
             name in other.lanes and each.offset <= other.lanes[name].offset
             for name, each in self.lanes.items()
         )
 
     def shared_with(self, other: "UpstreamOffsets") -> "UpstreamOffsets":
+        """Return the token of what both have read: the lower offset in each partition."""
         both = self.lanes.keys() & other.lanes.keys()
         lanes = {
             name: min(self.lanes[name], other.lanes[name], key=lambda each: each.offset)

@@ -69,7 +69,7 @@ def apply(rig, broker, expect=0, sinks=None, **source):
 
 
 def sale(op, key, number, without=(), **values):
-    """Made from a recorded one. `number` is its place in the log."""
+    """Made from a recorded one. `number` is its offset in the log."""
     record = copy.deepcopy(SALE[1])
     record["key"]["payload"]["id"], payload = key, record["value"]["payload"]
     payload["op"], payload["after"] = (

@@ -1,4 +1,4 @@
-"""Brings a chunk from its snapshot up to its marker, with the changes that raced it."""
+"""Brings a backfill chunk up to date with the changes that were committed while it was read."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -7,9 +7,11 @@ from pumphouse.changes import DELETE, PATCH, Change, Chunk, key_getter, patched
 
 
 def absorb(chunk: Chunk, changes: Iterable[Change]) -> Chunk:
-    """`changes` are those of the chunk's table that its snapshot did not see, in commit order.
+    """Return the chunk with the changes applied.
 
-    Rows outside the chunk's range are kept too: only the source can order keys, and they are true.
+    `changes` are those of the chunk's table that its snapshot did not see, in commit order. Rows
+    outside the chunk's range are kept too: only the source can order keys, and the rows are
+    current.
     """
     if not chunk.table.key:
         added, removed = list(chunk.rows), list(chunk.removed)
@@ -33,7 +35,10 @@ def absorb(chunk: Chunk, changes: Iterable[Change]) -> Chunk:
 
 
 def absorb_all(chunks: Sequence[Chunk], changes: Iterable[Change]) -> list[Chunk]:
-    """For chunks in a row. Raced rows go in the first, so that no cursor passes one by."""
+    """Apply the changes to consecutive chunks.
+
+    Changed rows go in the first chunk, so that no backfill cursor can skip one.
+    """
     first, *later = chunks
     whole = absorb(replace(first, rows=[row for each in chunks for row in each.rows]), changes)
     true = set(whole.rows)

@@ -1,4 +1,4 @@
-"""A wait for a socket's input that another thread can cut short."""
+"""Waits for input on a socket, in a way that another thread can interrupt."""
 
 import selectors
 import socket
@@ -6,6 +6,8 @@ from contextlib import suppress
 
 
 class Listener:
+    """Watches a socket, together with a socket pair by which `interrupt` wakes it."""
+
     def __init__(self, descriptor: int) -> None:
         self._bell, self._bell_rope = socket.socketpair()
         self._bell_rope.setblocking(False)
@@ -14,7 +16,7 @@ class Listener:
         self._selector.register(self._bell, selectors.EVENT_READ)
 
     def wait(self, timeout_seconds: float) -> bool:
-        """True if the socket has input."""
+        """Wait, and return whether the socket has input."""
         has_input = False
         for key, _ in self._selector.select(timeout_seconds):
             if key.fileobj is self._bell:
@@ -24,7 +26,7 @@ class Listener:
         return has_input
 
     def interrupt(self) -> None:
-        """Ends the `wait` that is under way, or else the next one."""
+        """End the `wait` that is under way, or else the next one."""
         with suppress(OSError):
             self._bell_rope.send(b".")
 

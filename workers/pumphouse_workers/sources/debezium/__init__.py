@@ -36,11 +36,15 @@ from pumphouse_workers.sources.read_only.connector import TimeOptions
 
 
 class Options(TimeOptions):
+    """The keys of a Debezium source: its topics, and the settings of Kafka's client."""
+
     topics: list[str] = Field(min_length=1)
     config: dict[str, Any] = Field(default_factory=dict)
 
 
 class DebeziumConnector(SourceConnector, Installer):
+    """Relays the changes that Debezium has captured. It never connects to their database."""
+
     Options = Options
     capabilities = SourceCapabilities(
         relayed=True,
@@ -55,6 +59,7 @@ class DebeziumConnector(SourceConnector, Installer):
         self._connect = self._way_in(secrets)
 
     def _way_in(self, secrets: Secrets) -> Callable[[], Reader]:
+        """Return a function that opens a reader of Kafka or Redis, as the URL says."""
         if self._url.lower().startswith("kafka:"):
             try:
                 from pumphouse_workers.sources.debezium import kafka
@@ -72,7 +77,7 @@ class DebeziumConnector(SourceConnector, Installer):
         except BadInput:
             raise Blocked(
                 "bad_url",
-                "It is neither Kafka's nor Redis's.",
+                "It is not a Kafka or Redis URL.",
                 "Write kafka://HOST:PORT or redis://HOST:PORT.",
             ) from None
         return partial(StreamReader, self._url)
@@ -81,7 +86,8 @@ class DebeziumConnector(SourceConnector, Installer):
         decoder, tables = self._decoder(()), dict[str, Table]()
         with closing(self._connect()) as reader:
             topics, problems = self._choose(reader)
-            # Only a lane's last record counts against it, since older ones may have been given up.
+            # Only a partition's last record can be a problem, since an operator may have given up
+            # older ones.
             faults: dict[str, Blocked | None] = {}
             for record in (each for each in reader.sample(topics) if each.value):
                 faults[record.lane] = None
@@ -133,6 +139,7 @@ class DebeziumConnector(SourceConnector, Installer):
         return first_point(era, self._as_they_stand(giving_up=True))
 
     def _as_they_stand(self, giving_up: bool) -> UpstreamOffsets:
+        """Return each partition's first offset. `giving_up` skips what is there and unreadable."""
         with closing(self._connect()) as reader:
             spans = reader.spans(self._choose(reader)[0]).items()
         return UpstreamOffsets(
@@ -144,6 +151,7 @@ class DebeziumConnector(SourceConnector, Installer):
         return Decoder(self._spec, rules, self._options.microsecond_times)
 
     def _choose(self, reader: Reader) -> tuple[list[str], list[Blocked]]:
+        """Return the topics that match, and a problem for each named one that is missing."""
         existing, wanted = reader.topics(), self._options.topics
         problems = [
             Blocked(

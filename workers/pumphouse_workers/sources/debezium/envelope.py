@@ -35,15 +35,18 @@ _loads = json.JSONDecoder(parse_float=Decimal).decode
 
 
 class Unreadable(Exception):
-    """Its text says what the record is, and which settings of Debezium would help."""
+    """A record cannot be read. The message says why, and which Debezium settings would help."""
 
 
 class Decoded(NamedTuple):
+    """The change in one record."""
+
     op: int
     table: Table
     old: Row
     new: Row
-    #: Unix microseconds, and the place in the database's log if that can be compared.
+    #: The commit time in Unix microseconds, and the offset in the database's log, which is empty if
+    #: it cannot be compared.
     time: int
     place: tuple[int, ...]
     creates: bool
@@ -56,6 +59,8 @@ class _Layout:
 
 
 class Decoder:
+    """Decodes records, and caches the table schema that each distinct record schema gives."""
+
     def __init__(self, spec: SourceSpec, rules: Sequence[str], microsecond_times: bool) -> None:
         self.selection = Selection(spec, rules, "", "")
         self._microsecond_times = microsecond_times
@@ -66,7 +71,10 @@ class Decoder:
     def decode(
         self, key: bytes | None, value: bytes | None, last_key: tuple[str, ...]
     ) -> Decoded | None:
-        """None for what changes no row. A truncate has no key, so it is given the last one."""
+        """Return the record's change, or None if it changes no row.
+
+        A truncate has no key, so its table is given `last_key`.
+        """
         if value is None:
             return None
         try:
@@ -109,7 +117,7 @@ class Decoder:
         return not self._parse(schema).get("name", "").endswith(_NO_CHANGE)
 
     def _parse(self, text: bytes) -> Schema:
-        """Only for what is then cached, so this is where the caches are kept small."""
+        """Parse a schema that is about to be cached, and clear the caches if they are too large."""
         self._parsed_bytes += len(text)
         if self._parsed_bytes > _CACHED_SCHEMA_BYTES:
             self._parsed_bytes = len(text)
@@ -173,7 +181,10 @@ class Decoder:
 
 
 def _split(record: bytes) -> tuple[bytes, Any]:
-    """The schema is nearly all of a record and seldom changes, so it is parsed apart."""
+    """Return a record's schema as text, and its parsed payload.
+
+    The schema is nearly all of a record and seldom changes, so it is parsed separately.
+    """
     if head := _HEAD.match(record):
         return head[0][10:-11], _loads(record[head.end() :].rstrip()[:-1].decode())
     whole = _loads(record.decode())
@@ -227,6 +238,7 @@ def _texts(layout: _Layout, values: dict[str, Any]) -> Iterator[bytes]:
 
 
 def _place(source: dict[str, Any]) -> tuple[int, ...]:
+    """Return an event's offset in its database's log, or nothing if it has none that compares."""
     match source["connector"]:
         case "postgresql":
             parts = _loads(source.get("sequence") or "[null]")[:2]

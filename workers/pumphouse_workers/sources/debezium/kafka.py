@@ -33,6 +33,8 @@ def client(url: str, config: Mapping[str, Any], secrets: Secrets) -> Client:
 
 
 class KafkaReader:
+    """The `Reader` for Kafka."""
+
     def __init__(self, settings: Client) -> None:
         self._client = settings
         self._consumer = settings.make(Consumer)

@@ -1,4 +1,4 @@
-"""Where Debezium's records are read from."""
+"""The interface by which Debezium's records are read, from Kafka or from Redis Streams."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -10,18 +10,20 @@ SAMPLED, READ_BYTES = 5, 4 * 2**20
 
 
 class Record(NamedTuple):
+    """One Kafka record or Redis stream entry."""
+
     lane: str
     offset: int
     key: bytes | None
     #: None for a tombstone, and for an offset that only shows progress.
     value: bytes | None
     cursor: str = ""
-    #: In place of a cursor: its offset and its time, by which it is known again.
+    #: Where there is no cursor: its offset and time, by which it is recognised again.
     stamp: str = ""
 
 
 def furthest_lanes(tokens: Iterable[str]) -> dict[str, PartitionOffset]:
-    """Return each lane as the resume token that is furthest in it has it."""
+    """Return the furthest offset that any of these resume tokens has in each partition."""
     lanes = (
         pair for token in tokens for pair in UPSTREAM_OFFSETS.validate_json(token).lanes.items()
     )
@@ -29,29 +31,30 @@ def furthest_lanes(tokens: Iterable[str]) -> dict[str, PartitionOffset]:
 
 
 class Reader(Protocol):
-    """A lane is named TOPIC/PARTITION."""
+    """Reads partitions, each named TOPIC/NUMBER. A Redis stream is a topic with one partition."""
 
     def topics(self) -> list[str]: ...
 
     def spans(self, topics: Sequence[str]) -> dict[str, tuple[int, int]]:
-        """For each of their lanes, the offset of its first record and that after its last."""
+        """Return each partition's first offset, and the offset after its last record."""
 
     def sample(self, topics: Sequence[str]) -> list[Record]:
-        """A few from both ends of each lane."""
+        """Return a few records from both ends of each partition."""
 
     def check(self, lanes: Mapping[str, PartitionOffset]) -> None:
-        """Raise `HistoryLost` if a lane's last record is another by now. Only before `follow`.
+        """Raise `HistoryLost` if the last record read from a partition has been replaced.
 
-        One that was dropped for its age counts for nothing, since `read` judges that.
+        Call it only before `follow`. A record that was dropped for its age proves nothing here:
+        `read` detects that.
         """
 
     def follow(self, topics: Sequence[str], lanes: Mapping[str, PartitionOffset]) -> None:
-        """Has `read` take in the lanes that it does not have yet."""
+        """Have `read` include the partitions of these topics that it does not read yet."""
 
     def read(self, timeout_seconds: float) -> list[Record]:
-        """Raises `HistoryLost` if some have been dropped."""
+        """Return the next records. Raises `HistoryLost` if some have been dropped."""
 
     def is_alone(self, lane: str) -> bool:
-        """Whether it is its topic's only one."""
+        """Return whether this is its topic's only partition."""
 
     def close(self) -> None: ...

@@ -19,7 +19,7 @@ _INTEGER_BITS = 127
 
 
 class OverLimit(Exception):
-    """Its text says what the record has, with the limit."""
+    """A record is over a limit. The message says what it has, and names the limit."""
 
 
 def too_deep() -> OverLimit:

@@ -1,4 +1,4 @@
-"""The Debezium `Source`. It has no catalog and no copies: a table is known from its changes."""
+"""The Debezium `Source`. It has no catalog and no backfills: a table is known from its changes."""
 
 import time
 from collections.abc import Callable
@@ -26,6 +26,11 @@ def first_point(era: int, lanes: UpstreamOffsets) -> ResumePoint:
 
 
 class DebeziumSource(Source):
+    """Reads the topics from the offsets that every sink has reached.
+
+    Each read of them has new positions, so sinks skip repeats by the resume token.
+    """
+
     def __init__(
         self,
         pipeline: str,
@@ -70,7 +75,8 @@ class DebeziumSource(Source):
                 (UPSTREAM_OFFSETS.validate_json(each.resume) for each in alike),
             )
             mark = ResumePoint(mark.position, shared.token)
-        # Above all that an earlier read gave out. A sink that is further still asks for a reset.
+        # Start above every position of an earlier read. A sink that is further still asks for a
+        # reset.
         place = max(
             time.time_ns(),
             *(offsets.offset_of(each) for each in (start_points.furthest, mark.position) if each),
@@ -83,7 +89,7 @@ class DebeziumSource(Source):
         if translator.fault:
             raise translator.fault
         if not self._has_begun:
-            # It takes every sink from wherever it is to this read's start.
+            # This empty batch moves every sink from its own position to this read's start.
             self._has_begun = True
             return [translator.tick()]
         if translator.backlog:

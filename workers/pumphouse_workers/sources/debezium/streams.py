@@ -18,6 +18,8 @@ _START = "0-0"
 
 
 class StreamReader:
+    """The `Reader` for Redis Streams."""
+
     def __init__(self, url: str) -> None:
         self._url = url
         self._client: Any = connection.connect(url)
@@ -126,7 +128,7 @@ def _id_of(entry_id: str) -> list[int]:
 
 
 def _record(topic: str, offset: int, entry_id: bytes, fields: dict[bytes, bytes]) -> Record:
-    """The compact format has the key for its one field's name."""
+    """Return an entry as a `Record`. In the compact format, its one field is named by the key."""
     pair = (
         (fields.get(b"key"), fields[b"value"]) if b"value" in fields else next(iter(fields.items()))
     )

@@ -1,4 +1,4 @@
-"""Turns records into transactions of one change each, and keeps each lane's state. No I/O."""
+"""Turns records into transactions of one change each, and tracks the offsets. Does no I/O."""
 
 import hashlib
 import math
@@ -33,6 +33,8 @@ def unreadable(record: Record, why: Unreadable) -> Blocked:
 
 
 class Translator:
+    """Makes batches from records. It drops repeats, and joins the two halves of a key change."""
+
     def __init__(
         self,
         decoder: Decoder,
@@ -43,7 +45,8 @@ class Translator:
         self.state = UPSTREAM_OFFSETS.validate_json(start.resume)
         self.age_seconds = 0.0
         self.fault: Blocked | None = None
-        #: Deletes that end their lanes so far. What comes next may show one to be a key change.
+        #: Deletes that are last in their partitions so far. The next record may show that one is
+        #: half of a key change.
         self.held: list[Record] = []
         #: What the last `feed` left for the next, since rows can be far larger than their records.
         self.backlog: list[Record] = []
@@ -56,10 +59,11 @@ class Translator:
         self._ruled: dict[int, tuple[Table, tuple[str, ...]]] = {}
 
     def tick(self) -> Batch:
+        """Return an empty batch at a new position."""
         return self._batch([])
 
     def feed(self, records: Sequence[Record]) -> list[Batch]:
-        """While there is a backlog, call it with no records."""
+        """Return the batches of these records. While there is a backlog, call it with none."""
         batches, pending = list[Batch](), list[tuple[Record, Decoded]]()
         shapes: dict[str, Table] = {}
         size_bytes = 0
@@ -104,7 +108,10 @@ class Translator:
         return [*batches, self._batch(pending)]
 
     def _due(self, records: Sequence[Record]) -> list[Record]:
-        """Lane by lane. It holds a lane's last delete for a while, with the tombstone after it."""
+        """Return the records to translate now, grouped by partition.
+
+        A partition's last delete is held back for a while, with the tombstone after it.
+        """
         last = {each.lane: each for each in records if each.value is not None}
         now, known = time.monotonic(), self._held_until
         self._held_until = {
@@ -127,6 +134,7 @@ class Translator:
     def _take(
         self, record: Record, before: PartitionOffset
     ) -> tuple[Decoded | None, PartitionOffset]:
+        """Return the record's change, if it is to be delivered, and its partition's new offset."""
         cursor = record.cursor or record.stamp or before.cursor
         lane = replace(before, offset=record.offset + 1, cursor=cursor)
         try:
@@ -170,6 +178,7 @@ class Translator:
             )
 
     def _ruled_in(self, table: Table) -> tuple[str, ...]:
+        """Return the table's columns that are excluded or masked."""
         known = self._ruled.get(table.id)
         if known is None or known[0] is not table:
             names = tuple(
@@ -208,12 +217,18 @@ class Translator:
 
 
 def _is_repeat(change: Decoded, lane: PartitionOffset) -> bool:
-    """Debezium starts again from its last stored offset. One that is in doubt is applied again."""
+    """Return whether Debezium has sent this change before, as it does after a restart.
+
+    A change that is in doubt is applied again.
+    """
     return bool(change.place) and change.place < lane.place and change.time <= lane.time
 
 
 def _changes_key(first: Record, delete: Decoded, second: Record, create: Decoded) -> bool:
-    """Debezium makes a delete and a create of it, and the create may lack the large values."""
+    """Return whether a delete and a create are the two halves of one key change.
+
+    The create may lack TOAST values, which only the row with the old key has.
+    """
     return (
         delete.op == DELETE
         and create.op == PATCH

@@ -1,4 +1,4 @@
-"""From a field's schema and value in a Debezium event, to PostgreSQL's type and text. No I/O."""
+"""Maps the schema and value of a Debezium field to PostgreSQL's type and text. Does no I/O."""
 
 import base64
 import hashlib
@@ -39,11 +39,14 @@ _ZONED = re.compile(r"([+-]?\d{4,})-(\d\d-\d\d)T([\d:.]+)(?:Z|([+-])(\d\d:\d\d))
 
 
 class Kind(NamedTuple):
+    """A PostgreSQL type, and the function that formats a JSON value as its text."""
+
     type: str
     text: Callable[[Any], str]
 
 
 def is_unavailable(value: Any) -> bool:
+    """Return whether this is Debezium's placeholder for a TOAST value that the log omitted."""
     return type(value) is not int and value in _PLACEHOLDERS
 
 
@@ -145,7 +148,7 @@ def _array(element: Callable[[Any], str], values: list[Any]) -> str:
 
 
 def as_json(value: Any, depth: int = 0) -> str:
-    """With every digit of its numbers."""
+    """Return the value as JSON, with every digit of its numbers."""
     if depth > limits.DEPTH:
         raise limits.too_deep()
     if isinstance(value, dict):

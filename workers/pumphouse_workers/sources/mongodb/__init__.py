@@ -11,6 +11,8 @@ from pumphouse_workers.sources.read_only.database import Database
 
 
 class MongoConnector(ReadOnlyConnector):
+    """Captures the collections of one database in a replica set."""
+
     def __init__(self, spec: SourceSpec, secrets: Secrets) -> None:
         self._spec = spec
         self._url = secrets.resolve(spec.url)

@@ -43,7 +43,7 @@ def check_url(url: str) -> None:
 
 
 def connect(url: str) -> MongoClient[dict[str, Any]]:
-    """Only the primary is sure to have all that the stream has passed."""
+    """Return a client of the primary, since only that is sure to have all that was streamed."""
     with explained(url):
         return MongoClient(
             url,
@@ -60,6 +60,7 @@ def connect(url: str) -> MongoClient[dict[str, Any]]:
 
 @contextmanager
 def explained(url: str) -> Iterator[None]:
+    """Turn the driver's errors into `Transient`, `Blocked` or `HistoryLost`."""
     try:
         yield
     except BSONError:

@@ -19,7 +19,7 @@ def command(database: Database[Any], name: str, value: Any = 1, **options: Any) 
 
 
 class Cursor:
-    """Gives those fields of each event that follows a place, or else of each from now on."""
+    """Reads the given fields of each event after an offset, or else of each from now on."""
 
     def __init__(self, database: Database[Any], after: int | None, fields: Sequence[str]) -> None:
         self._database = database
@@ -32,7 +32,7 @@ class Cursor:
 
     @property
     def offset(self) -> int:
-        """Every event up to here has been given."""
+        """The offset up to which every event has been returned."""
         return tokens.offset_before(self._token)
 
     def read(self, count: int, wait_seconds: float) -> Sequence[Document]:

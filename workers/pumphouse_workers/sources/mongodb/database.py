@@ -33,6 +33,8 @@ _LOOK_MILLISECONDS = 5000
 
 
 class MongoDatabase(Database):
+    """Each collection is a table of two columns: `_id` and `document`."""
+
     def __init__(self, url: str, spec: SourceSpec) -> None:
         self._url = url
         self._client = connect(url)
@@ -110,7 +112,7 @@ class MongoDatabase(Database):
             return Point(cursor.offset, Resume().token)
 
     def window(self) -> Window:
-        """Known only to a user that may read the database `local`."""
+        """Estimate how much the oplog holds. Known only to a user that may read `local`."""
         with explained(self._url), suppress(errors.OperationFailure):
             first = next(self._client.local["oplog.rs"].find({}, {"ts": 1}).limit(1))["ts"]
             sizes = self._client.local.command("collStats", "oplog.rs")
@@ -121,7 +123,7 @@ class MongoDatabase(Database):
         return Window()
 
     def rows(self, table: Table, after: KeyText | None, limit: int) -> Iterator[Row]:
-        """By the index's own bounds, since `$gt` matches only one type."""
+        """Yield a page of documents by the index's bounds, since `$gt` matches only one type."""
         bounds = {"min": {"_id": self._identity(table, after)}} if after else {}
         rows = self._find(table, {}, hint=[("_id", 1)], limit=limit + 1, **bounds)
         if after:

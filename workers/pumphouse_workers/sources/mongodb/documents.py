@@ -36,6 +36,7 @@ def decode(data: bytes) -> list[Mapping[str, Any]]:
 
 
 def is_canonical(identity: Any) -> bool:
+    """Return whether an id is stored in the form that `canonical` gives."""
     return _dump(_plain(identity)) == _id_text(identity)
 
 
@@ -50,6 +51,8 @@ def parse_id(text: str) -> Any:
 
 
 class Encoder:
+    """Turns one collection's documents into rows, without their excluded fields."""
+
     def __init__(self, table: Table, excluded: Sequence[ColumnPattern]) -> None:
         self.table = table
         self.rules = [each for each in excluded if each.table.takes(table)]
@@ -72,7 +75,7 @@ class Encoder:
 
 
 def _plain(value: Any) -> Any:
-    """The relaxed form, but a 64-bit integer says that it is one."""
+    """Return the value as relaxed Extended JSON, except that a 64-bit integer keeps its type."""
     kind = type(value)
     if kind in _PLAIN or (kind is float and math.isfinite(value)):
         return value

@@ -1,4 +1,4 @@
-"""Notices a restore, from which a change stream would go on in silence.
+"""Detects a restore, after which a change stream would continue with no error.
 
 Cluster times follow the clock, so a restored oplog has a hole where the lost writes were. A user
 that may read the oplog sees the hole. For any other, the database's last event is missing.
@@ -25,7 +25,7 @@ _SECOND = 2**32
 
 
 def has_hole(database: Database[Any], offset: int) -> bool | None:
-    """Whether the oplog breaks off before that place. None for a user that may not read it."""
+    """Return whether the oplog breaks off before that offset. None if the user may not read it."""
     query = {"ts": {"$gte": tokens.timestamp_of(offset)}}
     try:
         entry = database.client.local["oplog.rs"].find_one(query, {"ts": 1, "op": 1, "o.msg": 1})
@@ -33,7 +33,7 @@ def has_hole(database: Database[Any], offset: int) -> bool | None:
         if error.code != UNAUTHORIZED:
             raise
         return None
-    # A quiet stream's place is just before an entry.
+    # An idle stream's offset is just before an entry.
     if entry is None or tokens.offset_of(entry["ts"]) <= offset + 1:
         return False
     return entry["op"] == "n" and entry.get("o", {}).get("msg") in _FIRST_WORDS
@@ -52,7 +52,10 @@ def lacks(database: Database[Any], event: Event) -> bool:
 
 
 def last_event(database: Database[Any], offset: int) -> Event:
-    """Search back from a place, twice as far each time, for as long as that stays quick."""
+    """Return the last event up to an offset, or `NO_EVENT` if none is found in time.
+
+    It searches backwards, twice as far each time.
+    """
     deadline = time.monotonic() + _SEARCH_SECONDS
     # There is no event after `quiet`, and the oplog does not reach back to `dropped`.
     quiet, dropped, found = offset, 0, NO_EVENT

@@ -1,4 +1,4 @@
-"""The change stream. Events with one cluster time are one transaction, and that is its place."""
+"""Reads the change stream. The events of one cluster time are a transaction, at that offset."""
 
 import time
 from collections.abc import Callable
@@ -30,7 +30,7 @@ _SNAPSHOT_GONE = {72, 239, 246}
 
 
 class ChangeStream(Log):
-    """Only a reply that is empty shows that a transaction is whole."""
+    """MongoDB's `Log`. A transaction ends at a later event, or at an empty reply."""
 
     def __init__(
         self,
@@ -110,7 +110,7 @@ class ChangeStream(Log):
         self._out.add([change], len(old) + len(new) + 32)
 
     def _look_up(self, name: str, identity: Any) -> Document | None:
-        """As of its transaction, for as long as the server keeps that snapshot."""
+        """Read a document as of its transaction, or as it is now if that snapshot is gone."""
         query: Document = {"filter": {"_id": {"$eq": identity}}, "limit": 1, "singleBatch": True}
         find = partial(command, self._database, "find", name, **query)
         at = timestamp_of(self._offset)
@@ -128,7 +128,7 @@ class ChangeStream(Log):
             self._seen = self._offset
 
     def is_visible(self) -> bool:
-        """Each read waits for the stream's place by itself."""
+        """Return True, since each query itself waits for the stream's cluster time."""
         return True
 
     def watermark(self) -> Callable[[], bool]:
@@ -143,7 +143,8 @@ class ChangeStream(Log):
             # The client reconnects in silence, so only a read shows that it is the same server.
             if self._seen < end or self._reads == reads:
                 return False
-            # The first watermark is that of a catalog, which sees to the typed ids that are left.
+            # The first watermark is a catalog's, whose lineage forces a backfill of any typed ids
+            # that are left.
             self._resume = Resume(self._resume.last)
             return True
 

@@ -1,4 +1,4 @@
-"""Places in the oplog, and the resume tokens that sinks store. No I/O."""
+"""Offsets in the oplog, and the resume tokens that sinks store. Does no I/O."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -19,12 +19,15 @@ def timestamp_of(offset: int) -> Timestamp:
 
 
 def offset_before(token: Mapping[str, str]) -> int:
-    """The server's token begins with one byte and a cluster time, whose events may follow it."""
+    """Return the offset just before the cluster time in one of the server's resume tokens.
+
+    The token begins with one byte and that time, and events of that time may still follow it.
+    """
     return int(token["_data"][2:18], 16) - 1
 
 
 class Event(NamedTuple):
-    """Says which event it is, by its place and by the server's clock in milliseconds."""
+    """Identifies an event, by its offset and by the server's clock in milliseconds."""
 
     offset: int
     #: 0 if it is not known.
@@ -40,7 +43,7 @@ NO_EVENT = Event(0, 0)
 
 
 class Resume(NamedTuple):
-    """The stream goes on from a checkpoint's place, so its token needs no place of its own.
+    """Pumphouse's resume token. It has no offset, since the checkpoint's position has that.
 
     It is not the server's token, which holds a document's id even where a sink masks that.
     """

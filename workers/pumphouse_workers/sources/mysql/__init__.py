@@ -11,6 +11,8 @@ from pumphouse_workers.sources.read_only.database import Database
 
 
 class MySqlConnector(ReadOnlyConnector):
+    """Captures MySQL or MariaDB, by reading the binlog as a replica does."""
+
     def __init__(self, spec: SourceSpec, secrets: Secrets) -> None:
         self._spec = spec
         self._address = Address(secrets.resolve(spec.url))

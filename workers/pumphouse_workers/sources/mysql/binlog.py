@@ -1,4 +1,4 @@
-"""The connection that the server sends its log over. It never reconnects by itself."""
+"""Reads the binlog from a dump connection, which never reconnects by itself."""
 
 import socket
 import ssl
@@ -21,6 +21,8 @@ _FULL_PACKET = 2**24 - 1
 
 
 class Binlog(Log):
+    """MySQL's `Log`. It splits the socket's bytes into events, and gives them to the `Decoder`."""
+
     def __init__(self, link: Connection, server: Server, catalog: Catalog, out: Assembler) -> None:
         self._link = link
         self._server = server
@@ -62,7 +64,7 @@ class Binlog(Log):
             raise self._link.url.unreachable("it has stopped answering")
 
     def _receive(self) -> bool:
-        """True if nothing more is waiting."""
+        """Read from the socket into the buffer, and return True if nothing more is waiting."""
         room = MAX_BATCH_BYTES
         with self._link.explained():
             while room > 0:
@@ -79,7 +81,7 @@ class Binlog(Log):
         return False
 
     def _decode(self) -> bool:
-        """Of events that are whole, however many packets they take, until a batch is full."""
+        """Decode the buffer's complete events until a batch is full. Returns whether it had any."""
         buffer, start, at, spans = self._buffer, 0, 0, []
         while at + 4 <= len(buffer) and not (self._decoder.is_unpacking or self._out.is_full):
             size = int.from_bytes(buffer[at : at + 3], "little")
@@ -111,7 +113,7 @@ class Binlog(Log):
         return self._server.has_executed(self._out.point.resume)
 
     def watermark(self) -> Callable[[], bool]:
-        """The log is written before a commit can be seen."""
+        """Wait for the binlog's current end, since a commit is logged before it is visible."""
         end = self._server.coordinates()
         return lambda: self._decoder.coordinates >= end
 

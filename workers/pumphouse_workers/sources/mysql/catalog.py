@@ -28,9 +28,11 @@ _LINEAGE = Lineage(("logged",))
 
 
 class Catalog:
+    """Describes the captured tables, and finds why others cannot be captured."""
+
     def __init__(self, connection: Connection, server: Server, selection: Selection) -> None:
         self.selection = selection
-        #: Of the tables that were described last, by qualified name.
+        #: The fields of the tables that were described last, by qualified name.
         self.fields: dict[str, list[Field]] = {}
         self._connection = connection
         self._server = server
@@ -43,19 +45,22 @@ class Catalog:
         return schema not in _SYSTEM and self.selection.takes(schema, name)
 
     def folded(self, name: Name) -> Name:
-        """From a statement's spelling to the server's."""
+        """Return the server's spelling of a name that a statement has."""
         if not self._folds:
             return name
         spellings = {_lowered(each): each for each in self.known()}
         return spellings.get(_lowered(name), _lowered(name))
 
     def known(self) -> set[Name]:
-        """Those that are captured now, or that were since this connection began."""
+        """Return the tables that are captured now, or have been since this connection began."""
         self._known |= {(each[0], each[1]) for each in self._listed(None, "") if self.takes(*each)}
         return self._known
 
     def unreadable(self) -> Iterator[Blocked]:
-        """Not for each look, since it waits for any lock."""
+        """Yield a problem for each table that may not be read.
+
+        It waits for any lock, so `tables` does not call it.
+        """
         for name in sorted(self.known()):
             try:
                 self._connection.texts(f"show create table {quoted(*name)}")
@@ -188,7 +193,7 @@ class Catalog:
         return [Described(*rest) for table, *rest in rows if table == name[1]]
 
     def _key(self, name: Name) -> list[str]:
-        """As the server chooses it: the primary key, or else the first that could be one."""
+        """Return the key as the server chooses it: the primary, or the first that could be one."""
         indexes = defaultdict(list)
         for row in self._connection.texts(f"show index from {quoted(*name)}"):
             _, non_unique, index, _, column, _, _, prefix, _, nullable, method, *_ = row

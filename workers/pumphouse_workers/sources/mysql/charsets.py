@@ -1,4 +1,4 @@
-"""Text in a column's character set, as UTF-8. The stream and the copy both come through here."""
+"""Converts text from a column's character set to UTF-8, for the binlog and backfills alike."""
 
 import codecs
 from collections.abc import Callable
@@ -27,6 +27,8 @@ def _translated(table: str, data: bytes) -> bytes:
 
 
 class Charsets:
+    """Looks up a server's character sets, and caches a converter for each."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._recoders: dict[str, Recode | None] = {}
@@ -58,7 +60,7 @@ class Charsets:
         select = "select character_set_name from information_schema.character_sets where maxlen = 1"
         if [charset] not in self._connection.texts(select):
             return None
-        # The server's own table, since its latin1 is nobody else's.
+        # Use the server's own mapping, since its latin1 differs from the standard one.
         every_byte = f"convert(X'{bytes(range(256)).hex()}' using {quoted(charset)})"
         table = self._connection.one(f"select convert({every_byte} using utf8mb4)")
         if len(table) != 256:

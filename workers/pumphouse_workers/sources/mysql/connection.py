@@ -34,6 +34,8 @@ def literal(text: str) -> str:
 
 
 class Address:
+    """A parsed MySQL URL, with its TLS options."""
+
     def __init__(self, text: str) -> None:
         self.url = Url.parse(text, "mysql", 3306, ("ssl-mode", "ssl-ca"))
         self._mode = self.url.choice(
@@ -41,7 +43,7 @@ class Address:
         )
 
     def tls(self) -> dict[str, Any]:
-        """As in the mysql client, naming an authority makes it check the certificate."""
+        """Return the driver's TLS arguments. As in the mysql client, `ssl-ca` turns checks on."""
         authority = self.url.options.get("ssl-ca")
         if self._mode == "disabled" or (self._mode == "preferred" and not authority):
             return {"ssl_disabled": self._mode == "disabled"}
@@ -53,6 +55,8 @@ class Address:
 
 
 class Connection:
+    """One connection, whose driver errors become `Transient` or `Blocked`."""
+
     def __init__(self, address: Address) -> None:
         self.url = url = address.url
         with self.explained():
@@ -103,7 +107,7 @@ class Connection:
         )
 
     def texts(self, statement: str) -> list[list[str]]:
-        """NULL is an empty text."""
+        """Return a statement's rows as text, with an empty string for NULL."""
         return [
             [(each or b"").decode(errors="replace") for each in row]
             for row in self.stream(statement)

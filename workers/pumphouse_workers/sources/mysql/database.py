@@ -23,6 +23,8 @@ from pumphouse_workers.sources.read_only.selection import Selection
 
 
 class MySqlDatabase(KeyedQueries):
+    """One connection for queries. The binlog and each look-up in it take another."""
+
     meets_every_offset = True
 
     def __init__(self, address: Address, spec: SourceSpec, column_rules: Sequence[str]) -> None:

@@ -1,4 +1,4 @@
-"""Turns binlog events into transactions. An event that it does not know blocks."""
+"""Turns binlog events into transactions. An unknown event blocks the pipeline."""
 
 import struct
 import time
@@ -52,6 +52,8 @@ _MAX_REMEMBERED = 4096
 
 
 class Decoder:
+    """Decodes one binlog stream into an `Assembler`, and keeps its GTID set up to date."""
+
     def __init__(
         self,
         gtids: MySqlGtids | MariaDbGtids,
@@ -72,7 +74,7 @@ class Decoder:
         self._writer = writer
         self._file = self._file_time = 0
         self._resume = ""
-        #: The open transaction's, until the next event completes its fingerprint.
+        #: The open transaction's GTID event, until the next event completes its fingerprint.
         self._gtid_event = b""
         #: By a table map's bytes: the table's name if it is captured, and how to read its rows.
         self._maps: dict[bytes, tuple[str | None, Layout | None]] = {}
@@ -91,7 +93,7 @@ class Decoder:
 
     @property
     def is_unpacking(self) -> bool:
-        """Then `unpack` must be called in place of `feed`."""
+        """Whether it is inside a compressed transaction. If so, call `unpack` instead of `feed`."""
         return self._packed is not None
 
     def unpack(self) -> None:
@@ -249,6 +251,7 @@ class Decoder:
             self._commit()
 
     def _follow(self, effect: statements.Effect) -> None:
+        """Act on a statement's effect: check its renames, and record its truncates and changes."""
         for name, old, new in effect.renames:
             schema, altered = self._catalog.folded(name)
             shape = self._selection.table_schema(schema, altered)

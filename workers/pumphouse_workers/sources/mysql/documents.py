@@ -1,4 +1,4 @@
-"""MySQL's JSON, from the log's binary form or from its text, as PostgreSQL's jsonb writes it."""
+"""Formats MySQL's JSON, from the binlog's binary form or from text, as PostgreSQL's jsonb does."""
 
 import base64
 import json

@@ -47,7 +47,7 @@ def request_log(link: Connection, after: MySqlGtids | MariaDbGtids, look_up: boo
 
 
 def fingerprint_of(link: Connection, server: Server, gtid: str) -> Fingerprint | None:
-    """Read the start of one transaction, which uses the link up. None if the log lacks it."""
+    """Return a transaction's fingerprint, or None if the log lacks it. Uses the connection up."""
     request_log(link, server.gtids(server.end().resume).before(gtid), look_up=True)
     file_time, gtid_event = 0, b""
     for event in _events(link):

@@ -34,6 +34,8 @@ class Described(NamedTuple):
 
 @dataclass(frozen=True)
 class Field:
+    """How a backfill selects a column, and writes it in a key."""
+
     type: str
     #: With {} for the column. A long value is selected bare, since a function gives NULL in place
     #: of a result over max_allowed_packet.

@@ -19,7 +19,10 @@ _SEPARATOR = " last "
 
 
 class Fingerprint(NamedTuple):
-    """It has no checksum of rows, from which an excluded value could be guessed."""
+    """Identifies a transaction.
+
+    It has no checksum of rows, which could reveal an excluded value.
+    """
 
     gtid: str
     #: In microseconds, and the same in a replica's log. 0 where the server cannot promise that.

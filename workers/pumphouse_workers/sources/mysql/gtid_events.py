@@ -14,7 +14,7 @@ class Gtid(NamedTuple):
     #: A server's UUID, and after a colon any tag.
     source: str
     number: int
-    #: Of the commit in microseconds, on this server and on the first one.
+    #: The commit time in microseconds, on this server and on the one where it began.
     time: int
     original_time: int
 
@@ -28,7 +28,7 @@ def gtid_of(code: int, body: bytes) -> Gtid:
 
 
 def _tagged(body: bytes) -> Gtid:
-    """It has a version, a size and an id, and then each field after its id, in rising order."""
+    """Parse a tagged GTID event: a version, a size and an id, then each field after its id."""
     numbers = _Numbers(body)
     for _ in range(3):
         numbers.take()
@@ -47,7 +47,7 @@ def _tagged(body: bytes) -> Gtid:
 
 
 class _Numbers:
-    """The count of a number's lowest bits that are set is how many more bytes it has."""
+    """Reads variable-length integers. The count of low bits that are set is that of extra bytes."""
 
     def __init__(self, data: bytes) -> None:
         self._data, self._at = data, 0

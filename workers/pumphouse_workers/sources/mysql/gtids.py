@@ -1,7 +1,7 @@
-"""The two dialects of GTIDs. No I/O.
+"""GTID sets, in MySQL's and MariaDB's dialects. Does no I/O.
 
-A place counts the transactions so far, so every server of one history gives the same. Below that
-it has a checksum of which they are, so that another history gives another.
+An offset's high bits count the transactions so far, so every server with one history gives the same
+offset. Its low bits are a checksum of the set, so that another history gives another.
 """
 
 import re
@@ -32,7 +32,7 @@ class _Gtids:
 
 
 class MySqlGtids(_Gtids):
-    """For each source, ranges of numbers. A source is a server's UUID, with any tag."""
+    """A MySQL GTID set: ranges of numbers for each source, which is a server's UUID and any tag."""
 
     def __init__(self, text: str) -> None:
         self._ranges: dict[str, list[list[int]]] = {}
@@ -117,7 +117,7 @@ class MySqlGtids(_Gtids):
 
 
 class MariaDbGtids(_Gtids):
-    """For each domain, the server and the number of its last transaction."""
+    """A MariaDB GTID position: the server and number of each domain's last transaction."""
 
     def __init__(self, text: str) -> None:
         parts = gtids_in(text).removeprefix(_PREFIX).replace(",", " ").split()

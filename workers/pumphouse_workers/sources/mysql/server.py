@@ -1,4 +1,4 @@
-"""What a server says of its log, and whether its settings will do."""
+"""Queries the state of a server's binlog, and checks its settings."""
 
 import zlib
 from collections.abc import Collection, Iterator
@@ -12,7 +12,7 @@ from pumphouse_workers.sources.mysql.gtids import CHECKSUM_BITS, MariaDbGtids, M
 from pumphouse_workers.sources.read_only.database import Window
 from pumphouse_workers.sources.read_only.offsets import Point
 
-#: A server need have only those that it knows.
+#: The required settings. A server need have only those that it knows.
 _WANTED = {
     "log_bin": "ON",
     "binlog_format": "ROW",
@@ -35,6 +35,8 @@ _GTID_STEPS = (
 
 
 class Server:
+    """Answers questions about the binlog, in MySQL's or MariaDB's dialect."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._is_mariadb = connection.is_mariadb
@@ -68,7 +70,7 @@ class Server:
         return Window(self.gtids(purged).count << CHECKSUM_BITS, seconds or None)
 
     def _rds_retention_hours(self) -> int | None:
-        """Amazon RDS drops its log by a setting of its own. None if this user may not read that."""
+        """Return Amazon RDS's own binlog retention setting, or None if it may not be read."""
         with suppress(Blocked):
             for name, hours, *_ in self._connection.texts("call mysql.rds_show_configuration()"):
                 if name == _RDS_RETENTION:
@@ -76,11 +78,12 @@ class Server:
         return None
 
     def coordinates(self) -> tuple[int, int]:
+        """Return the end of the binlog, as a file's number and an offset in it."""
         name, offset, *_ = self._log_status()
         return file_number(name), int(offset)
 
     def snapshot_coordinates(self) -> tuple[int, int]:
-        """How far MariaDB's commits can be seen."""
+        """Return the binlog coordinates up to which MariaDB's commits are visible."""
         self._connection.texts("start transaction with consistent snapshot")
         (_, name), (_, offset) = self._connection.texts("show status like 'binlog\\_snapshot\\_%'")
         self._connection.texts("commit")

@@ -1,6 +1,6 @@
-"""What a statement in the log means for the tables. No I/O.
+"""Works out what a statement in the binlog does to tables. Does no I/O.
 
-Where in doubt, a table counts as changed in a way that the log omits, and is copied again.
+Where in doubt, a table counts as changed in a way that the log omits, and is backfilled again.
 """
 
 import re
@@ -52,19 +52,23 @@ _FILLS = {
 
 @dataclass
 class Effect:
+    """What one statement does. The `changed` tables need a backfill."""
+
     truncated: list[Name] = field(default_factory=list)
     changed: list[Name] = field(default_factory=list)
-    #: Of a column: the table, the old name and the new.
+    #: Renamed columns: the table, the old name and the new.
     renames: list[tuple[Name, str, str]] = field(default_factory=list)
-    #: Of a table: the old name and the new.
+    #: Renamed tables: the old name and the new.
     moves: list[tuple[Name, Name]] = field(default_factory=list)
-    #: With IF NOT EXISTS, which may be logged although the table was there.
+    #: Tables created with IF NOT EXISTS, which may be logged although the table was there.
     ensured: list[Name] = field(default_factory=list)
     #: For a change of rows that is logged as text: whatever may be a schema that it concerns.
     schemas: set[str] = field(default_factory=set)
 
 
 class _Words:
+    """A statement's remaining tokens, consumed from the left."""
+
     def __init__(self, tokens: Sequence[str], schema: str) -> None:
         self.left = list(tokens[::-1])
         self._schema = schema
@@ -126,6 +130,7 @@ def computed_columns(definition: str) -> dict[str, tuple[str, ...]]:
 
 
 def effect_of(statement: str, schema: str) -> Effect:
+    """Return the effect of a statement that ran with this default schema."""
     tokens, effect = list(filter(None, _TOKEN.findall(statement))), Effect()
     lowered = [each.lower() for each in tokens]
     if lowered[:2] == ["set", "statement"] and "for" in lowered:

@@ -1,4 +1,4 @@
-"""A table's shape as the log itself describes it, and the rows of its events. No I/O."""
+"""Parses table map events, which give a table's schema, and the rows that follow. Does no I/O."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -29,6 +29,8 @@ _HIDDEN = ("!hidden!", "DB_ROW_HASH_")
 
 
 class Cursor:
+    """Reads bytes and length-encoded integers from an event. False once it is at the end."""
+
     def __init__(self, data: bytes, at: int = 0) -> None:
         self.data, self.at = data, at
 
@@ -57,11 +59,13 @@ class Cursor:
 
 @dataclass(frozen=True)
 class Layout:
+    """A table's schema, and a reader for each column of its row images."""
+
     table: Table
     readers: tuple[Reader, ...]
 
     def read(self, data: bytes, at: int) -> tuple[Row, int]:
-        """One image of every column."""
+        """Return the row in a full row image, and the index at which the image ends."""
         end = at + (len(self.readers) + 7) // 8
         nulls, at, parts = int.from_bytes(data[at:end], "little"), end, [b""]
         for read in self.readers:
@@ -87,7 +91,10 @@ def parse(
     is_mariadb: bool,
     opaque: Mapping[str, str],
 ) -> Layout:
-    """`opaque` has the columns of MariaDB's own types, which its log does not name."""
+    """Parse a table map event.
+
+    `opaque` has the columns of MariaDB's own types, which its binlog does not name.
+    """
     schema, name, cursor = names_of(body)
     codes, metadata = cursor.counted(), Cursor(cursor.counted())
     nullable = int.from_bytes(cursor.take((len(codes) + 7) // 8), "little")
@@ -117,7 +124,10 @@ def parse(
 
 
 class _Describer:
-    """Each optional field lists only the columns that it concerns, in their order."""
+    """Gives each column in turn its type and reader, from a table map's optional metadata.
+
+    Each optional field lists only the columns that it concerns, in their order.
+    """
 
     def __init__(self, fields: Mapping[int, Cursor], charsets: Charsets, is_mariadb: bool) -> None:
         self._fields = fields
@@ -165,7 +175,11 @@ class _Describer:
         return (values.one_label if code == _ENUM else values.some_labels)(size, labels)
 
     def _charsets_in(self, kind: int) -> Iterator[str]:
-        """Either a default with its exceptions, or in the next kind of field, one a column."""
+        """Yield each column's character set.
+
+        This kind of field has a default and its exceptions. The next kind lists one for each
+        column.
+        """
         if kind not in self._fields:
             yield from map(self._charsets.name_of, self._fields[kind + 1].numbers())
             return

@@ -35,7 +35,7 @@ def integer_type(size: int, unsigned: bool) -> str:
 
 
 def moment(text: bytes, zone: bytes = b"") -> bytes:
-    """Of a date or a timestamp, as the server writes it."""
+    """Format a date or a timestamp, given the text that the server writes."""
     return texts.trimmed(text) + zone if text.strip(b"0-:. ") else ZERO_DATE
 
 
@@ -69,7 +69,10 @@ def prefixed(size: int, recode: Recode) -> Reader:
 
 
 def decimal(precision: int, scale: int) -> Reader:
-    """Nine digits to four bytes, with the odd digits at both ends. A negative one is inverted."""
+    """Return a reader of MySQL's packed decimals.
+
+    Nine digits take four bytes, with the odd digits at both ends. A negative number is inverted.
+    """
     whole = precision - scale
     groups = [each for each in (whole % 9, *[9] * (whole // 9 + scale // 9), scale % 9) if each]
     size = sum(_BYTES_FOR_DIGITS[each] for each in groups)

@@ -16,6 +16,8 @@ from pumphouse_workers.sources.read_only.database import Database
 
 
 class OracleConnector(ReadOnlyConnector):
+    """Captures Oracle, by mining its redo and archive logs."""
+
     Options = PolicyOptions
     capabilities = SourceCapabilities(caveat=not_yet_run("Oracle"))
 

@@ -67,16 +67,20 @@ class _Listed(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    """A table's schema, and how each of its columns is read."""
+
     table: Table
     fields: list[Field]
 
 
 class Catalog:
+    """Describes the captured tables, and finds why others cannot be captured."""
+
     def __init__(
         self, connection: Connection, server: Server, selection: Selection, options: PolicyOptions
     ) -> None:
         self.selection = selection
-        #: Of the tables that were described last. None for one that cannot be captured.
+        #: The layouts of the tables that were described last. None for one that cannot be captured.
         self.layouts: dict[tuple[str, str], Layout | None] = {}
         self._connection = connection
         self._server = server
@@ -167,7 +171,7 @@ class Catalog:
         return Layout(table, fields)
 
     def _check_policies(self, table: Table) -> None:
-        """A copy is a query, from which a policy may hide rows or values."""
+        """Raise if a security policy may hide rows or values from a backfill's queries."""
         if self._options.exempt_from_policies:
             return
         if found := self._connection.rows(_POLICIES, owner=table.schema, name=table.name):

@@ -9,7 +9,7 @@ from pumphouse_workers.sources.read_only.queries import OMITTED, row_from
 
 
 class Misfit(Exception):
-    """The redo is of another shape than the table has now, or lacks part of the row."""
+    """The redo has another schema than the table has now, or lacks part of the row."""
 
 
 class Decoded(NamedTuple):
@@ -19,7 +19,7 @@ class Decoded(NamedTuple):
 
 
 def change_of(redo: Redo, layout: Layout) -> Decoded | None:
-    """None for an update of nothing but excluded columns, which is how a large value is written."""
+    """Return the change, or None for an update of only excluded columns, as when a LOB is set."""
     table = layout.table
     read = {
         each.name

@@ -31,12 +31,15 @@ alter session set nls_date_format = 'SYYYY-MM-DD HH24:MI:SS'
 
 
 def quoted(*names: str) -> str:
-    """No name in Oracle can hold a double quote."""
+    """Quote names. They need no escaping, since none in Oracle can hold a double quote."""
     return ".".join(f'"{each}"' for each in names)
 
 
 def _redo_as_bytes(cursor: Any, column: Any) -> Any:
-    """A piece may end inside a character, and bad text matters only in a column that is read."""
+    """Have the driver return SQL_REDO as bytes.
+
+    A piece may end inside a character, and bad text matters only in a column that is read.
+    """
     if column.name != "SQL_REDO":
         return None
     return cursor.var(str, 4 * 4000, cursor.arraysize, bypass_decode=True)
@@ -51,6 +54,8 @@ class Address:
 
 
 class Connection:
+    """One connection, whose driver errors become `Transient`, `Blocked` or `HistoryLost`."""
+
     def __init__(self, address: Address) -> None:
         self.url = url = address.url
         with self._explained():

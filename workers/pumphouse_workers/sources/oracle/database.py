@@ -23,6 +23,8 @@ from pumphouse_workers.sources.read_only.urls import busy
 
 
 class OracleDatabase(KeyedQueries):
+    """Two connections: one to the tables, and one for LogMiner, which runs at the root."""
+
     chunks_at_once = 8
 
     def __init__(
@@ -68,7 +70,7 @@ class OracleDatabase(KeyedQueries):
         return self._server.end(self._connection)
 
     def window(self) -> Window:
-        """How long archive logs are kept is up to the backups, which we cannot see."""
+        """Return the earliest offset. Backups decide how long logs are kept, so that is unknown."""
         firsts: dict[int, int] = {}
         for each in sorted(self._server.files(0), reverse=True):
             firsts[each.thread] = each.first
@@ -91,7 +93,7 @@ class OracleDatabase(KeyedQueries):
 
     @contextmanager
     def _spare_server(self) -> Iterator[Server]:
-        """A connection has only one LogMiner session, and the log may be using its own."""
+        """Open another connection, since the log may be using this one's only LogMiner session."""
         with closing(Connection(self._address)) as connection:
             yield Server(connection)
 

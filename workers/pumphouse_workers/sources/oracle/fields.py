@@ -91,7 +91,7 @@ def _number(precision: int | None, scale: int | None) -> Field:
 
 
 def _text(base: str, text: str) -> str:
-    """Every character is escaped, so none can end the literal."""
+    """Return a text literal with every character escaped, so that none can end it."""
     units = text.encode("utf-16-be").hex("\\", 2)
     wide = f"unistr('\\{units}')"
     return wide if base.startswith("N") else f"to_char({wide})"

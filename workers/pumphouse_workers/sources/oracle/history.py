@@ -1,6 +1,6 @@
-"""Notices a restore that needed no RESETLOGS, such as one from a snapshot of the disks.
+"""Detects a restore that needed no RESETLOGS, such as one from a snapshot of the disks.
 
-Such a database uses its SCNs again. A resume token names the last commit before its place, and
+Such a database uses its SCNs again. A resume token names the last commit before its offset, and
 that must still be the last one there.
 """
 
@@ -24,10 +24,11 @@ def check_incarnation(server: Server, resume: Resume) -> None:
 
 
 def check_last_commit(server: Server, resume: Resume, offset: int) -> None:
+    """Raise `HistoryLost` unless the token's commit is still the last one up to the offset."""
     last = resume.last_commit
     if last is None:
         return
-    # The last SCN all of whose commits are before that place.
+    # The last SCN whose commits are all before that offset.
     through = max(last.scn, ((offset + 1) >> RANK_BITS) - 1)
     if through > server.scn():
         raise HistoryLost(RESTORED)

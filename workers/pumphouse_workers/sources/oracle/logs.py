@@ -8,7 +8,7 @@ from pumphouse_workers.sources.read_only.assembler import HistoryLost
 
 
 class Thread(NamedTuple):
-    """Each instance of a cluster writes redo of its own."""
+    """A redo thread. Each instance of a cluster writes one of its own."""
 
     number: int
     is_open: bool
@@ -17,7 +17,7 @@ class Thread(NamedTuple):
 
 
 class LogFile(NamedTuple):
-    """It has the SCNs from `first` up to, and not including, `next`."""
+    """A redo or archive log, with the SCNs from `first` up to, and not including, `next`."""
 
     thread: int
     sequence: int
@@ -28,19 +28,22 @@ class LogFile(NamedTuple):
 
 
 def written_through(threads: Sequence[Thread]) -> int:
-    """More redo may still come with the last SCN itself."""
+    """Return the last SCN whose redo is complete. More may still come with the latest SCN."""
     return min(each.last_written for each in threads if each.is_open) - 1
 
 
 def window_end(after: int, written: int, files: Sequence[LogFile]) -> int:
-    """At most the end of a log, which bounds the work whatever leaps the SCN makes."""
+    """Return where the next window ends: at most at a log's end, however far the SCN leaps."""
     return min([written, *(each.next - 1 for each in files if each.next - 1 > after)])
 
 
 def covering(
     since: int, through: int, threads: Sequence[Thread], files: Sequence[LogFile]
 ) -> list[LogFile]:
-    """One copy of each. An archived one is best, since it cannot be written over meanwhile."""
+    """Return one copy of each log in the window. Raises `HistoryLost` if one is missing.
+
+    It prefers an archived copy, which cannot be overwritten meanwhile.
+    """
     chosen = []
     for thread in threads:
         first = max(since + 1, thread.enabled_at)

@@ -1,7 +1,7 @@
-"""Mines a window of SCNs at a time, and gives out the transactions that commit in it.
+"""Mines a window of SCNs at a time, and passes on the transactions that commit in it.
 
-LogMiner's own filter for committed data loses a transaction that began before the window. So it
-gives us every change, and the spool holds each until its commit.
+LogMiner's own filter for committed data loses a transaction that began before the window. So every
+change is mined, and the spool holds each until its commit.
 """
 
 from collections.abc import Callable, Iterator
@@ -33,6 +33,8 @@ where scn > :since and scn <= :through and (operation_code = 34 or {container} a
 
 
 class Miner(PolledLog):
+    """Oracle's `Log`."""
+
     def __init__(self, server: Server, catalog: Catalog, out: Assembler) -> None:
         super().__init__(out)
         self._server = server
@@ -67,7 +69,7 @@ class Miner(PolledLog):
             self._since, self._after = self._after, through
 
     def _note(self, commit: Commit | None) -> None:
-        """A window may be mined again, so its commits may be older than the token's."""
+        """Keep the later commit in the resume token, since a window may be mined again."""
         last = self._resume.last_commit
         if commit and (last is None or commit.scn > last.scn):
             self._resume.last_commit = commit
@@ -91,6 +93,7 @@ class Miner(PolledLog):
         self._server.end_mining()
 
     def _give_out(self) -> Iterator[None]:
+        """Give the assembler each spooled transaction that has committed."""
         self._move_restart()
         zone = self._server.zone()
         for end in self._spool.ends():
@@ -160,9 +163,10 @@ class Miner(PolledLog):
 
 
 def _query_for(selection: Selection, server: Server) -> tuple[str, dict[str, str]]:
-    """By the patterns and not by the catalog, which lacks a table that has just been made.
+    """Return the LogMiner query and its bind values.
 
-    It has no join and no sort, since the rows must come in the order of the log.
+    It filters by the patterns, since the catalog lacks a table that has just been created. It has
+    no join and no sort, since the rows must come in the order of the log.
     """
     exact = [each.exact for each in selection.patterns]
     names = {f"name{at}": each[1] for at, each in enumerate(exact) if each}

@@ -30,10 +30,12 @@ _LEAVES_ROWS = re.compile(
 
 
 class Malformed(Exception):
-    """Its text never quotes a value."""
+    """The redo's SQL cannot be parsed. The message never quotes a value."""
 
 
 class Redo(NamedTuple):
+    """One parsed insert, update or delete."""
+
     verb: str
     #: From `where`, and from `set` or `values`.
     old: dict[str, Value]
@@ -105,7 +107,7 @@ class _Parser:
             yield
 
     def name(self) -> str:
-        """Empty for ROWID. It may follow the table's alias."""
+        """Take a column's name, which may follow the table's alias. Returns "" for ROWID."""
         token = self.take()
         token = self.take() if token.endswith(".") else token
         if token.startswith('"'):
@@ -168,8 +170,10 @@ def _applied(function: str, text: str) -> Value:
 
 
 class Ddl(NamedTuple):
+    """What a DDL statement does to a table's rows and names."""
+
     effect: Literal["none", "truncates", "changes"]
-    #: Each from and to.
+    #: Each rename is the old name and the new.
     column_rename: tuple[str, str] | None = None
     table_rename: tuple[str, str] | None = None
     #: Every name in it, if it swaps a table with a partition.

@@ -1,4 +1,4 @@
-"""What the instance says of itself and its logs. In a container database, that is at the root."""
+"""Queries an instance's state and logs. In a container database, that is done at the root."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -33,6 +33,8 @@ begin sys.dbms_logmnr.start_logmnr(startscn => :first_scn, endscn => :last_scn,
 
 @dataclass(frozen=True)
 class Commit:
+    """Identifies a commit, so that a restore which reuses its SCN is noticed."""
+
     scn: int
     #: Its address in the redo log, and its time.
     record: str
@@ -43,10 +45,13 @@ class Commit:
 
 
 class Resume(BaseModel):
+    """Oracle's resume token."""
+
     #: No transaction that commits later has a change at or before this SCN.
     restart: int
     incarnation: str
-    #: Of any table in the container, up to the token's place. None until one has been read.
+    #: The container's last commit up to the token's offset, in any table. None until one has been
+    #: read.
     last_commit: Commit | None = None
 
 
@@ -60,11 +65,13 @@ RESUME = JsonCodec[Resume](
 
 
 def offset_after(scn: int) -> int:
-    """Past every commit at that SCN."""
+    """Return the offset that follows every commit at that SCN."""
     return (scn + 1 << RANK_BITS) - 1
 
 
 class Server:
+    """Runs LogMiner, and reads the views that describe the logs."""
+
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.container: str | None
@@ -75,6 +82,7 @@ class Server:
         self._is_at_root = not self.container
 
     def enter(self) -> Connection:
+        """Return the connection, after moving it to the root container if it is not there yet."""
         if not self._is_at_root:
             self.connection.move_to_root()
             self._is_at_root = True
@@ -129,7 +137,7 @@ class Server:
             )
 
     def logs_everything(self) -> tuple[bool, bool]:
-        """Whether it does so for every table: all columns, and direct loads."""
+        """Return whether every table logs all its columns, and whether each logs direct loads."""
         ((columns, loads),) = self.enter().rows(
             "select supplemental_log_data_all, force_logging from v$database"
         )
@@ -144,7 +152,10 @@ class Server:
         )
 
     def end(self, beside_tables: Connection) -> Point:
-        """Whatever commits after the second SCN was open in between, or began after the first."""
+        """Return the current point, with a restart SCN before every open transaction.
+
+        Whatever commits after the second SCN was open in between, or began after the first.
+        """
         before = self.scn()
         # The root shows no other container's transactions.
         oldest = beside_tables.one("select min(start_scn) from gv$transaction where start_scn > 0")

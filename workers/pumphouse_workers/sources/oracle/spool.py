@@ -72,8 +72,10 @@ class Mined(NamedTuple):
 
 
 class End(NamedTuple):
+    """The end of a transaction: its commit or its rollback."""
+
     scn: int
-    #: Among all that end at that SCN.
+    #: Its index among all the transactions that end at that SCN.
     rank: int
     xid: str
     is_commit: bool
@@ -83,7 +85,7 @@ class End(NamedTuple):
 
 
 def joined(pieces: Iterable[tuple[Mined, int]]) -> Iterator[Mined]:
-    """SQL of over 4000 bytes comes in rows that each say whether another follows."""
+    """Join the pieces of SQL over 4000 bytes, each of which says whether another follows."""
     parts: list[Mined] = []
     for piece, continues in pieces:
         if parts and piece[:3] != parts[0][:3]:
@@ -97,13 +99,15 @@ def joined(pieces: Iterable[tuple[Mined, int]]) -> Iterator[Mined]:
 
 
 class Spool:
+    """The changes of open transactions, in a temporary SQLite database."""
+
     def __init__(self) -> None:
         self._file = sqlite3.connect("", check_same_thread=False)
         self._file.executescript(_SCHEMA)
         self._cipher, self._nonces = AESGCM(AESGCM.generate_key(256)), count()
 
     def rewind(self, scn: int) -> None:
-        """What is later will be mined again."""
+        """Forget what is after this SCN, since it will be mined again."""
         self._file.execute("delete from changes where scn > ?", [scn])
         self._file.execute("delete from ends")
 
@@ -125,7 +129,7 @@ class Spool:
         return scn
 
     def ends(self) -> Iterator[End]:
-        """Of the transactions that have changes here, in commit order."""
+        """Yield the ends of the transactions that have changes here, in commit order."""
         rows = self._file.execute(
             "select scn, rs_id, xid, operation, at,"
             " exists (select 1 from changes c where c.xid = e.xid)"
@@ -142,7 +146,7 @@ class Spool:
                     )
 
     def last_commit(self) -> Commit | None:
-        """Of the window, whether or not it has changes here."""
+        """Return the window's last commit, whether or not it has changes here."""
         found = self._file.execute(
             "select scn, rs_id, at from ends where operation = ? order by scn desc limit 1",
             [COMMIT],
@@ -150,7 +154,7 @@ class Spool:
         return Commit.of(*found) if found else None
 
     def undo(self, xid: str) -> set[tuple[str, str]]:
-        """Takes out what was rolled back to a savepoint, and returns the tables left in doubt."""
+        """Remove what was rolled back to a savepoint, and return the tables left in doubt."""
         touched, doubtful = set(), set()
         for row in self._select("xid = ? and is_undo", xid):
             touched.add(row.table)
@@ -177,7 +181,7 @@ class Spool:
             yield Mined._make([*rest, sql])
 
     def _open_in(self, slot: str) -> str | None:
-        """A slot of an undo segment has one transaction at a time."""
+        """Return the open transaction in an undo segment's slot, which holds one at a time."""
         newest = self._file.execute(
             "select xid from changes where xid between ? and ? and operation <> ?"
             " and xid not in (select xid from ends) order by scn desc limit 1",

@@ -23,6 +23,8 @@ select * from family
 
 @dataclass(frozen=True)
 class Attribute:
+    """A column, as pg_attribute describes it."""
+
     number: int
     name: str
     type: str
@@ -53,13 +55,14 @@ class SourceTable:
     owned: bool
     readable: bool
     row_security: bool
-    #: Dropped ones included.
+    #: The number of its columns, including dropped ones.
     attributes_ever: int
     attributes: list[Attribute]
     key: list[int] | None
     operator_schemas: list[str]
     leaves: list["SourceTable"] = field(default_factory=list)
-    #: For a partition: how it hangs in its root, and whether it has hung there since it was made.
+    #: For a partition: the version of each pg_inherits row up to its root, and whether it has been
+    #: attached ever since it was created.
     links: tuple[str, ...] = ()
     born_attached: bool = False
 
@@ -73,7 +76,7 @@ class SourceTable:
 
     @property
     def only(self) -> str:
-        """For FROM and LOCK: a parent's rows without those of tables that inherit from it."""
+        """The name for FROM and LOCK, which leaves out the tables that inherit from it."""
         return self.quoted if self.kind == "p" else f"only {self.quoted}"
 
     @property
@@ -90,14 +93,14 @@ _SOURCE_TABLE = TypeAdapter(SourceTable)
 
 
 class CatalogReader:
-    """Remembers the types that it has read, so make a new one for each look at the catalog."""
+    """Describes tables from the catalog. It caches types, so make a new one for each read."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self.types = UserTypes(connection)
 
     def matching(self, patterns: Sequence[TablePattern]) -> tuple[list[SourceTable], list[str]]:
-        """The tables that match, a partitioned one as one table, and every table's name."""
+        """Return the matching tables, each with its partitions, and the names of all tables."""
         listed = self._connection.execute(query(__package__, "list_tables")).fetchall()
         exact = {pattern.exact for pattern in patterns}
         wild = [pattern for pattern in patterns if pattern.exact is None]
@@ -131,7 +134,7 @@ class CatalogReader:
     def uncaptured_children(
         self, tables: Sequence[SourceTable]
     ) -> dict[int, list[tuple[str, str]]]:
-        """The schema and name of each other table that inherits from one of these, by its oid."""
+        """Return the schema and name of these tables' uncaptured children, by the parent's oid."""
         children = defaultdict(list)
         plain = [table.oid for table in tables if table.kind != "p"]
         statement = query(__package__, "uncaptured_children")
@@ -183,7 +186,10 @@ class CatalogReader:
         )
 
     def entry(self, source: SourceTable, membership_oid: int) -> CatalogEntry:
-        """`membership_oid` is new each time that the table is added to the publication."""
+        """Return the table's schema, lineage and size.
+
+        `membership_oid` is new each time that the table is added to the publication.
+        """
         # A copy's cursor means nothing once the key's order has changed.
         order = [each.collation for each in source.attributes if each.number in (source.key or ())]
         base = (membership_oid, source.key, order)
@@ -227,4 +233,5 @@ class CatalogReader:
 
 
 def _mark(*facts: object) -> str:
+    """Return a digest of these facts, for a `Lineage`."""
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""Reads tables in chunks while the stream runs, and places each chunk at a marker in the log."""
+"""Reads backfill chunks while the WAL is streamed, and gives each the position of a marker."""
 
 import json
 import secrets
@@ -28,14 +28,14 @@ from pumphouse_workers.sources.postgres.snapshot import Snapshot
 CHUNK_BYTES = 1024 * 1024
 _FIRST_CHUNK_ROWS = 500
 _MAX_CHUNK_ROWS = 50_000
-#: A chunk that this much has raced is read again, which keeps memory bounded.
+#: With more concurrent changes than this, a chunk is read again, which bounds memory.
 _MAX_CONCURRENT_BYTES = 16 * CHUNK_BYTES
 _SCAN_IDLE_SECONDS = 60
 AWAITS_CATALOG = "a new look at the catalog"
 
 
 class _NotNow(Exception):
-    """Its text says what the copy waits for."""
+    """The chunk cannot be read yet. The message says what it waits for."""
 
 
 @dataclass
@@ -61,6 +61,11 @@ class _Scan:
 
 
 class Copier:
+    """Reads one chunk at a time, and holds it until the stream reaches its marker.
+
+    The chunk is then merged with the changes that its snapshot did not see.
+    """
+
     def __init__(
         self, connection: Connection, connect: Callable[[], Connection], markers: Markers
     ) -> None:
@@ -68,7 +73,7 @@ class Copier:
         self._connect = connect
         self._markers = markers
         self._pending: _PendingChunk | None = None
-        #: By the cursor that continues them.
+        #: The open scans, by the cursor that continues each.
         self._scans: dict[str, _Scan] = {}
         self._writers: dict[tuple[int, int], set[str]] = {}
         self._chunk_rows: dict[int, int] = {}
@@ -80,7 +85,10 @@ class Copier:
     def copy(
         self, source: SourceTable, membership: int, copy: Copy, streamed: list[int]
     ) -> str | None:
-        """`streamed` has the xids that the stream has passed, which a chunk must see."""
+        """Read the chunk at the backfill's cursor, or return what it must wait for.
+
+        `streamed` has the xids that the stream has passed, which the chunk's snapshot must see.
+        """
         oids = [part.oid for part in (source, *source.leaves)]
         try:
             self._wait_out_writers(source.oid, membership, oids)
@@ -99,7 +107,7 @@ class Copier:
         return None
 
     def place(self, batch: Batch, marker: bytes | None) -> Batch:
-        """Called with every batch. Gives the chunk to the one that ends with its marker."""
+        """Return the batch, with the chunk if it ends at its marker. Call it with every batch."""
         pending = self._pending
         if pending is None:
             return batch
@@ -117,7 +125,7 @@ class Copier:
         return batch
 
     def release_scans(self) -> None:
-        """Ends scans that no sink follows, or whose lock the application is waiting for."""
+        """End the scans that no sink follows, or whose lock the application is waiting for."""
         for cursor, scan in list(self._scans.items()):
             if time.monotonic() - scan.used_at > _SCAN_IDLE_SECONDS or one(
                 self._connection,
@@ -132,10 +140,10 @@ class Copier:
             self._end_scan(cursor)
 
     def _wait_out_writers(self, oid: int, membership: int, oids: list[int]) -> None:
-        """Waits out, once, the writers whose changes this claim's stream may not carry.
+        """Raise `_NotNow` until the writers whose changes this stream may lack have ended.
 
-        They wrote before the table was published, or their commit was logged before this claim
-        began to read and is not visible yet.
+        They wrote before the table was published, or their commit was logged before this stream
+        began and is not visible yet. It waits only once for each table.
         """
         key = (oid, membership)
         if self._writers.get(key) != set():
@@ -150,9 +158,10 @@ class Copier:
     def _begin_reading(
         connection: Connection, source: SourceTable, streamed: list[int]
     ) -> tuple[Snapshot, Table]:
-        """The lock comes first, and keeps DDL and TRUNCATE out until the marker is written.
+        """Lock the table, and return the snapshot and the table's schema.
 
-        It does not wait for the lock, which would hold up the stream and every other copy.
+        The lock keeps DDL and TRUNCATE out until the marker is written. It does not wait for the
+        lock, which would hold up the stream and every other backfill.
         """
         connection.execute("set transaction isolation level repeatable read")
         connection.execute(f"lock table {source.only} in access share mode nowait")
@@ -195,7 +204,7 @@ class Copier:
     def _read(
         self, source: SourceTable, table: Table, clauses: str, limit: int
     ) -> tuple[list[Row], bool]:
-        """Returns as many rows as fit, and whether those are all. Sizes the table's next chunk."""
+        """Return the rows that fit in a chunk and whether those are all, and size the next."""
         out = CopyOut(self._connection, table, f"{_select(source)} {clauses}")
         rows = out.read(2 * CHUNK_BYTES)
         whole = out.finished
@@ -206,7 +215,11 @@ class Copier:
         return rows, whole
 
     def _start_scan(self, source: SourceTable, copy: Copy, streamed: list[int]) -> _PendingChunk:
-        """The first chunk empties the target, and carries only what raced the snapshot."""
+        """Start to scan a table with no key.
+
+        The first chunk empties the target, and carries only the changes that the snapshot did not
+        see.
+        """
         connection, cursor = self._connect(), secrets.token_hex(8)
         try:
             connection.execute("begin")
@@ -250,7 +263,7 @@ class Copier:
 
 
 def take_snapshot(connection: Connection, streamed: list[int]) -> Snapshot:
-    """Also takes the xids that it sees out of `streamed`."""
+    """Return the current snapshot, and remove the xids that it sees from `streamed`."""
     snapshot = Snapshot.parse(one(connection, "select pg_current_snapshot()::text"))
     streamed[:] = [xid for xid in streamed if not snapshot.sees(xid)]
     return snapshot

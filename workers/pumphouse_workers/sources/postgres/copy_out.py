@@ -17,7 +17,7 @@ _ROW_OVERHEAD_BYTES = 16
 
 
 class CopyOut:
-    """The connection can do nothing else until this has finished."""
+    """One running COPY TO STDOUT. Its connection can do nothing else until it has finished."""
 
     def __init__(self, connection: Connection, table: Table, select: str) -> None:
         self.finished = False
@@ -29,14 +29,18 @@ class CopyOut:
             raise error_from_result(result)
 
     def read(self, max_bytes: int) -> list[Row]:
-        """Stops with the row that reaches `max_bytes`."""
+        """Return the next rows, up to and including the one that reaches `max_bytes`."""
         lines = self._lines(max_bytes)
         if lines:
             check_row_size(self._table, len(lines[-1]))
         return parse_lines(b"".join(lines))
 
     def discard_rest(self, max_bytes: int) -> bool:
-        """If there is more than that, cancels the query, and with it the transaction."""
+        """Skip the remaining rows and return True.
+
+        If there are more than `max_bytes`, it cancels the query, and with it the transaction, and
+        returns False.
+        """
         self._lines(max_bytes)
         # The last row may have been what reached the limit.
         self._lines(1)
@@ -78,7 +82,7 @@ class CopyOut:
 
 
 def _wait_for_input(pgconn: PGconn) -> None:
-    """The driver's own blocking read would hold the GIL, and with it every other pump."""
+    """Wait on the socket. The driver's blocking read would hold the GIL, and stall every thread."""
     with selectors.DefaultSelector() as selector:
         selector.register(pgconn.socket, selectors.EVENT_READ)
         selector.select()

@@ -1,4 +1,4 @@
-"""Turns the replication stream into chained batches. No I/O."""
+"""Turns pgoutput's messages into batches. Does no I/O itself."""
 
 import struct
 from collections.abc import Collection, Sequence
@@ -47,13 +47,15 @@ _POSTGRES_EPOCH_MICROSECONDS = 946_684_800 * 10**6
 
 @dataclass(frozen=True)
 class Decoded:
+    """A batch, and the marker at which it ends, if any."""
+
     batch: Batch
     #: The content of our marker, if the batch ends with the transaction that wrote it.
     marker: bytes | None = None
 
 
 class TableSchemas(Protocol):
-    """What the decoder must ask the catalog."""
+    """What the decoder must ask the catalog. `LogSchemas` implements it."""
 
     def table_schema(self, relation: Relation) -> Table: ...
 
@@ -90,7 +92,7 @@ class Decoder(BatchBuilder):
         self._markers: dict[Position, bytes] = {}
 
     def feed(self, messages: Sequence[bytes]) -> list[Decoded]:
-        """Returns every transaction that is complete, and pieces of one that outgrows a batch."""
+        """Return batches of every complete transaction, and pieces of one that outgrows a batch."""
         if messages and self._typed and self._shapes.types_changed(self._typed.values()):
             for number in list(self._typed):
                 self._describe(self._described[number])
@@ -129,7 +131,7 @@ class Decoder(BatchBuilder):
         return self._take_decoded()
 
     def idle_progress(self) -> list[Decoded]:
-        """An empty batch, if the log has moved with nothing in it for us."""
+        """Return an empty batch, if the WAL has moved with nothing to capture."""
         if self._open is None:
             self._emit_committed()
         return self._take_decoded()
@@ -146,6 +148,7 @@ class Decoder(BatchBuilder):
             self.lag_seconds = 0.0
 
     def _control(self, kind: int, message: bytes) -> None:
+        """Handle a message that is not an insert, update or delete."""
         if kind == _BEGIN:
             commit_lsn, committed_at, xid = _BEGIN_FIELDS(message, _BODY)
             start = positions.boundary(self._era, commit_lsn)
@@ -188,6 +191,7 @@ class Decoder(BatchBuilder):
             self._emit_committed()
 
     def _relation(self, relation: Relation) -> None:
+        """Take in a Relation message, and notice a partition that has since been detached."""
         place = (self._open, self._ordinal)
         if self._just_described and self._just_described[1] == place:
             root = self._just_described[0]
@@ -225,7 +229,10 @@ class Decoder(BatchBuilder):
 
 
 def _update_with_old_row(message: bytes, width: int, key: tuple[int, ...]) -> tuple[int, Row, Row]:
-    """The old row is whole under FULL identity, and otherwise holds only the key."""
+    """Return an update's op, old row and new row, with TOAST values filled in where logged.
+
+    The old row is whole under REPLICA IDENTITY FULL, and otherwise holds only the key.
+    """
     old, at = parse_row(message, 33, width)
     new = parse_last_row(message, at + 3, width)
     if _UNCHANGED_BYTE in new:

@@ -1,4 +1,4 @@
-"""What the log's tables looked like, from its Relation messages and a catalog that may be newer."""
+"""Works out a table's schema at a point in the WAL, where the catalog may already be newer."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -20,13 +20,15 @@ select exists (select from pg_class where oid = $1 and relkind = 'p')
 
 
 class LogSchemas:
+    """Completes the stream's Relation messages from the current catalog, for the `Decoder`."""
+
     def __init__(self, connection: Connection, publication: str) -> None:
         self._connection = connection
         self._publication = publication
         self._type_versions: object = None
 
     def table_schema(self, relation: Relation) -> Table:
-        """The log has the last word on names, types and the key."""
+        """Return the table's schema. The message decides the names, the types and the key."""
         reader = CatalogReader(self._connection)
         source = reader.with_partitions(relation.oid)
         current = reader.table_schema(source) if source else None
@@ -64,13 +66,19 @@ class LogSchemas:
         )
 
     def was_detached(self, root: Relation, partition: Relation) -> bool:
-        """A partition can come and go between two looks at the catalog, and take its rows along."""
+        """Return whether the partition has since been detached or dropped.
+
+        One can come and go between two reads of the catalog, and take its rows along.
+        """
         return bool(
             one(self._connection, _LEFT_ITS_TABLE, root.oid, partition.oid, self._publication)
         )
 
     def types_changed(self, tables: Collection[Table]) -> bool:
-        """The log says nothing of a new enum label before it sends a row with one."""
+        """Return whether an enum or composite type has changed since the last call.
+
+        The WAL does not announce a new enum label before it sends a row with one.
+        """
         names = {
             quoted(each.schema, each.name)
             for table in tables
@@ -99,6 +107,7 @@ def _lines_up(relation: Relation, source: SourceTable) -> bool:
 
 
 def _key(relation: Relation, columns: Sequence[Column], current: Table | None) -> tuple[int, ...]:
+    """Return the indexes of the key's columns, in the catalog's order where that is known."""
     places = {column.id or column.name: index for index, column in enumerate(columns)}
     in_catalog = [current.columns[index] for index in current.key] if current else []
     found = [places.get(column.id, places.get(column.name, -1)) for column in in_catalog]

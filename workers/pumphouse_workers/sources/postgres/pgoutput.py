@@ -18,6 +18,8 @@ _SHORT_BYTES = 512
 
 @dataclass(frozen=True)
 class Relation:
+    """A Relation message, which describes a table before the first change to it."""
+
     oid: int
     namespace: str
     name: str
@@ -56,7 +58,7 @@ def parse_string(message: bytes, at: int) -> tuple[str, int]:
 
 
 def parse_row(message: bytes, at: int, width: int) -> tuple[Row, int]:
-    """Returns the row whose values start at `at`, and where it ends."""
+    """Return the row whose values start at `at`, and the index at which it ends."""
     values = [b""]
     for _ in range(width):
         kind = message[at]
@@ -71,7 +73,7 @@ def parse_row(message: bytes, at: int, width: int) -> tuple[Row, int]:
 
 
 def parse_last_row(message: bytes, at: int, width: int) -> Row:
-    """The same for a row that ends its message. Faster for a short row with no NULL."""
+    """Return a row that ends its message. Faster than `parse_row` if short and without NULL."""
     if len(message) < _SHORT_BYTES:
         values = _split_at_headers(message[at:])
         if len(values) > width:

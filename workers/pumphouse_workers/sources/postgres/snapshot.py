@@ -7,18 +7,18 @@ _XID_SPACE = 2**32
 
 @dataclass(frozen=True)
 class Snapshot:
-    """In 32-bit xids, which wrap around, since that is what the log gives."""
+    """An MVCC snapshot. Its xids have 32 bits and wrap around, as those in the WAL do."""
 
     next_xid: int
     running: frozenset[int]
 
     @classmethod
     def parse(cls, text: str) -> "Snapshot":
-        """From the text of pg_current_snapshot()."""
+        """Parse the text of pg_current_snapshot()."""
         _, next_xid, running = text.split(":")
         xids = frozenset(int(xid) % _XID_SPACE for xid in running.split(",") if xid)
         return cls(int(next_xid) % _XID_SPACE, xids)
 
     def sees(self, xid: int) -> bool:
-        """For a transaction that has committed by now."""
+        """Return whether the snapshot sees a transaction that has committed by now."""
         return (xid - self.next_xid) % _XID_SPACE >= _XID_SPACE // 2 and xid not in self.running

@@ -1,4 +1,4 @@
-"""What every source shares that keeps no slot and is never written to.
+"""The shared parts of every source that has no replication slot and is never written to.
 
-Such a source implements `Database` and `Log`, and its connector extends `ReadOnlyConnector`.
+Such a source extends `ReadOnlyConnector` and `Database`. See docs/source-connectors.md.
 """

@@ -1,4 +1,4 @@
-"""Turns a log's transactions into chained batches. No I/O."""
+"""Turns the transactions that a `Log` reads into batches. Does no I/O."""
 
 import time
 from collections.abc import Iterable
@@ -12,14 +12,19 @@ from pumphouse_workers.sources.read_only.offsets import Point
 
 
 class HistoryLost(Exception):
-    """The log does not go on from where it was asked to. Its text says why."""
+    """The log does not continue from the point that was asked for. The message says why."""
 
 
 class Assembler(BatchBuilder):
+    """What a `Log` writes to: `begin`, `add` and `commit` for each transaction.
+
+    The `ReadOnlySource` then collects the batches with `take`.
+    """
+
     def __init__(self, start: ResumePoint) -> None:
         super().__init__(start.position)
         self.age_seconds = self.lag_seconds = 0.0
-        #: Of the last transaction that is whole.
+        #: The point after the last committed transaction.
         self.point = Point.of(start)
         self._tick = offsets.tick_of(start.position)
         self._waypoints: list[int] = []
@@ -32,20 +37,22 @@ class Assembler(BatchBuilder):
 
     @property
     def is_full(self) -> bool:
+        """Whether a batch is ready, so that the log should return from `read`."""
         return bool(self._batches)
 
     def expect(self, offset: int) -> None:
-        """A sink has been there, so a log that passes it by is another history."""
+        """Require the log to meet an offset that a sink has. One that skips it is a fork."""
         if offset > self._offset and offset not in self._waypoints:
             self._waypoints = sorted([*self._waypoints, offset], reverse=True)
 
     def begin(self, offset: int, source_id: int, committed_at: int, age_seconds: float) -> None:
+        """Open a transaction. `committed_at` is in Unix microseconds."""
         self._reach(offset)
         self._open = (offsets.position(self._era, offset, 0), source_id, committed_at)
         self.age_seconds = self.lag_seconds = max(0.0, age_seconds)
 
     def add(self, changes: Iterable[Change], size_bytes: int) -> None:
-        """Ordinals rise, and are the same on every read."""
+        """Add to the open transaction. Ordinals must rise, and be the same on every read."""
         self._changes += changes
         self._open_bytes += size_bytes
         if self._open_bytes >= MAX_BATCH_BYTES and self._changes:
@@ -54,10 +61,11 @@ class Assembler(BatchBuilder):
             self._emit_piece()
 
     def mark_unlogged(self, names: Iterable[str]) -> None:
-        """The open transaction changes these tables in a way that the log does not show."""
+        """Record that the open transaction changes these tables in a way that the log omits."""
         self._unlogged.update(names)
 
     def commit(self, resume: str) -> None:
+        """Close the open transaction. `resume` is the token for reading on after it."""
         alone = bool(self._unlogged) or self.is_split
         if alone:
             self._emit_committed()
@@ -68,19 +76,25 @@ class Assembler(BatchBuilder):
             self._emit_committed()
 
     def advance(self, point: Point) -> None:
-        """The log has nothing for us up to there."""
+        """Move to a later point, before which the log has nothing more to capture."""
         if self._open is None and point.offset > self._offset:
             self._reach(point.offset)
             self.point = point
 
     def take(self, with_progress: bool) -> list[Batch]:
-        """`with_progress` adds an empty batch, if the log has moved with nothing for us."""
+        """Return the batches so far.
+
+        `with_progress` adds an empty batch if the log has moved with nothing to capture.
+        """
         if self._committed or with_progress:
             self._emit_committed()
         return self._take_batches()
 
     def tick(self) -> Batch:
-        """An empty batch to carry a catalog or a chunk. Only right after `take(True)`, unsplit."""
+        """Return an empty batch at the next tick, to carry a catalog or a chunk.
+
+        Call it only right after `take(True)`, and not while a transaction is split.
+        """
         # The clock only keeps a successor from using the same tick, which would cost it a retry.
         self._tick = max(self._tick + 1, time.time_ns() // 1000)
         batch = Batch(self._emitted, offsets.position(self._era, self.point.offset, self._tick))
@@ -88,9 +102,11 @@ class Assembler(BatchBuilder):
         return replace(batch, resume=self.point.resume)
 
     def tick_after(self, position: Position) -> None:
+        """Make every later tick higher than that of this position."""
         self._tick = max(self._tick, offsets.tick_of(position))
 
     def _reach(self, offset: int) -> None:
+        """Move to an offset. Raises `HistoryLost` if it goes back, or skips an expected one."""
         if offset <= self._offset:
             raise HistoryLost("The source's log has gone backwards.")
         if self._waypoints and self._waypoints[-1] <= offset and self._waypoints.pop() != offset:

@@ -33,15 +33,20 @@ _KEYS_AT_ONCE = 500
 
 
 class TimeOptions(Spec):
+    """The options of a source whose times can be finer than microseconds."""
+
     microsecond_times: bool = False
 
 
 class PolicyOptions(TimeOptions):
-    #: The user's word that the source's security policies hide nothing from our login.
+    """The options of a source that also has row-level security."""
+
+    #: The user's assurance that no security policy hides anything from this login.
     exempt_from_policies: bool = False
 
 
 def not_yet_run(name: str) -> str:
+    """Return the caveat of a source that has been tested only against a stand-in."""
     return (
         f"The {name} source has not yet been run against a real server. The other way is to "
         'have Debezium capture it, and to read that with type = "debezium".'
@@ -124,6 +129,8 @@ class ReadOnlyConnector(SourceConnector, Installer):
 
 
 class _Rows:
+    """Reads a table for `verify`, with only the columns that the sink has."""
+
     def __init__(self, database: Database, wanted: Table) -> None:
         entries, _ = database.tables(only=wanted)
         if not entries or not wanted.column_types.keys() <= entries[0].table.column_types.keys():

@@ -1,7 +1,8 @@
-"""Reads chunks while the stream runs, and places each once the log has passed its watermark.
+"""Reads backfill chunks while the log is streamed.
 
-A chunk takes in every change of its table that is read meanwhile. One that it had seen already
-does no harm, since each is a whole row.
+A chunk is held until the log has passed its watermark, and is merged with every change of its table
+that was read meanwhile. A change that the chunk had already seen does no harm, since each holds a
+whole row.
 """
 
 import json
@@ -17,13 +18,15 @@ from pumphouse_workers.sources.read_only.database import Database, Log
 
 CHUNK_BYTES = 1024 * 1024
 _FIRST_CHUNK_ROWS, _MAX_CHUNK_ROWS = 500, 50_000
-#: Chunks that this much has raced are read again, which keeps memory bounded.
+#: With more concurrent changes than this, the chunks are read again, which bounds memory.
 _MAX_CONCURRENT_BYTES = 16 * CHUNK_BYTES
 _READ_AHEAD_SECONDS = 2
 
 
 @dataclass
 class _PendingChunk:
+    """Chunks that wait for their watermark, and their table's changes since they were read."""
+
     entry: CatalogEntry
     chunks: list[Chunk]
     has_passed: Callable[[], bool]
@@ -32,6 +35,8 @@ class _PendingChunk:
 
 
 class Copier:
+    """Reads the chunks of one table at a time, and holds them until they are due."""
+
     def __init__(self, database: Database, log: Log) -> None:
         self._database = database
         self._log = log
@@ -47,6 +52,7 @@ class Copier:
         return self._pending is not None and self._pending.has_passed()
 
     def copy(self, entry: CatalogEntry, copy: Copy) -> str | None:
+        """Read the chunks at the backfill's cursor, or return what they must wait for."""
         if not self._log.is_visible():
             return "a commit that is logged and not yet visible"
         if not self._is_current(entry):
@@ -60,6 +66,7 @@ class Copier:
         return None
 
     def _keys_to_reread(self, table: Table, copy: Copy) -> list[Chunk]:
+        """Read the rows that the sink has asked for by key, and name those that are gone."""
         limit = self._limits.get(table.qualified, _FIRST_CHUNK_ROWS)
         keys = copy.keys_to_reread[:limit]
         rows, whole = self._fitting(table, self._database.find(table, keys), limit)
@@ -79,7 +86,10 @@ class Copier:
         return chunks
 
     def watch(self, batch: Batch) -> None:
-        """Called with every batch."""
+        """Collect a batch's changes to the pending table. Must be called with every batch.
+
+        Drops the chunks if they cannot be brought up to date, and the sink then asks again.
+        """
         pending = self._pending
         if pending is None:
             return
@@ -105,7 +115,7 @@ class Copier:
             self._pending = None
 
     def take(self) -> list[Chunk]:
-        """Once they are due. None of them, if they must be read again."""
+        """Return the chunks once they are due, or none if they must be read again."""
         pending, self._pending = self._pending, None
         if pending is None or not self._is_current(pending.entry):
             return []
@@ -118,7 +128,7 @@ class Copier:
         return [(each.table, each.lineage) for each in found] == [(entry.table, entry.lineage)]
 
     def _fitting(self, table: Table, found: Iterator[Row], limit: int) -> tuple[list[Row], bool]:
-        """As many rows as fit, and whether those are all. Sizes the table's next chunk."""
+        """Return the rows that fit in a chunk and whether those are all, and size the next."""
         rows, size_bytes, whole = [], 0, True
         for row in found:
             if size_bytes > 2 * CHUNK_BYTES:

@@ -1,7 +1,8 @@
-"""Positions in a log that cannot be written to.
+"""Positions in a log to which no marker can be written.
 
-An offset is a place in the log and a tick. A transaction's changes have tick 0, and its end has
-tick 1. Catalogs and chunks, for which no marker can be written, take later ticks.
+A position holds the log's own offset and a counter, the tick. A transaction's changes have tick 0,
+and its end has tick 1. Catalogs and chunks take later ticks, which orders them between
+transactions.
 """
 
 from typing import NamedTuple
@@ -14,9 +15,11 @@ _DIGITS = 44
 
 
 class Point(NamedTuple):
-    #: Of up to 120 bits. It rises with each transaction, and is the same on every read.
+    """The end of a transaction in a source's log: its offset and its resume token."""
+
+    #: At most 120 bits. It rises with each transaction, and is the same on every read.
     offset: int
-    #: Never empty.
+    #: What the source needs to read on from here, and to detect a restore. Never empty.
     resume: str
 
     @classmethod
@@ -32,6 +35,7 @@ def position(era: int, offset: int, tick: int = 1) -> Position:
 
 
 def offset_of(at: Position) -> int:
+    """Return the log's own offset in a position, without the tick."""
     return positions.offset_of(at) >> _TICK_BITS
 
 

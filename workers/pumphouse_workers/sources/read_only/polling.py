@@ -41,7 +41,7 @@ class PolledLog(Log):
         self.out.lag_seconds = 0
 
     def begin(self, offset: int, source_id: int, local_time: datetime, zone: timedelta) -> None:
-        """These logs have the server's local time, and `zone` is how far ahead of UTC it is now."""
+        """Open a transaction that has the server's local time, which is `zone` ahead of UTC."""
         committed_at = (local_time - zone).replace(tzinfo=UTC).timestamp()
         self.out.begin(
             offset, source_id % 2**63, round(committed_at * 10**6), time.time() - committed_at

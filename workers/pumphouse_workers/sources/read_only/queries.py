@@ -13,19 +13,19 @@ from pumphouse_workers.sources.read_only.database import Database
 
 
 class Unsupported(Exception):
-    """Its text names a type, or whatever else cannot be read."""
+    """A type or other feature that cannot be read. The message names it."""
 
 
 @dataclass(frozen=True)
 class Field:
-    """How a column is read, by a copy and from the log alike."""
+    """How a column is read, both by a backfill and from the log."""
 
-    #: As PostgreSQL spells it.
+    #: Its type, as PostgreSQL spells it.
     type: str
     #: The expression to select, with {} for the column.
     select: str = "{}"
     text: Callable[[Any], bytes] = str.encode
-    #: From our text back to SQL. None if it cannot be in a key.
+    #: Turns the text back into an SQL literal. None if the column cannot be in a key.
     literal: Callable[[str], str] | None = None
 
 
@@ -34,11 +34,13 @@ OMITTED = Field("text", "null")
 
 
 def selected(table: Table, fields: Sequence[Field], quoted: Callable[[str], str]) -> list[str]:
+    """Return the expression to select for each column."""
     pairs = zip(fields, table.columns, strict=True)
     return [field.select.format(quoted(column.name)) for field, column in pairs]
 
 
 def row_from(table: Table, fields: Sequence[Field], values: Sequence[Any]) -> Row:
+    """Encode the values that a driver returned as a `Row`."""
     try:
         return row_of(
             [
@@ -51,18 +53,21 @@ def row_from(table: Table, fields: Sequence[Field], values: Sequence[Any]) -> Ro
 
 
 class KeyedQueries(Database):
-    """The `rows` and `find` of a `Database`."""
+    """A `Database` whose `rows` and `find` are SQL queries, run by `select`."""
 
     @abstractmethod
     def key_columns(self, table: Table) -> list[tuple[str, Callable[[str], str] | None]]:
-        """Each one's quoted name, and what makes a literal for it."""
+        """Return each key column's quoted name, and the function that makes its literals."""
 
     @abstractmethod
     def select(self, table: Table, clauses: str, limit: int) -> Iterator[Row]:
         """Yield up to `limit` rows of the table, given the `where` and `order by` clauses."""
 
     def after(self, names: Sequence[str], values: Sequence[str]) -> str:
-        """With a bound on the first column, which some planners need in order to use the index."""
+        """Return the condition for keys after this one.
+
+        It also bounds the first column, which some planners need in order to use the index.
+        """
         return f"{names[0]} >= {values[0]} and {after_key(names, values)}"
 
     def rows(self, table: Table, after: KeyText | None, limit: int) -> Iterator[Row]:
@@ -87,7 +92,7 @@ class KeyedQueries(Database):
 
 
 def after_key(names: Sequence[str], values: Sequence[str]) -> str:
-    """Spelt out, since few planners use an index for `(a, b) > …`."""
+    """Return `(a, b) > (x, y)` spelt out, since few planners use an index for that form."""
     equal = [f"{name} = {value}" for name, value in zip(names, values, strict=True)]
     ranges = (
         " and ".join([*equal[:at], f"{names[at]} > {values[at]}"]) for at in range(len(names))

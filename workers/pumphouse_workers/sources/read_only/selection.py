@@ -1,4 +1,4 @@
-"""Which of a database's tables are captured, and the shapes that they are given."""
+"""Decides which of a database's tables are captured, and keeps column rules in force."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,6 +13,12 @@ from pumphouse.tables import Column, Table
 
 
 class Selection:
+    """A pipeline's `tables` and column rules, for a source that knows columns by name.
+
+    `takes(schema, name)` says whether a table matches. A rule cannot follow a rename here, so the
+    `check_*` methods raise `Blocked` for a rename that would expose an excluded or masked column.
+    """
+
     def __init__(
         self, spec: SourceSpec, rules: Sequence[str], dialect: str, default_schema: str
     ) -> None:
@@ -34,7 +40,7 @@ class Selection:
         key: Iterable[int] = (),
         database: str = "",
     ) -> Table:
-        """A table or a column is known by its name alone, unless the column has an id."""
+        """Return a `Table` of this source. Its id, and any missing column id, come from names."""
         return Table(
             schema,
             name,
@@ -52,12 +58,14 @@ class Selection:
         return any(each.takes(table) for each in self.patterns)
 
     def has_rule(self, table: Table, column: str) -> bool:
+        """Return whether a rule excludes or masks the column."""
         return any(each.takes(table, column) for each in self._rules)
 
     def is_excluded(self, table: Table, column: str) -> bool:
         return any(each.takes(table, column) for each in self.excluded)
 
     def missing(self, existing: Sequence[tuple[str, str]]) -> Iterator[Blocked]:
+        """Yield a problem for each table that is named exactly and does not exist."""
         for pattern in self.patterns:
             if pattern.exact and not any(
                 pattern.matches(*each, self.default_schema) for each in existing
@@ -70,7 +78,10 @@ class Selection:
                 yield Blocked("table_missing", cause, remedy, recheck=True)
 
     def missing_rule_column(self, table: Table) -> Blocked | None:
-        """A column that a rule names may be there under another name, which nothing would hide."""
+        """Return a problem if the table lacks a column that a rule names exactly.
+
+        The column may be there under another name, which no rule would hide.
+        """
         for rule in () if table.has_documents else self._rules:
             is_there = any(rule.takes(table, each.name) for each in table.columns)
             if rule.exact and rule.table.takes(table) and not is_there:
@@ -83,6 +94,7 @@ class Selection:
         return None
 
     def check_rename(self, table: Table, old: str, new: str) -> None:
+        """Raise if a column that has a rule is renamed to a name that has none."""
         if self.has_rule(table, old) and not self.has_rule(table, new):
             raise Blocked(
                 "column_renamed",
@@ -93,10 +105,11 @@ class Selection:
             )
 
     def _is_named(self, table: Table) -> bool:
+        """Return whether `tables` names the table without a wildcard."""
         return any(each.exact and each.takes(table) for each in self.patterns)
 
     def check_rename_in_copy(self, copy: Table, original: Table, old: str, new: str) -> None:
-        """For a table that may be swapped for `original`, as in an online schema change."""
+        """Check a rename in a table that may replace `original`, in an online schema change."""
         # After the swap, `missing_rule_column` notices only exact rules.
         is_unnoticed = any(each.takes(original, old) and not each.exact for each in self._rules)
         is_captured = self.takes_table(copy) and not self._is_named(copy)
@@ -104,6 +117,7 @@ class Selection:
             self.check_rename(original, old, new)
 
     def check_table_rename(self, old: tuple[str, str], new: tuple[str, str]) -> None:
+        """Raise if a table is renamed to a captured name that lacks one of its rules."""
         before, after = self.table_schema(*old), self.table_schema(*new)
         if old[1].casefold() in new[1].casefold() and not self._is_named(after):
             # Such as the old table after an online schema change. Capture holds it back.
@@ -120,14 +134,17 @@ class Selection:
 
 
 def unfit(table: Table, code: str, why: str, remedy: str, sql: str = "") -> Blocked:
+    """Return the problem of a table that cannot be captured. `why` follows the table's name."""
     return Blocked(code, f"Table {table.qualified} {why}.", remedy, sql=sql, recheck=True)
 
 
 def unsupported(table: Table, column: str, what: Exception, remedy: str) -> Blocked:
+    """Return the problem of a column whose type cannot be captured."""
     return unfit(table, "unsupported_type", f"has the column {column}, which is {what}", remedy)
 
 
 def unreadable(what: str) -> Blocked:
+    """Return the error for something in the log that cannot be decoded."""
     return Blocked(
         "log_unreadable",
         f"The source's log has {what}, which cannot be read.",
@@ -141,7 +158,7 @@ def _id_of(name: str) -> int:
 
 
 def without_fields(value: Any, hides: Callable[[str], bool], path: str = "") -> Any:
-    """A rule names a document's field at any depth, or its whole path."""
+    """Return a document without its hidden fields, named at any depth or by their whole path."""
     if isinstance(value, list):
         return [without_fields(each, hides, path) for each in value]
     if not isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""The one type mapping: each source gives its values the text that PostgreSQL would."""
+"""Formats values as PostgreSQL does, which is the text that every source must give."""
 
 import datetime
 import struct
@@ -25,7 +25,7 @@ def double(value: float) -> bytes:
 
 
 def single(value: float) -> bytes:
-    """The fewest digits that give the same 32 bits."""
+    """Format a `real` with the fewest digits that give the same 32 bits."""
     bits = _SINGLE.pack(value)
     for digits in range(1, 9):
         text = f"{value:.{digits}g}"
@@ -38,12 +38,12 @@ def single(value: float) -> bytes:
 
 
 def trimmed(moment: bytes) -> bytes:
-    """Without the zeros at the end of a fraction."""
+    """Remove the zeros at the end of a fraction."""
     return moment.rstrip(b"0").rstrip(b".") if b"." in moment else moment
 
 
 def date(days: int) -> str:
-    """Since 1970, in any year."""
+    """Format a count of days since 1970, in any year."""
     cycles, rest = divmod(days + EPOCH_DAY - 1, DAYS_IN_400_YEARS)
     day = datetime.date.fromordinal(rest + 1)
     year = day.year + 400 * cycles
@@ -51,14 +51,14 @@ def date(days: int) -> str:
 
 
 def clock(amount: int, digits: int = 6) -> str:
-    """A time of day or a duration, from a count of its smallest unit."""
+    """Format a time of day or a duration, given in units of `10**-digits` seconds."""
     seconds, fraction = divmod(abs(amount), 10**digits)
     whole = f"{'-' * (amount < 0)}{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
     return f"{whole}.{fraction:0{digits}}".rstrip("0").rstrip(".")
 
 
 def timestamp(amount: int, digits: int = 6, zone: str = "") -> str:
-    """Since 1970."""
+    """Format a time since 1970, given in units of `10**-digits` seconds."""
     days, rest = divmod(amount, 86_400 * 10**digits)
     day, era, _ = date(days).partition(" BC")
     return f"{day} {clock(rest, digits)}{zone}{era}"
@@ -73,6 +73,6 @@ def bad_text(table: str) -> Blocked:
 
 
 def number(value: str, scale: int | None) -> bytes:
-    """With no scale, it has no zeros at the end of its fraction."""
+    """Format a decimal at this scale. With no scale, its fraction has no trailing zeros."""
     exact = Decimal(value) or Decimal(0)
     return trimmed(f"{exact:f}".encode()) if scale is None else f"{exact:.{scale}f}".encode()

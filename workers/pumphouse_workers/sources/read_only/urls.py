@@ -1,4 +1,4 @@
-"""The URL of a database whose driver takes none, and the errors of a connection to it."""
+"""Parses the URL of a database whose driver takes none, and makes its connection errors."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -9,6 +9,8 @@ from pumphouse.errors import Blocked, Transient, suggest
 
 @dataclass(frozen=True)
 class Url:
+    """The parts of a source's URL. Its `repr` leaves the secrets out."""
+
     host: str
     port: int
     user: str
@@ -42,7 +44,7 @@ class Url:
         )
 
     def choice(self, name: str, *valid: str) -> str:
-        """The first is the default."""
+        """Return an option's value, which must be one of `valid`. The first is the default."""
         chosen = self.options.get(name, valid[0]).lower()
         if chosen not in valid:
             raise Blocked("bad_url", f"Its option {name} is not valid.", suggest(chosen, valid))
@@ -75,6 +77,6 @@ def busy(said: str) -> Transient:
 
 
 def failed(number: object) -> Blocked:
-    """Without the error's text, which may quote a value."""
+    """Return the error for an unknown error number. It omits the text, which may quote a value."""
     remedy = "Look that number up in its manual. Then run `pumphouse retry` for this pipeline."
     return Blocked("source_error", f"The source answered with error {number}.", remedy)

@@ -16,6 +16,8 @@ from pumphouse_workers.sources.sqlserver.database import SqlServerDatabase
 
 
 class SqlServerConnector(ReadOnlyConnector):
+    """Captures SQL Server, by polling the change tables that its capture job fills."""
+
     Options = PolicyOptions
     capabilities = SourceCapabilities(caveat=not_yet_run("SQL Server"))
 

@@ -44,7 +44,7 @@ select t.source_object_id, t.capture_instance, t.start_lsn, {CREATED}, t.partiti
 from cdc.change_tables t join cdc.captured_columns c on c.object_id = t.object_id
 where t.source_object_id in ({{}}) order by t.create_date
 """
-#: Those with a filter predicate. It shows only policies whose definitions the user may view.
+#: The security policies with a filter predicate, among those that the user may view.
 _POLICIES = """
 select r.target_object_id, p.name
 from sys.security_predicates r join sys.security_policies p on p.object_id = r.object_id
@@ -76,11 +76,13 @@ class Source:
 
 
 class Catalog:
+    """Describes the captured tables, and finds why others cannot be captured."""
+
     def __init__(
         self, connection: Connection, server: Server, selection: Selection, options: PolicyOptions
     ) -> None:
         self.selection = selection
-        #: Of the tables that were described last, by qualified name.
+        #: The newest capture instance of each table that was described last, by qualified name.
         self.newest: dict[str, Instance] = {}
         self._connection = connection
         self._server = server
@@ -251,7 +253,7 @@ def _needs_instance(source: Source, code: str, why: str, remedy: str) -> Blocked
 
 
 def _enabling(source: Source) -> str:
-    """A table can have two instances, so the older of two goes first."""
+    """Return SQL that creates a capture instance. A table can have two, so it drops the older."""
     bare, taken = source.bare, [each.name for each in source.captured]
     stem = f"{bare.schema}_{bare.name}"[:90]
     name = next(each for each in (stem, f"{stem}_2", f"{stem}_3") if each not in taken)

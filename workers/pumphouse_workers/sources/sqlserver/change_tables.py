@@ -32,6 +32,8 @@ _ORDER = list(map(quoted, ("__$start_lsn", "__$command_id", "__$seqval", "__$ope
 
 
 class ChangeTables(PolledLog):
+    """SQL Server's `Log`. It checks on each poll that cleanup has not passed the checkpoint."""
+
     def __init__(
         self, connection: Connection, server: Server, catalog: Catalog, out: Assembler
     ) -> None:
@@ -63,7 +65,10 @@ class ChangeTables(PolledLog):
             raise job_stopped()
 
     def _window(self, commits: list[Commit], scans: Scans) -> Iterator[None]:
-        """Instances are looked up after the commits, so that none with a row there is missed."""
+        """Give the assembler these commits' changes.
+
+        Capture instances are looked up after the commits, so that none with a row there is missed.
+        """
         out, spans = self.out, self._instances()
         self._check_continuity(spans)
         if not commits:
@@ -101,7 +106,7 @@ class ChangeTables(PolledLog):
         return RESUME.dump_text(self._resume)
 
     def _instances(self) -> list[tuple[Instance, int | None]]:
-        """Each with its last commit, if a newer one takes over."""
+        """Return each capture instance, with its last LSN if a newer one takes over."""
         sources, _ = self._catalog.sources()
         self._check_renames(sources)
         return [
@@ -132,7 +137,7 @@ class ChangeTables(PolledLog):
     def _page(
         self, instance: Instance, where: str, limit: int, room_bytes: int
     ) -> tuple[list[Image], bool]:
-        """Also says whether it has run out of room."""
+        """Return a page of a change table, and whether it ran out of room."""
         columns = selected(instance.table, instance.fields, quoted)
         query = (
             f"select top ({limit}) {', '.join([*_ORDER, quoted('__$update_mask'), *columns])}"
@@ -170,6 +175,7 @@ class ChangeTables(PolledLog):
             )
 
     def _check_renames(self, sources: Sequence[Source]) -> None:
+        """Raise if a column with a rule was renamed, and note such columns in the resume token."""
         selection, ruled = self._catalog.selection, {}
         for source in sources:
             table = source.bare

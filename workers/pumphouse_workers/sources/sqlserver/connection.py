@@ -27,7 +27,7 @@ def quoted(*names: str) -> str:
 
 
 def literal(text: str) -> str:
-    """For a name in a script that a person reads."""
+    """Return a string literal, for a name in a script that a person reads."""
     return "N'" + text.replace("'", "''") + "'"
 
 
@@ -36,6 +36,8 @@ def lsn_literal(lsn: int) -> str:
 
 
 class Address:
+    """A parsed SQL Server URL, as the driver's connection keywords."""
+
     def __init__(self, text: str) -> None:
         options = (
             "encrypt",
@@ -69,6 +71,8 @@ class Address:
 
 
 class Connection:
+    """One connection, whose driver errors become `Transient` or `Blocked`."""
+
     def __init__(self, address: Address) -> None:
         self.url = address.url
         keywords = (f"{k}={{{each.replace('}', '}}')}}}" for k, each in address.keywords.items())
@@ -82,7 +86,7 @@ class Connection:
     def stream(
         self, statement: str, singly: bool = False
     ) -> Generator[tuple[Any, ...], None, None]:
-        """`singly` is for rows that may be large."""
+        """Yield a statement's rows. `singly` fetches one at a time, for rows that may be large."""
         with self._explained(), closing(self._driver.execute(statement)) as cursor:
             while rows := cursor.fetchmany(1 if singly else _FETCH_ROWS):
                 yield from map(tuple, rows)

@@ -20,6 +20,8 @@ from pumphouse_workers.sources.sqlserver.server import Server
 
 
 class SqlServerDatabase(KeyedQueries):
+    """One connection, which both backfills and the polls of change tables use."""
+
     chunks_at_once = 24
 
     def __init__(
@@ -74,7 +76,7 @@ class SqlServerDatabase(KeyedQueries):
         return [(quoted(table.columns[at].name), fields[at].literal) for at in table.key]
 
     def after(self, names: Sequence[str], values: Sequence[str]) -> str:
-        """Given a bound on the first column, it would seek by that alone."""
+        """Omit the bound on the first column, since SQL Server would seek by that alone."""
         return after_key(names, values)
 
     def select(self, table: Table, clauses: str, limit: int) -> Iterator[Row]:

@@ -97,7 +97,7 @@ def field_of(column: Described, microsecond_times: bool) -> Field:
 
 
 def _text(column: Described, text: str) -> str:
-    """In the column's own type and collation, or it would sort otherwise than its index."""
+    """Return a literal in the column's type and collation, so that it sorts as the index does."""
     wide = f"convert(nvarchar(4000), 0x{text.encode('utf-16-le').hex()}) collate {column.collation}"
     return wide if column.base.startswith("n") else f"convert(varchar(8000), {wide})"
 

@@ -25,7 +25,7 @@ _COMMAND_BITS = 16
 
 @dataclass(frozen=True, eq=False)
 class Instance:
-    """A capture instance, and the shape that its rows have."""
+    """A capture instance, and the table schema that its rows have."""
 
     name: str
     #: The first commit that it has. Cleanup raises it.
@@ -36,12 +36,13 @@ class Instance:
     fields: Sequence[Field] = ()
     #: For the index of each large column, its bit in an update's mask.
     large: Sequence[tuple[int, int]] = ()
-    #: Those that are NOT NULL. One that was added with a default may be NULL here for an old row.
+    #: The indexes of the NOT NULL columns. One that was added with a default may be NULL here for
+    #: an old row.
     required: Sequence[int] = ()
 
 
 class Image(NamedTuple):
-    """The first four are the order of the source's log."""
+    """A row of a change table. Its first four fields sort in the order of the log."""
 
     lsn: int
     command: int
@@ -53,6 +54,8 @@ class Image(NamedTuple):
 
 
 class Paired(NamedTuple):
+    """One change, made from a before image, an after image or both."""
+
     ordinal: int
     table: Table
     op: int
@@ -61,7 +64,7 @@ class Paired(NamedTuple):
 
 
 def changes_of(images: Iterable[Image]) -> Iterator[Paired]:
-    """Of one transaction."""
+    """Yield the changes of one transaction."""
     ordinal = 0
     for before, after in _pairs(images):
         image = after or before
@@ -86,7 +89,10 @@ def changes_of(images: Iterable[Image]) -> Iterator[Paired]:
 
 
 def _pairs(images: Iterable[Image]) -> Iterator[tuple[Image | None, Image | None]]:
-    """An update of a key is a delete and an insert, which are one change if nothing parts them."""
+    """Yield each change's before and after image.
+
+    An update of a key is a delete and an insert, which are one change if they are adjacent.
+    """
     held: Image | None = None
     for image in images:
         if held and (held.instance, held.sequence, held.operation + 1) == (

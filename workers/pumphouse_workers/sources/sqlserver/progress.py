@@ -1,4 +1,4 @@
-"""How far the capture job is, and whether its tables still go on from where we are. No I/O."""
+"""Tracks the capture job's progress, and whether cleanup has passed a checkpoint. Does no I/O."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -29,6 +29,8 @@ class Started(NamedTuple):
 
 
 class Resume(BaseModel):
+    """SQL Server's resume token. The LSN is in the checkpoint's position."""
+
     committed_at: datetime | None = None
     #: When the newest instance was made that has been read from its start. A later one that
     #: starts further on is new, and an earlier one that does so was cleaned up.
@@ -58,7 +60,7 @@ RESUME = JsonCodec[Resume](
 
 @dataclass(frozen=True)
 class Scans:
-    """Each is read after the one before it."""
+    """The state of the capture job's log scans. The fields are queried in this order."""
 
     ended_at: datetime | None
     was_empty: bool
@@ -76,7 +78,7 @@ class Scans:
 
 
 class Watermark:
-    """Finds an LSN by which the capture job has all that was committed when this was made."""
+    """Finds an LSN by which the capture job has copied all that is committed now."""
 
     def __init__(self, scans: Scans) -> None:
         self.lsn: int | None = None

@@ -1,4 +1,4 @@
-"""What the database says of itself, and of its capture job."""
+"""Queries the state of a database's change data capture, and of its capture job."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,6 +14,8 @@ CREATED = "convert(varchar(23), create_date, 121)"
 
 
 class Server:
+    """Reads the commits that the capture job has recorded, and the job's own state."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
