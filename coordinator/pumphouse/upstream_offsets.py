@@ -4,8 +4,9 @@ The partitions interleave differently on each read, so a position alone does not
 """
 
 from dataclasses import dataclass
+from typing import Annotated
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, Field
 
 from pumphouse.formats import Format, JsonCodec
 
@@ -21,17 +22,19 @@ class PartitionOffset:
     #: Of its last change: the commit time, the offset in the database's own log, the table's key
     #: columns, and its columns that are excluded or masked.
     time: int = 0
-    place: tuple[int, ...] = ()
+    log_offset: Annotated[tuple[int, ...], Field(alias="place")] = ()
     key: tuple[str, ...] = ()
-    ruled: tuple[str, ...] = ()
+    rule_columns: Annotated[tuple[str, ...], Field(alias="ruled")] = ()
     #: Checksums of the latest key changes at that log offset, by which a repeat is recognised.
-    moves: tuple[int, ...] = ()
+    key_changes: Annotated[tuple[int, ...], Field(alias="moves")] = ()
 
 
 class UpstreamOffsets(BaseModel):
     """A resume token. A partition that it lacks is new, and must still have its first record."""
 
-    lanes: dict[str, PartitionOffset] = {}
+    model_config = ConfigDict(validate_by_name=True)
+
+    partitions: Annotated[dict[str, PartitionOffset], Field(alias="lanes")] = {}
     #: Below these offsets, an operator has given up the records that cannot be read.
     given_up: dict[str, int] = {}
     #: The topic of each table.
@@ -44,19 +47,21 @@ class UpstreamOffsets(BaseModel):
     def is_within(self, other: "UpstreamOffsets") -> bool:
         """Return whether the other token has read everything that this one has."""
         return all(
-            name in other.lanes and each.offset <= other.lanes[name].offset
-            for name, each in self.lanes.items()
+            name in other.partitions and each.offset <= other.partitions[name].offset
+            for name, each in self.partitions.items()
         )
 
     def shared_with(self, other: "UpstreamOffsets") -> "UpstreamOffsets":
         """Return the token of what both have read: the lower offset in each partition."""
-        both = self.lanes.keys() & other.lanes.keys()
-        lanes = {
-            name: min(self.lanes[name], other.lanes[name], key=lambda each: each.offset)
+        both = self.partitions.keys() & other.partitions.keys()
+        partitions = {
+            name: min(self.partitions[name], other.partitions[name], key=lambda each: each.offset)
             for name in sorted(both)
         }
         return UpstreamOffsets(
-            lanes=lanes, given_up=self.given_up | other.given_up, topics=self.topics | other.topics
+            partitions=partitions,
+            given_up=self.given_up | other.given_up,
+            topics=self.topics | other.topics,
         )
 
 

@@ -11,7 +11,7 @@ from pumphouse.changes import values_of
 from pumphouse.specs import SourceSpec
 from pumphouse.upstream_offsets import UpstreamOffsets
 from pumphouse_workers.sources.debezium.envelope import Decoder, Unreadable
-from pumphouse_workers.sources.debezium.lanes import Record
+from pumphouse_workers.sources.debezium.reader import Record
 from pumphouse_workers.sources.debezium.source import first_point
 from pumphouse_workers.sources.debezium.translator import Translator
 from tests.debezium.test_source import Streams, apply, sale

@@ -134,7 +134,7 @@ def test_kills_and_a_loss_of_redis_lose_nothing_though_partitions_interleave_ane
     rig.start_workers(2)
     apply(rig, broker, sinks={"replica": rig.sink.url, "second": second.url})
     for turn in range(4):
-        # A column comes and goes, and the partitions bring both shapes in any order.
+        # A column comes and goes, and the partitions bring both schemas in any order.
         broker.send(
             sale("c", key, turn + 1, ["raw"] * (turn % 2), body=str(turn))
             for key in range(turn * 20, 150)

@@ -492,24 +492,30 @@ VALUES = {
         era_base=2,
         floor_id="f1",
     ),
-    "debezium-resume.plain.json": UpstreamOffsets(lanes={}, given_up={}, topics={}),
+    "debezium-resume.plain.json": UpstreamOffsets(partitions={}, given_up={}, topics={}),
     "debezium-resume.full.json": UpstreamOffsets(
-        lanes={
+        partitions={
             "items/0": PartitionOffset(
-                offset=1, cursor="c", time=2, place=(3, 4), key=("id",), ruled=("ssn",), moves=(5,)
+                offset=1,
+                cursor="c",
+                time=2,
+                log_offset=(3, 4),
+                key=("id",),
+                rule_columns=("ssn",),
+                key_changes=(5,),
             ),
             "items/1": PartitionOffset(
-                offset=6, cursor="", time=0, place=(), key=(), ruled=(), moves=()
+                offset=6, cursor="", time=0, log_offset=(), key=(), rule_columns=(), key_changes=()
             ),
         },
         given_up={"items/0": 7},
         topics={"public.items": "items"},
     ),
-    "sqlserver-resume.plain.json": sqlserver.Resume(committed_at=None, begun="", ruled={}),
+    "sqlserver-resume.plain.json": sqlserver.Resume(committed_at=None, begun="", rule_columns={}),
     "sqlserver-resume.full.json": sqlserver.Resume(
         committed_at=datetime(2026, 3, 4, 12, 0, 1, 3000),
         begun="2026-03-01T00:00:00",
-        ruled={"7 2": ("dbo", "person", "ssn")},
+        rule_columns={"7 2": ("dbo", "person", "ssn")},
     ),
     "oracle-resume.full.json": oracle.Resume(restart=4711, incarnation="2 1100"),
 }

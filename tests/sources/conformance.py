@@ -85,9 +85,9 @@ class SourceConformance:
         return make_rig(redis=Redis())
 
     def test_preflight_gives_a_fix_that_works(self, rig, origin):
-        with origin.unready() as (url, mend):
+        with origin.unready() as (url, run_fix):
             assert "Nothing was changed" in apply(rig, origin, url=url, expect=1).stderr
-            mend(rig.cli("check", rig.file, "--sql", expect=1).stdout)
+            run_fix(rig.cli("check", rig.file, "--sql", expect=1).stdout)
             rig.cli("check", rig.file)
 
     def test_a_backfill_under_writes_through_kills_and_a_loss_of_redis(

@@ -36,7 +36,7 @@ def test_key_changes_large_values_and_a_second_capture_instance(rig, origin, rec
     eventually(lambda: origin.copied(rig.sink) == {1: 6, 3: 6})
     with rig.capture_behind():
         origin.write({4: 4})
-        origin.mend(rig.cli("check", rig.file, "--sql", expect=1).stdout)
+        origin.run_fix(rig.cli("check", rig.file, "--sql", expect=1).stdout)
         origin.await_capture_job()
         origin.run("insert into dbo.items (id, more) values (5, 8)")
     rig.wait()

@@ -27,7 +27,7 @@ from pumphouse_workers.sources.chunk_merge import absorb_all
 from pumphouse_workers.sources.oracle import fields as oracle
 from pumphouse_workers.sources.oracle import logs, redo, spool
 from pumphouse_workers.sources.oracle.catalog import Layout
-from pumphouse_workers.sources.oracle.changes import Misfit, change_of
+from pumphouse_workers.sources.oracle.changes import SchemaMismatch, change_of
 from pumphouse_workers.sources.read_only.assembler import HistoryLost
 from pumphouse_workers.sources.read_only.queries import Field
 from pumphouse_workers.sources.sqlserver import fields as sqlserver
@@ -329,7 +329,7 @@ def test_logminers_functions_and_redo_that_does_not_fit():
         """update t set "K" = 'b' where "K" = 'a'""",
         """insert into t("K","COL 2") values ('a','b')""",
     ):
-        with pytest.raises(Misfit):
+        with pytest.raises(SchemaMismatch):
             change_of(redo.parse(sql), Layout(TABLE, FIELDS))
 
 

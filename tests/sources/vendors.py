@@ -62,7 +62,7 @@ class Origin(ExitStack):
         self.connection.commit()
         return found[-1]
 
-    def mend(self, script):
+    def run_fix(self, script):
         for line in script.splitlines():
             if line and not line.startswith("--"):
                 self.run(line.removesuffix(";"))
@@ -143,12 +143,12 @@ class SqlServer(Origin):
 
     @contextmanager
     def unready(self):
-        def mend(script):
-            self.mend(script)
+        def run_fix(script):
+            self.run_fix(script)
             self.await_capture_job()
 
         url, self.connection = self._new_database()
-        yield url, mend
+        yield url, run_fix
 
 
 class Oracle(Origin):
@@ -197,4 +197,4 @@ class Oracle(Origin):
     @contextmanager
     def unready(self):
         self.run("alter table items drop supplemental log data (all) columns")
-        yield self.url, self.mend
+        yield self.url, self.run_fix

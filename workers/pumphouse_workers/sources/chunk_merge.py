@@ -41,7 +41,7 @@ def absorb_all(chunks: Sequence[Chunk], changes: Iterable[Change]) -> list[Chunk
     """
     first, *later = chunks
     whole = absorb(replace(first, rows=[row for each in chunks for row in each.rows]), changes)
-    true = set(whole.rows)
-    later = [replace(each, rows=[row for row in each.rows if row in true]) for each in later]
-    placed = {row for each in later for row in each.rows}
-    return [replace(whole, rows=[row for row in whole.rows if row not in placed]), *later]
+    current = set(whole.rows)
+    later = [replace(each, rows=[row for row in each.rows if row in current]) for each in later]
+    in_later = {row for each in later for row in each.rows}
+    return [replace(whole, rows=[row for row in whole.rows if row not in in_later]), *later]

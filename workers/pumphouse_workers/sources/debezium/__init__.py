@@ -27,7 +27,7 @@ from pumphouse_workers.protocols import (
     SourceConnector,
 )
 from pumphouse_workers.sources.debezium.envelope import Decoder, Unreadable
-from pumphouse_workers.sources.debezium.lanes import Reader, furthest_lanes
+from pumphouse_workers.sources.debezium.reader import Reader, furthest_offsets
 from pumphouse_workers.sources.debezium.source import DebeziumSource, first_point
 from pumphouse_workers.sources.debezium.streams import StreamReader
 from pumphouse_workers.sources.debezium.translator import unreadable
@@ -56,9 +56,9 @@ class DebeziumConnector(SourceConnector, Installer):
         self._spec = spec
         self._options = Options.model_validate(spec.options)
         self._url = secrets.resolve(spec.url)
-        self._connect = self._way_in(secrets)
+        self._connect = self._reader_factory(secrets)
 
-    def _way_in(self, secrets: Secrets) -> Callable[[], Reader]:
+    def _reader_factory(self, secrets: Secrets) -> Callable[[], Reader]:
         """Return a function that opens a reader of Kafka or Redis, as the URL says."""
         if self._url.lower().startswith("kafka:"):
             try:
@@ -85,16 +85,16 @@ class DebeziumConnector(SourceConnector, Installer):
     def check(self, pipeline: str) -> SourceCheck:
         decoder, tables = self._decoder(()), dict[str, Table]()
         with closing(self._connect()) as reader:
-            topics, problems = self._choose(reader)
+            topics, problems = self._choose_topics(reader)
             # Only a partition's last record can be a problem, since an operator may have given up
             # older ones.
             faults: dict[str, Blocked | None] = {}
             for record in (each for each in reader.sample(topics) if each.value):
-                faults[record.lane] = None
+                faults[record.partition] = None
                 try:
                     change = decoder.decode(record.key, record.value, ())
                 except Unreadable as why:
-                    faults[record.lane] = unreadable(record, why)
+                    faults[record.partition] = unreadable(record, why)
                     continue
                 if not (change and (change.old or change.new)):
                     continue
@@ -111,21 +111,24 @@ class DebeziumConnector(SourceConnector, Installer):
 
     def open(self, context: ConnectorContext) -> Source:
         return DebeziumSource(
-            context.pipeline, self._connect(), self._decoder(context.column_rules), self._choose
+            context.pipeline,
+            self._connect(),
+            self._decoder(context.column_rules),
+            self._choose_topics,
         )
 
     def installer(self) -> AbstractContextManager[Installer]:
         return nullcontext(self)
 
     def install(self, pipeline: str, installation: Installation) -> ResumePoint:
-        return first_point(1, self._as_they_stand(giving_up=False))
+        return first_point(1, self._earliest_offsets(giving_up=False))
 
     def has_gap(self, pipeline_id: str, checkpoints: Sequence[ResumePoint]) -> bool:
         era = max((positions.era_of(each.position) for each in checkpoints), default=0)
         tokens = [e.resume for e in checkpoints if positions.era_of(e.position) == era and e.resume]
         with closing(self._connect()) as reader:
             try:
-                reader.check(furthest_lanes(tokens))
+                reader.check(furthest_offsets(tokens))
             except HistoryLost:
                 return True
         return False
@@ -136,21 +139,21 @@ class DebeziumConnector(SourceConnector, Installer):
         if not force:
             return None
         era = 1 + max(map(positions.era_of, held), default=1)
-        return first_point(era, self._as_they_stand(giving_up=True))
+        return first_point(era, self._earliest_offsets(giving_up=True))
 
-    def _as_they_stand(self, giving_up: bool) -> UpstreamOffsets:
+    def _earliest_offsets(self, giving_up: bool) -> UpstreamOffsets:
         """Return each partition's first offset. `giving_up` skips what is there and unreadable."""
         with closing(self._connect()) as reader:
-            spans = reader.spans(self._choose(reader)[0]).items()
+            spans = reader.spans(self._choose_topics(reader)[0]).items()
         return UpstreamOffsets(
-            lanes={name: PartitionOffset(first) for name, (first, _) in spans if first},
+            partitions={name: PartitionOffset(first) for name, (first, _) in spans if first},
             given_up={name: end for name, (_, end) in spans if giving_up},
         )
 
     def _decoder(self, rules: Sequence[str]) -> Decoder:
         return Decoder(self._spec, rules, self._options.microsecond_times)
 
-    def _choose(self, reader: Reader) -> tuple[list[str], list[Blocked]]:
+    def _choose_topics(self, reader: Reader) -> tuple[list[str], list[Blocked]]:
         """Return the topics that match, and a problem for each named one that is missing."""
         existing, wanted = reader.topics(), self._options.topics
         problems = [

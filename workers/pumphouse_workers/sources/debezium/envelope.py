@@ -48,7 +48,7 @@ class Decoded(NamedTuple):
     #: The commit time in Unix microseconds, and the offset in the database's log, which is empty if
     #: it cannot be compared.
     time: int
-    place: tuple[int, ...]
+    log_offset: tuple[int, ...]
     creates: bool
 
 
@@ -65,7 +65,7 @@ class Decoder:
         self.selection = Selection(spec, rules, "", "")
         self._microsecond_times = microsecond_times
         self._layout = lru_cache(1024)(self._make_layout)
-        self._has_changes = lru_cache(1024)(self._names_changes)
+        self._has_changes = lru_cache(1024)(self._is_change_schema)
         self._parsed_bytes = 0
 
     def decode(
@@ -108,12 +108,18 @@ class Decoder:
         else:
             old, new = _rows(layout, op, identity, payload)
         time = limits.integer(source.get("ts_us") or limits.integer(source["ts_ms"]) * 1000, 63)
-        place = _place(source) if payload["op"] != "r" else ()
+        log_offset = _log_offset(source) if payload["op"] != "r" else ()
         return Decoded(
-            PATCH if UNCHANGED in new else op, table, old, new, time, place, payload["op"] == "c"
+            PATCH if UNCHANGED in new else op,
+            table,
+            old,
+            new,
+            time,
+            log_offset,
+            payload["op"] == "c",
         )
 
-    def _names_changes(self, schema: bytes) -> bool:
+    def _is_change_schema(self, schema: bytes) -> bool:
         return not self._parse(schema).get("name", "").endswith(_NO_CHANGE)
 
     def _parse(self, text: bytes) -> Schema:
@@ -237,7 +243,7 @@ def _texts(layout: _Layout, values: dict[str, Any]) -> Iterator[bytes]:
             yield kind.text(value).encode()
 
 
-def _place(source: dict[str, Any]) -> tuple[int, ...]:
+def _log_offset(source: dict[str, Any]) -> tuple[int, ...]:
     """Return an event's offset in its database's log, or nothing if it has none that compares."""
     match source["connector"]:
         case "postgresql":

@@ -9,7 +9,7 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 from pumphouse.secrets import Secrets
 from pumphouse.upstream_offsets import PartitionOffset
 from pumphouse_workers.drivers.kafka import Client
-from pumphouse_workers.sources.debezium.lanes import READ_BYTES, SAMPLED, Record
+from pumphouse_workers.sources.debezium.reader import READ_BYTES, SAMPLED, Record
 from pumphouse_workers.sources.read_only.assembler import HistoryLost
 
 _FIXED = {
@@ -38,57 +38,72 @@ class KafkaReader:
     def __init__(self, settings: Client) -> None:
         self._client = settings
         self._consumer = settings.make(Consumer)
-        self._partitions: dict[str, list[int]] = {}
+        self._partition_numbers: dict[str, list[int]] = {}
         self._following: set[str] = set()
 
     def topics(self) -> list[str]:
         with self._explained():
             listed = self._consumer.list_topics(timeout=_TIMEOUT_SECONDS).topics
-        self._partitions = {name: sorted(topic.partitions) for name, topic in listed.items()}
+        self._partition_numbers = {name: sorted(topic.partitions) for name, topic in listed.items()}
         return sorted(listed)
 
     def sample(self, topics: Sequence[str]) -> list[Record]:
         found: list[Record] = []
-        spans = {lane: span for lane, span in self.spans(topics).items() if span[1] > span[0]}
+        spans = {
+            partition: span for partition, span in self.spans(topics).items() if span[1] > span[0]
+        }
         for starts in (
-            {lane: first for lane, (first, _) in spans.items()},
-            {lane: max(first, end - SAMPLED) for lane, (first, end) in spans.items()},
+            {partition: first for partition, (first, _) in spans.items()},
+            {partition: max(first, end - SAMPLED) for partition, (first, end) in spans.items()},
         ):
-            self._consumer.assign([_partition(lane, at) for lane, at in starts.items()])
+            self._consumer.assign(
+                [_topic_partition(partition, at) for partition, at in starts.items()]
+            )
             while starts and (records := self.read(_TIMEOUT_SECONDS)):
-                for each in (record for record in records if record.lane in starts):
+                for each in (record for record in records if record.partition in starts):
                     found.append(each)
-                    if each.offset + 1 >= min(starts[each.lane] + SAMPLED, spans[each.lane][1]):
-                        del starts[each.lane]
-                        self._consumer.incremental_unassign([_partition(each.lane, 0)])
+                    if each.offset + 1 >= min(
+                        starts[each.partition] + SAMPLED, spans[each.partition][1]
+                    ):
+                        del starts[each.partition]
+                        self._consumer.incremental_unassign([_topic_partition(each.partition, 0)])
         return found
 
-    def check(self, lanes: Mapping[str, PartitionOffset]) -> None:
-        topics = {lane.rpartition("/")[0] for lane in lanes}.intersection(self.topics())
+    def check(self, partitions: Mapping[str, PartitionOffset]) -> None:
+        topics = {partition.rpartition("/")[0] for partition in partitions}.intersection(
+            self.topics()
+        )
         starts = {}
-        for lane, (first, end) in self.spans(sorted(topics)).items():
-            known = lanes.get(lane) or PartitionOffset(0)
+        for partition, (first, end) in self.spans(sorted(topics)).items():
+            known = partitions.get(partition) or PartitionOffset(0)
             if known.offset > end:
-                raise _made_again(lane)
+                raise _recreated(partition)
             if known.cursor and (offset := int(known.cursor.split()[0])) >= first:
-                starts[lane] = offset
+                starts[partition] = offset
         with self._explained():
-            self._consumer.incremental_assign([_partition(*each) for each in starts.items()])
+            self._consumer.incremental_assign([_topic_partition(*each) for each in starts.items()])
         while starts:
             if not (records := self.read(_TIMEOUT_SECONDS)):
                 raise self._client.explain(KafkaError(KafkaError._TIMED_OUT), "source")
-            for each in (record for record in records if record.lane in starts):
+            for each in (record for record in records if record.partition in starts):
                 # Where another offset comes first, compaction has taken the record.
-                is_same = each.stamp in ("", lanes[each.lane].cursor)
-                if starts.pop(each.lane) == each.offset and not is_same:
-                    raise _made_again(each.lane)
-                self._consumer.incremental_unassign([_partition(each.lane, 0)])
+                is_same = each.stamp in ("", partitions[each.partition].cursor)
+                if starts.pop(each.partition) == each.offset and not is_same:
+                    raise _recreated(each.partition)
+                self._consumer.incremental_unassign([_topic_partition(each.partition, 0)])
 
-    def follow(self, topics: Sequence[str], lanes: Mapping[str, PartitionOffset]) -> None:
-        new = [lane for lane in self._lanes(topics) if lane not in self._following]
+    def follow(self, topics: Sequence[str], partitions: Mapping[str, PartitionOffset]) -> None:
+        new = [
+            partition
+            for partition in self._partition_names(topics)
+            if partition not in self._following
+        ]
         with self._explained():
             self._consumer.incremental_assign(
-                [_partition(e, lanes[e].offset if e in lanes else 0) for e in new]
+                [
+                    _topic_partition(name, partitions[name].offset if name in partitions else 0)
+                    for name in new
+                ]
             )
         self._following.update(new)
 
@@ -99,36 +114,40 @@ class KafkaReader:
                 message = self._consumer.poll(0 if records else timeout_seconds)
                 if message is None:
                     break
-                lane = f"{message.topic()}/{message.partition()}"
+                partition = f"{message.topic()}/{message.partition()}"
                 offset, error = message.offset() or 0, message.error()
                 if error is None:
                     stamp = f"{offset} {message.timestamp()[1]}"
-                    records.append(Record(lane, offset, message.key(), message.value(), "", stamp))
+                    records.append(
+                        Record(partition, offset, message.key(), message.value(), "", stamp)
+                    )
                     room -= len(message) + 100
                 elif error.code() == KafkaError._PARTITION_EOF:
                     if offset > 0:
-                        records.append(Record(lane, offset - 1, None, None))
+                        records.append(Record(partition, offset - 1, None, None))
                 elif error.code() in _OFFSET_GONE:
-                    raise HistoryLost(f"Kafka no longer has the checkpoint of {lane}.")
+                    raise HistoryLost(f"Kafka no longer has the checkpoint of {partition}.")
                 else:
                     raise KafkaException(error)
         return records
 
-    def is_alone(self, lane: str) -> bool:
-        return len(self._partitions[lane.rpartition("/")[0]]) == 1
+    def is_alone(self, partition: str) -> bool:
+        return len(self._partition_numbers[partition.rpartition("/")[0]]) == 1
 
     def close(self) -> None:
         self._consumer.close()
 
-    def _lanes(self, topics: Sequence[str]) -> list[str]:
-        return [f"{topic}/{number}" for topic in topics for number in self._partitions[topic]]
+    def _partition_names(self, topics: Sequence[str]) -> list[str]:
+        return [
+            f"{topic}/{number}" for topic in topics for number in self._partition_numbers[topic]
+        ]
 
     def spans(self, topics: Sequence[str]) -> dict[str, tuple[int, int]]:
         with self._explained():
             offsets = self._consumer.get_watermark_offsets
             return {
-                lane: offsets(_partition(lane, 0), timeout=_TIMEOUT_SECONDS)
-                for lane in self._lanes(topics)
+                partition: offsets(_topic_partition(partition, 0), timeout=_TIMEOUT_SECONDS)
+                for partition in self._partition_names(topics)
             }
 
     @contextmanager
@@ -140,10 +159,10 @@ class KafkaReader:
             raise self._client.explain(error.args[0], "source") from None
 
 
-def _made_again(lane: str) -> HistoryLost:
-    return HistoryLost(f"Kafka has other records in {lane}, so it was restored or made again.")
+def _recreated(partition: str) -> HistoryLost:
+    return HistoryLost(f"Kafka has other records in {partition}, so it was restored or made again.")
 
 
-def _partition(lane: str, offset: int) -> TopicPartition:
-    topic, _, number = lane.rpartition("/")
+def _topic_partition(partition: str, offset: int) -> TopicPartition:
+    topic, _, number = partition.rpartition("/")
     return TopicPartition(topic, int(number), offset)

@@ -13,7 +13,7 @@ from pumphouse.tables import Catalog
 from pumphouse.upstream_offsets import UPSTREAM_OFFSETS, UpstreamOffsets
 from pumphouse_workers.protocols import Source, StartPoints
 from pumphouse_workers.sources.debezium.envelope import Decoder
-from pumphouse_workers.sources.debezium.lanes import Reader, furthest_lanes
+from pumphouse_workers.sources.debezium.reader import Reader, furthest_offsets
 from pumphouse_workers.sources.debezium.translator import Translator
 from pumphouse_workers.sources.read_only import offsets
 from pumphouse_workers.sources.read_only.source import as_a_gap, starting_point
@@ -21,8 +21,8 @@ from pumphouse_workers.sources.read_only.source import as_a_gap, starting_point
 _LONGEST_WAIT_SECONDS = 0.2
 
 
-def first_point(era: int, lanes: UpstreamOffsets) -> ResumePoint:
-    return ResumePoint(offsets.position(era, 0), lanes.token)
+def first_point(era: int, partitions: UpstreamOffsets) -> ResumePoint:
+    return ResumePoint(offsets.position(era, 0), partitions.token)
 
 
 class DebeziumSource(Source):
@@ -62,27 +62,27 @@ class DebeziumSource(Source):
     def start(self, start_points: StartPoints) -> Position | None:
         if start_points.boundary is None and start_points.furthest is None:
             return None
-        mark = starting_point(start_points) or first_point(1, UpstreamOffsets())
-        era = positions.era_of(mark.position)
-        alike = [
+        point = starting_point(start_points) or first_point(1, UpstreamOffsets())
+        era = positions.era_of(point.position)
+        same_era = [
             each for each in start_points.checkpoints if positions.era_of(each.position) == era
         ]
         with as_a_gap(self._pipeline):
-            self._reader.check(furthest_lanes(each.resume for each in (mark, *alike)))
-        if mark != start_points.boundary and alike:
+            self._reader.check(furthest_offsets(each.resume for each in (point, *same_era)))
+        if point != start_points.boundary and same_era:
             shared = reduce(
                 UpstreamOffsets.shared_with,
-                (UPSTREAM_OFFSETS.validate_json(each.resume) for each in alike),
+                (UPSTREAM_OFFSETS.validate_json(each.resume) for each in same_era),
             )
-            mark = ResumePoint(mark.position, shared.token)
+            point = ResumePoint(point.position, shared.token)
         # Start above every position of an earlier read. A sink that is further still asks for a
         # reset.
-        place = max(
+        first_offset = max(
             time.time_ns(),
-            *(offsets.offset_of(each) for each in (start_points.furthest, mark.position) if each),
+            *(offsets.offset_of(each) for each in (start_points.furthest, point.position) if each),
         )
-        self._translator = Translator(self._decoder, mark, place, self._reader.is_alone)
-        return mark.position
+        self._translator = Translator(self._decoder, point, first_offset, self._reader.is_alone)
+        return point.position
 
     def read(self, timeout_seconds: float) -> list[Batch]:
         translator = self._translator
@@ -104,18 +104,23 @@ class DebeziumSource(Source):
         return batches
 
     def _has_reached(self, ends: dict[str, int]) -> bool:
-        lanes = self._translator.state.lanes
-        return all(name in lanes and lanes[name].offset >= end for name, end in ends.items())
+        partitions = self._translator.state.partitions
+        return all(
+            name in partitions and partitions[name].offset >= end for name, end in ends.items()
+        )
 
     def examine(self, thorough: bool) -> tuple[Catalog, list[PumphouseError]]:
         self._topics, problems = self._choose(self._reader)
         with as_a_gap(self._pipeline):
-            self._reader.follow(self._topics, self._translator.state.lanes)
+            self._reader.follow(self._topics, self._translator.state.partitions)
         return Catalog(()), [*problems]
 
     def announce(self, catalog: Catalog) -> None:
         spans = self._reader.spans(self._topics).items()
-        self._announced = (catalog, {lane: end for lane, (first, end) in spans if end > first})
+        self._announced = (
+            catalog,
+            {partition: end for partition, (first, end) in spans if end > first},
+        )
 
     def close(self) -> None:
         self._reader.close()

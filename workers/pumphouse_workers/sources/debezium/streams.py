@@ -9,7 +9,7 @@ from pumphouse.coordination import connection
 from pumphouse.errors import Transient
 from pumphouse.secrets import redact
 from pumphouse.upstream_offsets import PartitionOffset
-from pumphouse_workers.sources.debezium.lanes import READ_BYTES, SAMPLED, Record
+from pumphouse_workers.sources.debezium.reader import READ_BYTES, SAMPLED, Record
 from pumphouse_workers.sources.read_only.assembler import HistoryLost
 
 _NOTHING = b"default"
@@ -24,7 +24,7 @@ class StreamReader:
         self._url = url
         self._client: Any = connection.connect(url)
         #: By stream: the id of the last entry read, and the count so far.
-        self._places: dict[str, tuple[str, int]] = {}
+        self._cursors: dict[str, tuple[str, int]] = {}
         self._count = 1
 
     def topics(self) -> list[str]:
@@ -45,23 +45,23 @@ class StreamReader:
             for each in self._call(partial(both_ends, topic))
         ]
 
-    def check(self, lanes: Mapping[str, PartitionOffset]) -> None:
+    def check(self, partitions: Mapping[str, PartitionOffset]) -> None:
         for topic in self.topics():
-            if lane := lanes.get(f"{topic}/0"):
-                self._check_last_entry(topic, lane.cursor or _START, lane.offset)
+            if partition := partitions.get(f"{topic}/0"):
+                self._check_last_entry(topic, partition.cursor or _START, partition.offset)
 
-    def follow(self, topics: Sequence[str], lanes: Mapping[str, PartitionOffset]) -> None:
+    def follow(self, topics: Sequence[str], partitions: Mapping[str, PartitionOffset]) -> None:
         for topic in topics:
-            lane = lanes.get(f"{topic}/0") or PartitionOffset(0)
-            self._places.setdefault(topic, (lane.cursor or _START, lane.offset))
+            partition = partitions.get(f"{topic}/0") or PartitionOffset(0)
+            self._cursors.setdefault(topic, (partition.cursor or _START, partition.offset))
             # The client reconnects in silence, and a stream that has shrunk gives it nothing.
             self._first_offset(topic)
 
     def read(self, timeout_seconds: float) -> list[Record]:
-        if not self._places:
+        if not self._cursors:
             time.sleep(timeout_seconds)
             return []
-        cursors = {topic: cursor for topic, (cursor, _) in self._places.items()}
+        cursors = {topic: cursor for topic, (cursor, _) in self._cursors.items()}
         reply = self._call(
             lambda: self._client.xread(cursors, self._count, max(1, int(timeout_seconds * 1000)))
         )
@@ -70,21 +70,21 @@ class StreamReader:
             topic = name.decode()
             first = self._first_offset(topic)
             records += [_record(topic, offset, *each) for offset, each in enumerate(entries, first)]
-            self._places[topic] = (records[-1].cursor, first + len(entries))
+            self._cursors[topic] = (records[-1].cursor, first + len(entries))
         if records:
             size_bytes = sum(len(each.value or b"") for each in records)
             fitting = self._count * READ_BYTES // (size_bytes + 1)
             self._count = max(1, min(fitting, 2 * self._count, _MOST_ENTRIES))
         return records
 
-    def is_alone(self, lane: str) -> bool:
+    def is_alone(self, partition: str) -> bool:
         return True
 
     def close(self) -> None:
         self._client.close()
 
     def _first_offset(self, topic: str) -> int:
-        cursor, offset = self._places[topic]
+        cursor, offset = self._cursors[topic]
         if self._check_last_entry(topic, cursor, offset) > offset:
             raise HistoryLost(f"Stream {topic} was trimmed past the checkpoint.")
         return offset

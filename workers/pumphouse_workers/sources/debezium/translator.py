@@ -16,18 +16,18 @@ from pumphouse.tables import Table
 from pumphouse.upstream_offsets import UPSTREAM_OFFSETS, PartitionOffset
 from pumphouse_workers.sources.batch_builder import MAX_BATCH_BYTES
 from pumphouse_workers.sources.debezium.envelope import Decoded, Decoder, Unreadable
-from pumphouse_workers.sources.debezium.lanes import Record
+from pumphouse_workers.sources.debezium.reader import Record
 from pumphouse_workers.sources.read_only import offsets
 
 _HOLD_SECONDS = 0.5
-_MOVES_KEPT = 100
+_KEY_CHANGES_KEPT = 100
 _FEED_BYTES = 16 * MAX_BATCH_BYTES
 
 
 def unreadable(record: Record, why: Unreadable) -> Blocked:
     return Blocked(
         "log_unreadable",
-        f"A record of {record.lane.rpartition('/')[0]} {why}.",
+        f"A record of {record.partition.rpartition('/')[0]} {why}.",
         "Set that in Debezium. `pumphouse backfill` gives up the records that came before.",
     )
 
@@ -39,7 +39,7 @@ class Translator:
         self,
         decoder: Decoder,
         start: ResumePoint,
-        first_place: int,
+        first_offset: int,
         is_alone: Callable[[str], bool],
     ) -> None:
         self.state = UPSTREAM_OFFSETS.validate_json(start.resume)
@@ -54,9 +54,9 @@ class Translator:
         self._era = positions.era_of(start.position)
         self._decoder = decoder
         self._is_alone = is_alone
-        self._place = first_place
+        self._offset = first_offset
         self._last = start
-        self._ruled: dict[int, tuple[Table, tuple[str, ...]]] = {}
+        self._rule_columns: dict[int, tuple[Table, tuple[str, ...]]] = {}
 
     def tick(self) -> Batch:
         """Return an empty batch at a new position."""
@@ -65,7 +65,7 @@ class Translator:
     def feed(self, records: Sequence[Record]) -> list[Batch]:
         """Return the batches of these records. While there is a backlog, call it with none."""
         batches, pending = list[Batch](), list[tuple[Record, Decoded]]()
-        shapes: dict[str, Table] = {}
+        schemas: dict[str, Table] = {}
         size_bytes = 0
         due, self.backlog = self.backlog or self._due([*self.held, *records]), []
         total_bytes = 0
@@ -76,11 +76,11 @@ class Translator:
             ):
                 self.backlog = due[at:]
                 break
-            before = self.state.lanes.get(record.lane) or PartitionOffset(0)
+            before = self.state.partitions.get(record.partition) or PartitionOffset(0)
             if record.offset < before.offset:
                 continue
             try:
-                change, lane = self._take(record, before)
+                change, progress = self._take(record, before)
             except Blocked as error:
                 # What came before it is delivered first, and the next read raises.
                 self.fault = error
@@ -88,18 +88,20 @@ class Translator:
             if change and (
                 (size_bytes > MAX_BATCH_BYTES and pending[-1][1].op != DELETE)
                 or size_bytes > 2 * MAX_BATCH_BYTES
-                or shapes.setdefault(change.table.qualified, change.table) != change.table
+                or schemas.setdefault(change.table.qualified, change.table) != change.table
             ):
                 batches.append(self._batch(pending))
-                pending, shapes, size_bytes = [], {change.table.qualified: change.table}, 0
-            self.state.lanes[record.lane] = lane
+                pending, schemas, size_bytes = [], {change.table.qualified: change.table}, 0
+            self.state.partitions[record.partition] = progress
             if change and pending and _changes_key(*pending[-1], record, change):
-                move = zlib.crc32(pending[-1][1].old + change.new)
+                checksum = zlib.crc32(pending[-1][1].old + change.new)
                 # A repeat must not take its large values from a newer row that has the old key.
-                if move not in lane.moves:
+                if checksum not in progress.key_changes:
                     change = change._replace(old=pending.pop()[1].old)
-                    moves = (*lane.moves, move)[-_MOVES_KEPT:]
-                    self.state.lanes[record.lane] = replace(lane, moves=moves)
+                    key_changes = (*progress.key_changes, checksum)[-_KEY_CHANGES_KEPT:]
+                    self.state.partitions[record.partition] = replace(
+                        progress, key_changes=key_changes
+                    )
             if change:
                 check_row_size(change.table, len(change.new))
                 pending.append((record, change))
@@ -112,18 +114,20 @@ class Translator:
 
         A partition's last delete is held back for a while, with the tombstone after it.
         """
-        last = {each.lane: each for each in records if each.value is not None}
+        last = {each.partition: each for each in records if each.value is not None}
         now, known = time.monotonic(), self._held_until
         self._held_until = {
-            (lane, each.offset): until
-            for lane, each in last.items()
-            if (until := known.get((lane, each.offset), now + _HOLD_SECONDS)) > now
+            (partition, each.offset): until
+            for partition, each in last.items()
+            if (until := known.get((partition, each.offset), now + _HOLD_SECONDS)) > now
             and self._is_delete(each)
         }
         firsts = dict(self._held_until.keys())
-        self.held = [each for each in records if each.offset >= firsts.get(each.lane, math.inf)]
-        due = (each for each in records if each.offset < firsts.get(each.lane, math.inf))
-        return sorted(due, key=lambda each: each.lane)
+        self.held = [
+            each for each in records if each.offset >= firsts.get(each.partition, math.inf)
+        ]
+        due = (each for each in records if each.offset < firsts.get(each.partition, math.inf))
+        return sorted(due, key=lambda each: each.partition)
 
     def _is_delete(self, record: Record) -> bool:
         with suppress(Unreadable):
@@ -136,35 +140,41 @@ class Translator:
     ) -> tuple[Decoded | None, PartitionOffset]:
         """Return the record's change, if it is to be delivered, and its partition's new offset."""
         cursor = record.cursor or record.stamp or before.cursor
-        lane = replace(before, offset=record.offset + 1, cursor=cursor)
+        progress = replace(before, offset=record.offset + 1, cursor=cursor)
         try:
-            change = self._decoder.decode(record.key, record.value, lane.key)
+            change = self._decoder.decode(record.key, record.value, progress.key)
         except Unreadable as why:
-            if record.offset >= self.state.given_up.get(record.lane, 0):
+            if record.offset >= self.state.given_up.get(record.partition, 0):
                 raise unreadable(record, why) from None
-            return None, lane
-        if change is None or _is_repeat(change, lane):
-            return None, lane
+            return None, progress
+        if change is None or _is_repeat(change, progress):
+            return None, progress
         table, selection = change.table, self._decoder.selection
         if not selection.takes_table(table):
-            return None, lane
-        ruled = self._ruled_in(table)
+            return None, progress
+        rule_columns = self._rule_columns_of(table)
         gone = [
             each
-            for each in lane.ruled
+            for each in progress.rule_columns
             if each not in table.column_types and selection.has_rule(table, each)
         ]
-        if len(gone) > len(set(ruled) - set(lane.ruled)):
+        if len(gone) > len(set(rule_columns) - set(progress.rule_columns)):
             raise Blocked(
                 "column_renamed",
                 f"Column {gone[0]} of {table.qualified} is excluded or masked, "
                 "and was renamed or dropped.",
                 "Add a rule for its new name, or take its rule out.",
             )
-        self._check_topic(table, record.lane.rpartition("/")[0])
-        moves = lane.moves if change.place == lane.place else ()
+        self._check_topic(table, record.partition.rpartition("/")[0])
+        key_changes = progress.key_changes if change.log_offset == progress.log_offset else ()
         return change, PartitionOffset(
-            lane.offset, lane.cursor, change.time, change.place, table.key_names, ruled, moves
+            progress.offset,
+            progress.cursor,
+            change.time,
+            change.log_offset,
+            table.key_names,
+            rule_columns,
+            key_changes,
         )
 
     def _check_topic(self, table: Table, topic: str) -> None:
@@ -177,14 +187,14 @@ class Translator:
                 "Then run `pumphouse backfill` for this one.",
             )
 
-    def _ruled_in(self, table: Table) -> tuple[str, ...]:
+    def _rule_columns_of(self, table: Table) -> tuple[str, ...]:
         """Return the table's columns that are excluded or masked."""
-        known = self._ruled.get(table.id)
+        known = self._rule_columns.get(table.id)
         if known is None or known[0] is not table:
             names = tuple(
                 each for each in table.column_types if self._decoder.selection.has_rule(table, each)
             )
-            known = self._ruled[table.id] = (table, names)
+            known = self._rule_columns[table.id] = (table, names)
         return known[1]
 
     def _batch(self, changes: Sequence[tuple[Record, Decoded]]) -> Batch:
@@ -192,18 +202,18 @@ class Translator:
         tables, transactions, unlogged = {}, list[Transaction](), set()
         for record, change in changes:
             name = change.table.qualified
-            if change.op == TRUNCATE and not self._is_alone(record.lane):
+            if change.op == TRUNCATE and not self._is_alone(record.partition):
                 # Nothing says which records of the other partitions came before it.
                 unlogged.add(name)
                 continue
             tables[numbers.setdefault(name, len(numbers))] = change.table
-            self._place += 1
-            start = offsets.position(self._era, self._place, 0)
+            self._offset += 1
+            start = offsets.position(self._era, self._offset, 0)
             only = (change.op, numbers[name], 1, change.old, change.new)
             transactions.append((start, _id_of(record), change.time, [only]))
             self.age_seconds = max(0.0, time.time() - change.time / 1e6)
-        self._place += 1
-        end = ResumePoint(offsets.position(self._era, self._place), self.state.token)
+        self._offset += 1
+        end = ResumePoint(offsets.position(self._era, self._offset), self.state.token)
         last, self._last = self._last, end
         return Batch(
             last.position,
@@ -216,12 +226,16 @@ class Translator:
         )
 
 
-def _is_repeat(change: Decoded, lane: PartitionOffset) -> bool:
+def _is_repeat(change: Decoded, progress: PartitionOffset) -> bool:
     """Return whether Debezium has sent this change before, as it does after a restart.
 
     A change that is in doubt is applied again.
     """
-    return bool(change.place) and change.place < lane.place and change.time <= lane.time
+    return (
+        bool(change.log_offset)
+        and change.log_offset < progress.log_offset
+        and change.time <= progress.time
+    )
 
 
 def _changes_key(first: Record, delete: Decoded, second: Record, create: Decoded) -> bool:
@@ -233,12 +247,13 @@ def _changes_key(first: Record, delete: Decoded, second: Record, create: Decoded
         delete.op == DELETE
         and create.op == PATCH
         and create.creates
-        and bool(create.place)
-        and first.lane == second.lane
-        and (delete.table, delete.place, delete.time) == (create.table, create.place, create.time)
+        and bool(create.log_offset)
+        and first.partition == second.partition
+        and (delete.table, delete.log_offset, delete.time)
+        == (create.table, create.log_offset, create.time)
     )
 
 
 def _id_of(record: Record) -> int:
-    name = f"{record.lane} {record.offset} {record.cursor}"
+    name = f"{record.partition} {record.offset} {record.cursor}"
     return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest()) >> 1

@@ -16,7 +16,7 @@ from pumphouse_workers.sources.read_only.assembler import HistoryLost
 UNAUTHORIZED, _LOGIN, OPLOG_DROPPED = 13, 18, 286
 _HISTORY_LOST = {260, 280, OPLOG_DROPPED}
 #: A cursor or a collection has gone, or the server is busy or changing its role.
-_PASSING = {26, 43, 50, 91, 112, 134, 136, 175, 189, 237, 262, 11600, 11601, 11602}
+_TRANSIENT = {26, 43, 50, 91, 112, 134, 136, 175, 189, 237, 262, 11600, 11601, 11602}
 
 
 def check_url(url: str) -> None:
@@ -85,7 +85,7 @@ def explained(url: str) -> Iterator[None]:
                 "Give this user the role `read` on the database.",
                 recheck=True,
             ) from None
-        if error.code in _PASSING or error.has_error_label("ResumableChangeStreamError"):
+        if error.code in _TRANSIENT or error.has_error_label("ResumableChangeStreamError"):
             raise Transient("source_busy", cause) from None
         raise Blocked(
             "source_error", cause, "See its log. Then run `pumphouse retry` for this pipeline."

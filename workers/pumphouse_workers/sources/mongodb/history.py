@@ -19,7 +19,7 @@ from pumphouse_workers.sources.mongodb.tokens import NO_EVENT, Event
 from pumphouse_workers.sources.read_only.urls import busy
 
 #: What a server that has started from a backup writes first.
-_FIRST_WORDS = ("new primary", "initiating set")
+_STARTUP_MESSAGES = ("new primary", "initiating set")
 _SEARCH_SECONDS, _COMMIT_SECONDS = 10, 10
 _SECOND = 2**32
 
@@ -36,7 +36,7 @@ def has_hole(database: Database[Any], offset: int) -> bool | None:
     # An idle stream's offset is just before an entry.
     if entry is None or tokens.offset_of(entry["ts"]) <= offset + 1:
         return False
-    return entry["op"] == "n" and entry.get("o", {}).get("msg") in _FIRST_WORDS
+    return entry["op"] == "n" and entry.get("o", {}).get("msg") in _STARTUP_MESSAGES
 
 
 def lacks(database: Database[Any], event: Event) -> bool:

@@ -92,11 +92,13 @@ class Catalog:
         """Add what the log does not say: which columns are generated, and from which."""
         name = (table.schema, table.name)
         computed = self._computed[name]
-        if ruled := {each for each in table.column_types if self.selection.has_rule(table, each)}:
+        if rule_columns := {
+            each for each in table.column_types if self.selection.has_rule(table, each)
+        }:
             with suppress(Blocked):
                 if self._listed(name, ""):
                     self._definition(name)
-            if table.column_types.keys() - computed.keys() - ruled:
+            if table.column_types.keys() - computed.keys() - rule_columns:
                 raise Unsupported("gone, and may have been computed from a column with a rule")
         columns = (replace(e, computed_from=computed.get(e.name, ())) for e in table.columns)
         return replace(table, columns=tuple(columns))

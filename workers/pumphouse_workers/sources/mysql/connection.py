@@ -14,7 +14,7 @@ from pumphouse_workers.sources.read_only.urls import Url, busy, denied, failed
 _LOGIN = {1044, 1045, 1049, 1130, 1251, 1698, 1820, 1862, 3118, 3159, 4151}
 _DENIED = {1142, 1143, 1227}
 #: A lock, a deadlock, an interruption, or a table that is being changed.
-_PASSING = {1040, 1053, 1054, 1146, 1152, 1203, 1205, 1213, 1317, 1412, 1927, 1969, 3024, 4031}
+_TRANSIENT = {1040, 1053, 1054, 1146, 1152, 1203, 1205, 1213, 1317, 1412, 1927, 1969, 3024, 4031}
 _SETTINGS = (
     "set time_zone = '+00:00', sql_mode = 'ALLOW_INVALID_DATES', lock_wait_timeout = 1,"
     " sql_quote_show_create = 1, sql_select_limit = 18446744073709551615, sql_auto_is_null = 0,"
@@ -116,7 +116,7 @@ class Connection:
     def one(self, statement: str) -> str:
         return self.texts(statement)[0][0]
 
-    def whose(self) -> str:
+    def server_identity(self) -> str:
         """Return the server's id, host name and port."""
         return self.one("select concat(@@server_id, ' ', @@hostname, ' ', @@port)")
 
@@ -141,4 +141,4 @@ class Connection:
             return denied(message)
         if number == 0 or 2000 <= number < 3000:
             return self.url.unreachable(message or "it was closed")
-        return busy(message) if number in _PASSING else failed(number)
+        return busy(message) if number in _TRANSIENT else failed(number)

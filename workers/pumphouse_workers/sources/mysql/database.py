@@ -90,7 +90,7 @@ class MySqlDatabase(KeyedQueries):
         link = Connection(self._address)
         try:
             # Behind a balancer, two connections may reach two servers.
-            if link.whose() != self._connection.whose():
+            if link.server_identity() != self._connection.server_identity():
                 raise self._address.url.unreachable("it leads to more than one server")
         except BaseException:
             link.close()

@@ -79,7 +79,7 @@ class Decoder:
         #: By a table map's bytes: the table's name if it is captured, and how to read its rows.
         self._maps: dict[bytes, tuple[str | None, Layout | None]] = {}
         self._mapped: dict[bytes, tuple[str | None, Layout | None]] = {}
-        self._shapes: dict[Name, Table] = {}
+        self._schemas: dict[Name, Table] = {}
         #: The bytes of rows so far, which are the same however a server cuts them into events.
         self._ordinal = 0
         self._standalone = self._is_xa = False
@@ -179,7 +179,7 @@ class Decoder:
             with suppress(Unsupported):
                 layout = self._catalog.layout(body)
                 if layout.table.key and not self._selection.missing_rule_column(layout.table):
-                    found, self._shapes[schema, name] = (found[0], layout), layout.table
+                    found, self._schemas[schema, name] = (found[0], layout), layout.table
         self._maps[body] = found
         return found
 
@@ -221,7 +221,7 @@ class Decoder:
                 self._prepared[self._xid] = self._touched
             self._commit()
         elif code == _LOAD:
-            self._omit(self._catalog.known())
+            self._mark_unlogged(self._catalog.known())
         elif code == _INCIDENT:
             raise HistoryLost("The source's log says that it lacks some changes.")
         else:
@@ -236,7 +236,7 @@ class Decoder:
             touched = self._prepared.pop(self._xid, None)
             if verb == "COMMIT":
                 if touched is None:
-                    self._omit(self._catalog.known())
+                    self._mark_unlogged(self._catalog.known())
                 else:
                     self._out.mark_unlogged(touched)
         elif text.startswith("ROLLBACK"):
@@ -246,49 +246,51 @@ class Decoder:
             if temporary:
                 # The table that it names may or may not be ours.
                 effect.changed, effect.truncated = effect.changed + effect.truncated, []
-            self._follow(effect)
+            self._apply_effect(effect)
         if self._standalone or text in ("COMMIT", "ROLLBACK"):
             self._commit()
 
-    def _follow(self, effect: statements.Effect) -> None:
+    def _apply_effect(self, effect: statements.Effect) -> None:
         """Act on a statement's effect: check its renames, and record its truncates and changes."""
         for name, old, new in effect.renames:
             schema, altered = self._catalog.folded(name)
-            shape = self._selection.table_schema(schema, altered)
+            renamed_in = self._selection.table_schema(schema, altered)
             if self._catalog.takes(schema, altered):
-                self._selection.check_rename(shape, old, new)
+                self._selection.check_rename(renamed_in, old, new)
             for original in self._catalog.known():
                 if original[0] == schema and original[1] in altered != original[1]:
                     self._selection.check_rename_in_copy(
-                        shape, self._selection.table_schema(*original), old, new
+                        renamed_in, self._selection.table_schema(*original), old, new
                     )
         for before, after in effect.moves:
             self._selection.check_table_rename(before, after)
         if "\ufffd" in repr((effect.changed, effect.truncated)):
             # A name in the client's own character set.
-            self._omit(self._catalog.known())
-        self._omit(map(self._catalog.folded, effect.changed))
-        self._omit(
+            self._mark_unlogged(self._catalog.known())
+        self._mark_unlogged(map(self._catalog.folded, effect.changed))
+        self._mark_unlogged(
             each
             for each in map(self._catalog.folded, effect.ensured)
             if each[0].lower() in self._emptied
         )
         if schemas := {each.lower() for each in effect.schemas}:
-            self._omit(each for each in self._catalog.known() if each[0].lower() in schemas)
+            self._mark_unlogged(
+                each for each in self._catalog.known() if each[0].lower() in schemas
+            )
             if len(schemas) == 1:
                 self._emptied |= schemas
         for name in map(self._catalog.folded, effect.truncated):
             self._ordinal += 1
             if not self._catalog.takes(*name):
                 continue
-            if table := self._shapes.get(name) or self._catalog.table_schema(name):
+            if table := self._schemas.get(name) or self._catalog.table_schema(name):
                 self._out.add([(TRUNCATE, self._out.number_of(table), self._ordinal, b"", b"")], 0)
             else:
-                self._omit([name])
+                self._mark_unlogged([name])
         # A column may have become one of MariaDB's own types, or ceased to be.
         self._maps.clear()
 
-    def _omit(self, names: Iterable[Name]) -> None:
+    def _mark_unlogged(self, names: Iterable[Name]) -> None:
         self._out.mark_unlogged(qualified(*each) for each in names if self._catalog.takes(*each))
 
 

@@ -24,9 +24,9 @@ def request_log(link: Connection, after: MySqlGtids | MariaDbGtids, look_up: boo
     For a look-up it stops at the log's end, and MariaDB takes a GTID that never was.
     """
     settings = [
-        f"@{whose}_binlog_checksum = @@global.binlog_checksum, "
-        f"@{whose}_heartbeat_period = {HEARTBEAT_SECONDS * 10**9}"
-        for whose in ("master", "source")
+        f"@{server_identity}_binlog_checksum = @@global.binlog_checksum, "
+        f"@{server_identity}_heartbeat_period = {HEARTBEAT_SECONDS * 10**9}"
+        for server_identity in ("master", "source")
     ]
     # Never the same twice, since the server ends any other reader that has it.
     server_id = 2**31 + secrets.randbelow(2**31)

@@ -50,9 +50,11 @@ class Server:
 
     @cached_property
     def log_writer(self) -> LogWriter:
-        whose = self._connection.whose()
+        server_identity = self._connection.server_identity()
         own_clock = self._variables("secure_timestamp").get("secure_timestamp") == "YES"
-        return LogWriter(int(whose.split()[0]), zlib.crc32(whose.encode()), not own_clock)
+        return LogWriter(
+            int(server_identity.split()[0]), zlib.crc32(server_identity.encode()), not own_clock
+        )
 
     def has_executed(self, resume: str) -> bool:
         return MySqlGtids(resume).within(MySqlGtids(self.end().resume))

@@ -8,7 +8,7 @@ from pumphouse_workers.sources.oracle.redo import WITHHELD, Malformed, Redo, Val
 from pumphouse_workers.sources.read_only.queries import OMITTED, row_from
 
 
-class Misfit(Exception):
+class SchemaMismatch(Exception):
     """The redo has another schema than the table has now, or lacks part of the row."""
 
 
@@ -31,15 +31,15 @@ def change_of(redo: Redo, layout: Layout) -> Decoded | None:
         name not in table.column_types and not name.startswith("SYS_")
         for name in redo.old | redo.new
     ):
-        raise Misfit
+        raise SchemaMismatch
     if redo.verb == "insert":
         if not redo.new.keys() >= {*table.key_names, *read & {ARCHIVE_STATE}}:
-            raise Misfit
+            raise SchemaMismatch
         return Decoded(INSERT, b"", _row(layout, redo.new))
     if redo.verb == "update" and read.isdisjoint(redo.new):
         return None
     if not redo.old.keys() >= set(table.key_names) or not read <= redo.old.keys() | redo.new.keys():
-        raise Misfit
+        raise SchemaMismatch
     old = _row(layout, redo.old)
     if redo.verb == "delete":
         return Decoded(DELETE, old, b"")
@@ -54,7 +54,7 @@ def _row(layout: Layout, named: dict[str, Value]) -> Row:
         if value is WITHHELD:
             raise Malformed(f"no value for the column {column.name}")
         if value is not None and isinstance(value, bytes) != (field.type == "bytea"):
-            raise Misfit
+            raise SchemaMismatch
         values.append(value)
     try:
         return row_from(layout.table, layout.fields, values)

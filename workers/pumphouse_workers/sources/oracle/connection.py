@@ -14,7 +14,7 @@ from pumphouse_workers.sources.read_only.urls import Url, busy, denied, failed
 _LOGIN = {1017, 1045, 28000, 28001}
 _DENIED = {942, 1031, 6550, 41900}
 #: A lock, a log that is being switched, a table that is being changed, or undo that is gone.
-_PASSING = {54, 310, 334, 904, 1291, 1327, 1410, 1466, 1555, 4068, 8103, 8176, 8181}
+_TRANSIENT = {54, 310, 334, 904, 1291, 1327, 1410, 1466, 1555, 4068, 8103, 8176, 8181}
 #: LogMiner's session has broken down or run out of memory, and a new one may not.
 _MINING_BROKE = {604, 1001, 1333, 1343, 1371, 4030}
 _NO_SUCH_FILE = {308, 1284, 1285}
@@ -116,7 +116,7 @@ class Connection:
             return self.url.refused(lines[0])
         if error.code in _DENIED:
             return denied(lines[0])
-        if error.code in _PASSING | _MINING_BROKE:
+        if error.code in _TRANSIENT | _MINING_BROKE:
             return busy(lines[0])
         if error.code in _NO_SUCH_FILE:
             return HistoryLost(f"A log that is needed cannot be opened: {lines[0]}.")

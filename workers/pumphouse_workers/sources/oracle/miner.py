@@ -11,7 +11,7 @@ from pumphouse.changes import TRUNCATE
 from pumphouse.names import qualified
 from pumphouse_workers.sources.oracle import history, logs, redo, spool
 from pumphouse_workers.sources.oracle.catalog import Catalog
-from pumphouse_workers.sources.oracle.changes import Misfit, change_of
+from pumphouse_workers.sources.oracle.changes import SchemaMismatch, change_of
 from pumphouse_workers.sources.oracle.server import RANK_BITS, RESUME, Commit, Server, offset_after
 from pumphouse_workers.sources.oracle.spool import End, Mined, Spool
 from pumphouse_workers.sources.read_only.assembler import Assembler, HistoryLost
@@ -62,13 +62,13 @@ class Miner(PolledLog):
             files = self._server.files(self._since)
             through = logs.window_end(self._after, written, files)
             yield from self._mine(logs.covering(self._since, through, threads, files), through)
-            yield from self._give_out()
-            self._note(self._spool.last_commit())
+            yield from self._emit_ended()
+            self._note_commit(self._spool.last_commit())
             self._move_restart()
             self.out.advance(Point(offset_after(through), RESUME.dump_text(self._resume)))
             self._since, self._after = self._after, through
 
-    def _note(self, commit: Commit | None) -> None:
+    def _note_commit(self, commit: Commit | None) -> None:
         """Keep the later commit in the resume token, since a window may be mined again."""
         last = self._resume.last_commit
         if commit and (last is None or commit.scn > last.scn):
@@ -92,7 +92,7 @@ class Miner(PolledLog):
                 yield
         self._server.end_mining()
 
-    def _give_out(self) -> Iterator[None]:
+    def _emit_ended(self) -> Iterator[None]:
         """Give the assembler each spooled transaction that has committed."""
         self._move_restart()
         zone = self._server.zone()
@@ -101,7 +101,7 @@ class Miner(PolledLog):
             if end.is_commit and offset > self.out.point.offset:
                 self.begin(offset, int(end.xid[:16], 16), end.at, zone)
                 yield from self._transaction(end)
-                self._note(end.last_commit)
+                self._note_commit(end.last_commit)
                 self.out.commit(RESUME.dump_text(self._resume))
             self._spool.forget(end.xid)
             yield
@@ -113,7 +113,7 @@ class Miner(PolledLog):
             # From its own SCN, so that it is the same whichever other tables are read.
             ordinal = max(ordinal + 1, (_SCN_SPAN - end.scn + row.scn) << _SAME_SCN_BITS)
             if row.operation == spool.DDL:
-                self._follow(row.table, redo.ddl_of(row.text), ordinal)
+                self._apply_ddl(row.table, redo.ddl_of(row.text), ordinal)
             elif row.table not in doubtful:
                 self._change(row.table, row, ordinal)
             yield
@@ -121,7 +121,7 @@ class Miner(PolledLog):
     def _change(self, name: tuple[str, str], row: Mined, ordinal: int) -> None:
         layout = self._catalog.layout(name)
         if layout is None or (row.is_stale and row.operation != spool.UNSUPPORTED):
-            self._omit(name)
+            self._mark_unlogged(name)
             return
         try:
             if row.operation == spool.UNSUPPORTED:
@@ -131,8 +131,8 @@ class Miner(PolledLog):
             raise unreadable(
                 f"a change of {layout.table.qualified} at SCN {row.scn} with {what}"
             ) from None
-        except Misfit:
-            self._omit(name)
+        except SchemaMismatch:
+            self._mark_unlogged(name)
             return
         if change:
             op, old, new = change
@@ -141,14 +141,14 @@ class Miner(PolledLog):
                 len(old) + len(new) + 64,
             )
 
-    def _follow(self, name: tuple[str, str], ddl: redo.Ddl, ordinal: int) -> None:
+    def _apply_ddl(self, name: tuple[str, str], ddl: redo.Ddl, ordinal: int) -> None:
         selection = self._catalog.selection
         self._catalog.layouts.pop(name, None)
         if ddl.table_rename:
             selection.check_table_rename(*((name[0], each) for each in ddl.table_rename))
         for other in list(self._catalog.layouts):
             if other[1] in ddl.exchanged:
-                self._omit(other)
+                self._mark_unlogged(other)
         if ddl.effect == "none" or not selection.takes(*name):
             return
         if ddl.column_rename:
@@ -156,9 +156,9 @@ class Miner(PolledLog):
         if ddl.effect == "truncates" and (layout := self._catalog.layout(name)):
             self.out.add([(TRUNCATE, self.out.number_of(layout.table), ordinal, b"", b"")], 64)
         else:
-            self._omit(name)
+            self._mark_unlogged(name)
 
-    def _omit(self, name: tuple[str, str]) -> None:
+    def _mark_unlogged(self, name: tuple[str, str]) -> None:
         self.out.mark_unlogged([qualified(*name)])
 
 

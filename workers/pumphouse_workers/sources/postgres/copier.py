@@ -106,7 +106,7 @@ class Copier:
             return str(reason)
         return None
 
-    def place(self, batch: Batch, marker: bytes | None) -> Batch:
+    def attach_chunk(self, batch: Batch, marker: bytes | None) -> Batch:
         """Return the batch, with the chunk if it ends at its marker. Call it with every batch."""
         pending = self._pending
         if pending is None:

@@ -68,7 +68,7 @@ class Decoder(BatchBuilder):
     """Decodes one replication stream. `feed` runs for every change, so it avoids calls."""
 
     def __init__(
-        self, start: Position, marker_prefix: str, shapes: TableSchemas, server_run: str = ""
+        self, start: Position, marker_prefix: str, schemas: TableSchemas, server_run: str = ""
     ) -> None:
         super().__init__(start)
         self.lag_seconds = self.age_seconds = 0.0
@@ -76,7 +76,7 @@ class Decoder(BatchBuilder):
         self.xids: list[int] = []
         self.commits = Commits(start, server_run)
         self._marker_prefix = marker_prefix
-        self._shapes = shapes
+        self._schemas = schemas
         self._described: dict[int, Relation] = {}
         #: A partition's Relation message comes straight after its root's.
         self._just_described: tuple[Relation, tuple[object, int]] | None = None
@@ -93,7 +93,7 @@ class Decoder(BatchBuilder):
 
     def feed(self, messages: Sequence[bytes]) -> list[Decoded]:
         """Return batches of every complete transaction, and pieces of one that outgrows a batch."""
-        if messages and self._typed and self._shapes.types_changed(self._typed.values()):
+        if messages and self._typed and self._schemas.types_changed(self._typed.values()):
             for number in list(self._typed):
                 self._describe(self._described[number])
         relations = self._relations
@@ -192,17 +192,17 @@ class Decoder(BatchBuilder):
 
     def _relation(self, relation: Relation) -> None:
         """Take in a Relation message, and notice a partition that has since been detached."""
-        place = (self._open, self._ordinal)
-        if self._just_described and self._just_described[1] == place:
+        stream_position = (self._open, self._ordinal)
+        if self._just_described and self._just_described[1] == stream_position:
             root = self._just_described[0]
-            if self._shapes.was_detached(root, relation):
+            if self._schemas.was_detached(root, relation):
                 self._emit_piece()
                 self._unlogged.add(qualified(root.namespace, root.name))
-        self._just_described = (relation, place)
+        self._just_described = (relation, stream_position)
         self._describe(relation)
 
     def _describe(self, relation: Relation) -> None:
-        table = self._shapes.table_schema(relation)
+        table = self._schemas.table_schema(relation)
         if table.qualified not in self._numbers:
             # What came before can then be delivered, even if this table has to wait for approval.
             self._emit_committed()

@@ -108,9 +108,9 @@ def _lines_up(relation: Relation, source: SourceTable) -> bool:
 
 def _key(relation: Relation, columns: Sequence[Column], current: Table | None) -> tuple[int, ...]:
     """Return the indexes of the key's columns, in the catalog's order where that is known."""
-    places = {column.id or column.name: index for index, column in enumerate(columns)}
+    indexes = {column.id or column.name: index for index, column in enumerate(columns)}
     in_catalog = [current.columns[index] for index in current.key] if current else []
-    found = [places.get(column.id, places.get(column.name, -1)) for column in in_catalog]
+    found = [indexes.get(column.id, indexes.get(column.name, -1)) for column in in_catalog]
     if relation.identity == "f":
         # Every column is flagged then, so only the catalog knows the key.
         return () if -1 in found else tuple(found)

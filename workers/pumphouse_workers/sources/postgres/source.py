@@ -189,7 +189,7 @@ class PostgresSource(Source):
 
     def _attach_marked(self, decoded: Decoded) -> Batch:
         """Return the batch, with the chunk or the catalog that its marker was written for."""
-        batch = self._copier.place(decoded.batch, decoded.marker)
+        batch = self._copier.attach_chunk(decoded.batch, decoded.marker)
         if self._announced is None or self._announced[0] != decoded.marker:
             return batch
         (_, catalog), self._announced = self._announced, None

@@ -27,7 +27,7 @@ class Assembler(BatchBuilder):
         #: The point after the last committed transaction.
         self.point = Point.of(start)
         self._tick = offsets.tick_of(start.position)
-        self._waypoints: list[int] = []
+        self._expected_offsets: list[int] = []
         self._committed_bytes = 0
         self._offset = self.point.offset
 
@@ -42,8 +42,8 @@ class Assembler(BatchBuilder):
 
     def expect(self, offset: int) -> None:
         """Require the log to meet an offset that a sink has. One that skips it is a fork."""
-        if offset > self._offset and offset not in self._waypoints:
-            self._waypoints = sorted([*self._waypoints, offset], reverse=True)
+        if offset > self._offset and offset not in self._expected_offsets:
+            self._expected_offsets = sorted([*self._expected_offsets, offset], reverse=True)
 
     def begin(self, offset: int, source_id: int, committed_at: int, age_seconds: float) -> None:
         """Open a transaction. `committed_at` is in Unix microseconds."""
@@ -66,13 +66,13 @@ class Assembler(BatchBuilder):
 
     def commit(self, resume: str) -> None:
         """Close the open transaction. `resume` is the token for reading on after it."""
-        alone = bool(self._unlogged) or self.is_split
-        if alone:
+        needs_own_batch = bool(self._unlogged) or self.is_split
+        if needs_own_batch:
             self._emit_committed()
         self._committed_bytes += self._open_bytes
         self._close_transaction()
         self.point = Point(self._offset, resume)
-        if alone or self._committed_bytes >= MAX_BATCH_BYTES:
+        if needs_own_batch or self._committed_bytes >= MAX_BATCH_BYTES:
             self._emit_committed()
 
     def advance(self, point: Point) -> None:
@@ -109,7 +109,11 @@ class Assembler(BatchBuilder):
         """Move to an offset. Raises `HistoryLost` if it goes back, or skips an expected one."""
         if offset <= self._offset:
             raise HistoryLost("The source's log has gone backwards.")
-        if self._waypoints and self._waypoints[-1] <= offset and self._waypoints.pop() != offset:
+        if (
+            self._expected_offsets
+            and self._expected_offsets[-1] <= offset
+            and self._expected_offsets.pop() != offset
+        ):
             raise HistoryLost("The source has another history than the one that a sink has.")
         self._offset = offset
 

@@ -100,7 +100,7 @@ class ReadOnlyConnector(SourceConnector, Installer):
     @contextmanager
     def reader(self, table: Table) -> Iterator[RowReader]:
         with closing(self.connect()) as database:
-            yield _Rows(database, table)
+            yield _TableReader(database, table)
 
     def install(self, pipeline: str, installation: Installation) -> ResumePoint:
         with closing(self.connect()) as database:
@@ -128,7 +128,7 @@ class ReadOnlyConnector(SourceConnector, Installer):
         return None
 
 
-class _Rows:
+class _TableReader:
     """Reads a table for `verify`, with only the columns that the sink has."""
 
     def __init__(self, database: Database, wanted: Table) -> None:
@@ -145,7 +145,9 @@ class _Rows:
         while True:
             count, row = 0, b""
             for row in self._database.rows(self._table, after, _PAGE_ROWS):
-                if end is None or self._numbers(key_text(self._table, row)) <= self._numbers(end):
+                if end is None or self._as_integers(
+                    key_text(self._table, row)
+                ) <= self._as_integers(end):
                     count += 1
                     yield self._narrowed(row)
             if count < _PAGE_ROWS:
@@ -158,7 +160,7 @@ class _Rows:
                 yield self._narrowed(row), ""
 
     @staticmethod
-    def _numbers(key: KeyText) -> list[int]:
+    def _as_integers(key: KeyText) -> list[int]:
         return list(map(int, key))
 
     def _narrowed(self, row: Row) -> Row:

@@ -58,18 +58,18 @@ class Copier:
         if not self._is_current(entry):
             return "a new look at the catalog"
         chunks = (
-            self._keys_to_reread(entry.table, copy)
+            self._reread_keys(entry.table, copy)
             if copy.cursor is None
             else self._scan(entry.table, copy.id, copy.cursor)
         )
         self._pending = _PendingChunk(entry, chunks, self._log.watermark())
         return None
 
-    def _keys_to_reread(self, table: Table, copy: Copy) -> list[Chunk]:
+    def _reread_keys(self, table: Table, copy: Copy) -> list[Chunk]:
         """Read the rows that the sink has asked for by key, and name those that are gone."""
         limit = self._limits.get(table.qualified, _FIRST_CHUNK_ROWS)
         keys = copy.keys_to_reread[:limit]
-        rows, whole = self._fitting(table, self._database.find(table, keys), limit)
+        rows, whole = self._fill_chunk(table, self._database.find(table, keys), limit)
         gone = set(keys) - {key_text(table, row) for row in rows} if whole else set()
         removed = [key_row(table, each) for each in gone]
         return [Chunk(table, copy.id, None, None, rows, removed=removed)]
@@ -79,7 +79,7 @@ class Copier:
         while cursor is not None and len(chunks) < self._database.chunks_at_once:
             limit = self._limits.get(table.qualified, _FIRST_CHUNK_ROWS)
             after = tuple(json.loads(cursor)) if cursor else None
-            rows, whole = self._fitting(table, self._database.rows(table, after, limit), limit)
+            rows, whole = self._fill_chunk(table, self._database.rows(table, after, limit), limit)
             end = None if whole and len(rows) < limit else json.dumps(key_text(table, rows[-1]))
             chunks.append(Chunk(table, copy_id, cursor, end, rows))
             cursor = end if time.monotonic() < until else None
@@ -94,12 +94,14 @@ class Copier:
         if pending is None:
             return
         table = pending.entry.table
-        shapes = {
+        schemas = {
             number: each
             for number, each in batch.tables.items()
             if each.qualified == table.qualified
         }
-        concurrent = [change for change in batch.changes() if change[1] in shapes] if shapes else []
+        concurrent = (
+            [change for change in batch.changes() if change[1] in schemas] if schemas else []
+        )
         pending.concurrent += concurrent
         pending.concurrent_bytes += sum(128 + len(old) + len(new) for *_, old, new in concurrent)
         if (
@@ -108,7 +110,7 @@ class Copier:
             or table.qualified in batch.unlogged
             or any(
                 list(each.column_types.items()) != list(table.column_types.items())
-                for each in shapes.values()
+                for each in schemas.values()
             )
             or any(change[0] == TRUNCATE for change in concurrent)
         ):
@@ -127,7 +129,7 @@ class Copier:
         found, _ = self._database.tables(only=entry.table)
         return [(each.table, each.lineage) for each in found] == [(entry.table, entry.lineage)]
 
-    def _fitting(self, table: Table, found: Iterator[Row], limit: int) -> tuple[list[Row], bool]:
+    def _fill_chunk(self, table: Table, found: Iterator[Row], limit: int) -> tuple[list[Row], bool]:
         """Return the rows that fit in a chunk and whether those are all, and size the next."""
         rows, size_bytes, whole = [], 0, True
         for row in found:

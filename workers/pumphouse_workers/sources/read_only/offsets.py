@@ -23,8 +23,8 @@ class Point(NamedTuple):
     resume: str
 
     @classmethod
-    def of(cls, mark: ResumePoint) -> "Point":
-        return cls(offset_of(mark.position), mark.resume)
+    def of(cls, point: ResumePoint) -> "Point":
+        return cls(offset_of(point.position), point.resume)
 
     def resume_point(self, era: int) -> ResumePoint:
         return ResumePoint(position(era, self.offset), self.resume)

@@ -20,7 +20,7 @@ class PolledLog(Log):
         self.out = out
         self._steps: Iterator[None] | None = None
         self._poll_at = 0.0
-        self._bell = threading.Event()
+        self._wake = threading.Event()
 
     @abstractmethod
     def catch_up(self) -> Iterator[None]:
@@ -28,8 +28,8 @@ class PolledLog(Log):
 
     def read(self, timeout_seconds: float) -> None:
         if self._steps is None:
-            self._bell.wait(min(timeout_seconds, max(0, self._poll_at - time.monotonic())))
-            self._bell.clear()
+            self._wake.wait(min(timeout_seconds, max(0, self._poll_at - time.monotonic())))
+            self._wake.clear()
             if time.monotonic() < self._poll_at:
                 return
             self._steps = self.catch_up()
@@ -52,7 +52,7 @@ class PolledLog(Log):
         return True
 
     def interrupt(self) -> None:
-        self._bell.set()
+        self._wake.set()
 
 
 class PolledDatabase(Database):

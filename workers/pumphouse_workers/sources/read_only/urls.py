@@ -67,13 +67,15 @@ class Url:
         )
 
 
-def denied(said: str) -> Blocked:
+def denied(message: str) -> Blocked:
     remedy = "Grant the privilege: `pumphouse check --sql` shows how."
-    return Blocked("source_denied", f"The source said: {said.rstrip('.')}.", remedy, recheck=True)
+    return Blocked(
+        "source_denied", f"The source said: {message.rstrip('.')}.", remedy, recheck=True
+    )
 
 
-def busy(said: str) -> Transient:
-    return Transient("source_busy", f"The source said: {said.rstrip('.')}.")
+def busy(message: str) -> Transient:
+    return Transient("source_busy", f"The source said: {message.rstrip('.')}.")
 
 
 def failed(number: object) -> Blocked:

@@ -48,8 +48,8 @@ class ChangeTables(PolledLog):
     def watermark(self) -> Callable[[], bool]:
         # For its check of renamed columns, which must come before any copy of them.
         self._instances()
-        mark = self._watermark = Watermark(self._server.scans())
-        return lambda: mark.lsn is not None and self.out.point.offset >= mark.lsn
+        watermark = self._watermark = Watermark(self._server.scans())
+        return lambda: watermark.lsn is not None and self.out.point.offset >= watermark.lsn
 
     def catch_up(self) -> Iterator[None]:
         while True:
@@ -176,16 +176,16 @@ class ChangeTables(PolledLog):
 
     def _check_renames(self, sources: Sequence[Source]) -> None:
         """Raise if a column with a rule was renamed, and note such columns in the resume token."""
-        selection, ruled = self._catalog.selection, {}
+        selection, rule_columns = self._catalog.selection, {}
         for source in sources:
             table = source.bare
             for column in source.columns:
                 ids = f"{source.id} {column.id}"
                 if selection.has_rule(table, column.name):
-                    ruled[ids] = (table.schema, table.name, column.name)
-                elif was := self._resume.ruled.get(ids):
+                    rule_columns[ids] = (table.schema, table.name, column.name)
+                elif was := self._resume.rule_columns.get(ids):
                     selection.check_table_rename(was[:2], (table.schema, table.name))
                     selection.check_rename(table, was[2], column.name)
-        self._resume.ruled = ruled
+        self._resume.rule_columns = rule_columns
         # So that the next batch has it, even if the log has not moved.
         self.out.point = self.out.point._replace(resume=RESUME.dump_text(self._resume))

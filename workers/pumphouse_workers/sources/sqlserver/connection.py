@@ -12,7 +12,7 @@ from pumphouse_workers.sources.read_only.urls import Url, busy, denied, failed
 _LOGIN = {4060, 18452, 18456, 18470, 18486, 18487, 18488}
 _DENIED = {229, 230, 262, 297, 300, 916}
 #: A lock, a deadlock, a failover, or a table that is being changed.
-_PASSING = {207, 208, 539, 596, 601, 922, 976, 983, 1205, 1222, 6005, 40197, 40501, 40613}
+_TRANSIENT = {207, 208, 539, 596, 601, 922, 976, 983, 1205, 1222, 6005, 40197, 40501, 40613}
 _LOGIN_TIMEOUT = 103
 _FETCH_ROWS = 200
 #: A server cuts long values short at `textsize`, with no warning.
@@ -110,27 +110,27 @@ class Connection:
 
     def _explain(self, error: mssql_python.Error) -> PumphouseError:
         state, number = error.sqlstate or "", error.native_error
-        said = (error.ddbc_error or error.driver_error).replace("[Microsoft]", "").strip()
-        if "Failed to load the driver" in said:
+        message = (error.ddbc_error or error.driver_error).replace("[Microsoft]", "").strip()
+        if "Failed to load the driver" in message:
             return Blocked(
                 "driver_missing",
                 "SQL Server's driver lacks a library of the system.",
                 "On Debian or Ubuntu: apt-get install libltdl7 libkrb5-3 libgssapi-krb5-2",
             )
         if number in _LOGIN or state == "28000":
-            return self.url.refused(said)
-        if state.startswith("08") and "certificate" in said.lower():
+            return self.url.refused(message)
+        if state.startswith("08") and "certificate" in message.lower():
             return Blocked(
                 "source_login",
-                f"The source's certificate was not accepted: {said.rstrip('.')}.",
+                f"The source's certificate was not accepted: {message.rstrip('.')}.",
                 "Add its authority to those that the system trusts. If it is for another name, "
                 "give the URL host-name-in-certificate=NAME.",
                 recheck=True,
             )
         if number in _DENIED:
-            return denied(said)
-        if number in _PASSING:
-            return busy(said)
+            return denied(message)
+        if number in _TRANSIENT:
+            return busy(message)
         if state.startswith(("08", "HYT")) or not number:
-            return self.url.unreachable(f"{error.driver_error}: {said}")
+            return self.url.unreachable(f"{error.driver_error}: {message}")
         return failed(number)

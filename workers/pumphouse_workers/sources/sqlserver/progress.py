@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, Field
 
 from pumphouse.errors import Blocked
 from pumphouse.formats import Format, JsonCodec
@@ -31,12 +31,14 @@ class Started(NamedTuple):
 class Resume(BaseModel):
     """SQL Server's resume token. The LSN is in the checkpoint's position."""
 
+    model_config = ConfigDict(validate_by_name=True)
+
     committed_at: datetime | None = None
     #: When the newest instance was made that has been read from its start. A later one that
     #: starts further on is new, and an earlier one that does so was cleaned up.
     begun: str = ""
     #: The schema, table and name of each column that has a rule, by its ids.
-    ruled: dict[str, tuple[str, str, str]] = {}
+    rule_columns: Annotated[dict[str, tuple[str, str, str]], Field(alias="ruled")] = {}
 
     def at(self, commit: Commit, instances: Iterable[Started]) -> "Resume":
         begun = max(

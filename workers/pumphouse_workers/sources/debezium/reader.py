@@ -12,7 +12,7 @@ SAMPLED, READ_BYTES = 5, 4 * 2**20
 class Record(NamedTuple):
     """One Kafka record or Redis stream entry."""
 
-    lane: str
+    partition: str
     offset: int
     key: bytes | None
     #: None for a tombstone, and for an offset that only shows progress.
@@ -22,12 +22,14 @@ class Record(NamedTuple):
     stamp: str = ""
 
 
-def furthest_lanes(tokens: Iterable[str]) -> dict[str, PartitionOffset]:
+def furthest_offsets(tokens: Iterable[str]) -> dict[str, PartitionOffset]:
     """Return the furthest offset that any of these resume tokens has in each partition."""
-    lanes = (
-        pair for token in tokens for pair in UPSTREAM_OFFSETS.validate_json(token).lanes.items()
+    partitions = (
+        pair
+        for token in tokens
+        for pair in UPSTREAM_OFFSETS.validate_json(token).partitions.items()
     )
-    return dict(sorted(lanes, key=lambda pair: pair[1].offset))
+    return dict(sorted(partitions, key=lambda pair: pair[1].offset))
 
 
 class Reader(Protocol):
@@ -41,20 +43,20 @@ class Reader(Protocol):
     def sample(self, topics: Sequence[str]) -> list[Record]:
         """Return a few records from both ends of each partition."""
 
-    def check(self, lanes: Mapping[str, PartitionOffset]) -> None:
+    def check(self, partitions: Mapping[str, PartitionOffset]) -> None:
         """Raise `HistoryLost` if the last record read from a partition has been replaced.
 
         Call it only before `follow`. A record that was dropped for its age proves nothing here:
         `read` detects that.
         """
 
-    def follow(self, topics: Sequence[str], lanes: Mapping[str, PartitionOffset]) -> None:
+    def follow(self, topics: Sequence[str], partitions: Mapping[str, PartitionOffset]) -> None:
         """Have `read` include the partitions of these topics that it does not read yet."""
 
     def read(self, timeout_seconds: float) -> list[Record]:
         """Return the next records. Raises `HistoryLost` if some have been dropped."""
 
-    def is_alone(self, lane: str) -> bool:
+    def is_alone(self, partition: str) -> bool:
         """Return whether this is its topic's only partition."""
 
     def close(self) -> None: ...
