@@ -14,7 +14,7 @@ from pumphouse.progress import BackfillCommand
 from pumphouse.specs import SinkSpec
 from pumphouse.tables import Column
 from pumphouse_ops.conformance.consumer import Record, fold
-from pumphouse_ops.conformance.stage import Owner, Stage, row
+from pumphouse_ops.conformance.harness import Harness, SteppedDelivery, row
 from pumphouse_ops.local.servers import Redis
 
 _LARGE = "x" * 5000
@@ -72,144 +72,146 @@ class SinkConformance:
             yield cluster
 
     @pytest.fixture
-    def stage(self, subject: Subject, cluster: Cluster) -> Iterator[Stage]:
+    def harness(self, subject: Subject, cluster: Cluster) -> Iterator[Harness]:
         """With rows 1 and 2 copied."""
         with ExitStack() as stack:
-            stage = Stage(stack, cluster, subject.spec)
-            stage.chunk(stage.announce(), [row(1, "a", _LARGE), row(2, "b", None)])
-            Owner(stage).deliver()
-            yield stage
+            harness = Harness(stack, cluster, subject.spec)
+            harness.chunk(harness.announce(), [row(1, "a", _LARGE), row(2, "b", None)])
+            SteppedDelivery(harness).deliver()
+            yield harness
 
     @staticmethod
-    def _busy_spell(stage: Stage) -> list[tuple[object, ...]]:
+    def _mixed_changes(harness: Harness) -> list[tuple[object, ...]]:
         """Returns the rows that it leaves."""
-        stage.commit(insert(3, "c", None), update(2, "b2", None), insert(4, "d", None), pieces=2)
-        stage.commit(update(5, "a2", ..., was=1), delete(4), insert(1, "new", "small"))
-        stage.commit(update(5, "a3", ...), update(3, "c2", ""))
+        harness.commit(insert(3, "c", None), update(2, "b2", None), insert(4, "d", None), pieces=2)
+        harness.commit(update(5, "a2", ..., was=1), delete(4), insert(1, "new", "small"))
+        harness.commit(update(5, "a3", ...), update(3, "c2", ""))
         return [(1, "new", "small"), (2, "b2", None), (3, "c2", ""), (5, "a3", _LARGE)]
 
-    def test_inserts_updates_and_deletes(self, stage: Stage, subject: Subject) -> None:
+    def test_inserts_updates_and_deletes(self, harness: Harness, subject: Subject) -> None:
         odd = "tab\t line\n quote'\" back\\slash \\N é 😀"
-        stage.commit(insert(3, odd, ""), update(2, None, "b"), delete(1))
-        Owner(stage).deliver()
+        harness.commit(insert(3, odd, ""), update(2, None, "b"), delete(1))
+        SteppedDelivery(harness).deliver()
         subject.assert_holds((2, None, "b"), (3, odd, ""))
 
-    def test_a_replay_with_other_batch_boundaries(self, stage: Stage, subject: Subject) -> None:
-        expected = self._busy_spell(stage)
-        Owner(stage).deliver()
-        stage.replay()
-        stage.commit(insert(6, "e", None))
-        Owner(stage).deliver()
+    def test_a_replay_with_other_batch_boundaries(self, harness: Harness, subject: Subject) -> None:
+        expected = self._mixed_changes(harness)
+        SteppedDelivery(harness).deliver()
+        harness.replay()
+        harness.commit(insert(6, "e", None))
+        SteppedDelivery(harness).deliver()
         subject.assert_holds(*expected, (6, "e", None))
 
     @pytest.mark.parametrize("replayed", [False, True], ids=["same batches", "other batches"])
     @pytest.mark.parametrize("step", ["before write", "after write", "before commit"])
     def test_a_crash_around_the_write(
-        self, stage: Stage, subject: Subject, step: str, replayed: bool
+        self, harness: Harness, subject: Subject, step: str, replayed: bool
     ) -> None:
-        expected = self._busy_spell(stage)
-        Owner(stage).crash_at(step)
+        expected = self._mixed_changes(harness)
+        SteppedDelivery(harness).crash_at(step)
         if replayed:
-            stage.replay()
-        Owner(stage).deliver()
+            harness.replay()
+        SteppedDelivery(harness).deliver()
         subject.assert_holds(*expected)
 
-    def test_a_lost_reply_to_a_commit(self, stage: Stage, subject: Subject) -> None:
-        expected = self._busy_spell(stage)
-        Owner(stage).crash_at("after commit")
-        Owner(stage).deliver()
+    def test_a_lost_reply_to_a_commit(self, harness: Harness, subject: Subject) -> None:
+        expected = self._mixed_changes(harness)
+        SteppedDelivery(harness).crash_at("after commit")
+        SteppedDelivery(harness).deliver()
         subject.assert_holds(*expected)
 
-    def test_a_crash_inside_a_transaction(self, stage: Stage, subject: Subject) -> None:
+    def test_a_crash_inside_a_transaction(self, harness: Harness, subject: Subject) -> None:
         rows = [(number, "n", _LARGE * 20) for number in range(3, 50)]
-        stage.commit(*(insert(*each) for each in rows), pieces=len(rows))
-        Owner(stage).crash_at("after write")
-        Owner(stage).deliver()
+        harness.commit(*(insert(*each) for each in rows), pieces=len(rows))
+        SteppedDelivery(harness).crash_at("after write")
+        SteppedDelivery(harness).deliver()
         subject.assert_holds((1, "a", _LARGE), (2, "b", None), *rows)
 
     @pytest.mark.parametrize("step", ["before write", "before commit"])
-    def test_a_stale_owner_does_no_harm(self, stage: Stage, subject: Subject, step: str) -> None:
+    def test_a_stale_owner_does_no_harm(
+        self, harness: Harness, subject: Subject, step: str
+    ) -> None:
         def overtake() -> None:
-            stage.commit((TRUNCATE, b"", b""), insert(2, "newer", None))
-            Owner(stage).deliver()
+            harness.commit((TRUNCATE, b"", b""), insert(2, "newer", None))
+            SteppedDelivery(harness).deliver()
 
-        stage.commit(update(2, "older", None), insert(3, "gone", None))
-        stale = Owner(stage)
+        harness.commit(update(2, "older", None), insert(3, "gone", None))
+        stale = SteppedDelivery(harness)
         stale.hooks[step] = overtake
         with suppress(PumphouseError):
             stale.deliver()
         subject.assert_holds((2, "newer", None))
-        stage.commit(insert(4, "d", None))
-        Owner(stage).deliver()
+        harness.commit(insert(4, "d", None))
+        SteppedDelivery(harness).deliver()
         subject.assert_holds((2, "newer", None), (4, "d", None))
 
-    def test_a_truncate(self, stage: Stage, subject: Subject) -> None:
-        stage.commit(insert(3, "c", None), (TRUNCATE, b"", b""), insert(1, "again", None))
-        Owner(stage).crash_at("before commit")
-        stage.replay()
-        Owner(stage).deliver()
+    def test_a_truncate(self, harness: Harness, subject: Subject) -> None:
+        harness.commit(insert(3, "c", None), (TRUNCATE, b"", b""), insert(1, "again", None))
+        SteppedDelivery(harness).crash_at("before commit")
+        harness.replay()
+        SteppedDelivery(harness).deliver()
         subject.assert_holds((1, "again", None))
 
-    def test_key_changes(self, stage: Stage, subject: Subject) -> None:
-        stage.commit(
+    def test_key_changes(self, harness: Harness, subject: Subject) -> None:
+        harness.commit(
             update(9, "a", ..., was=1), update(1, "b", None, was=2), update(2, "a", ..., was=9)
         )
-        Owner(stage).deliver()
+        SteppedDelivery(harness).deliver()
         subject.assert_holds((1, "b", None), (2, "a", _LARGE))
 
-    def test_unchanged_large_values(self, stage: Stage, subject: Subject) -> None:
-        stage.commit(update(1, "a2", ...), insert(3, "c", _LARGE + "3"), update(3, "c2", ...))
-        Owner(stage).deliver()
+    def test_unchanged_large_values(self, harness: Harness, subject: Subject) -> None:
+        harness.commit(update(1, "a2", ...), insert(3, "c", _LARGE + "3"), update(3, "c2", ...))
+        SteppedDelivery(harness).deliver()
         subject.assert_holds((1, "a2", _LARGE), (2, "b", None), (3, "c2", _LARGE + "3"))
 
-    def test_a_schema_change(self, stage: Stage, subject: Subject) -> None:
-        stage.table = replace(
-            stage.table, columns=(*stage.table.columns, Column("more", "text", 4))
+    def test_a_schema_change(self, harness: Harness, subject: Subject) -> None:
+        harness.table = replace(
+            harness.table, columns=(*harness.table.columns, Column("more", "text", 4))
         )
-        stage.commit(update(2, "b", None, "m"))
-        key, note, *rest = stage.table.columns
-        stage.table = replace(stage.table, columns=(key, replace(note, name="remark"), *rest))
-        stage.commit(update(1, "a2", ..., None), update(2, "b2", None, "m"))
-        Owner(stage).crash_at("after write")
-        Owner(stage).deliver()
+        harness.commit(update(2, "b", None, "m"))
+        key, note, *rest = harness.table.columns
+        harness.table = replace(harness.table, columns=(key, replace(note, name="remark"), *rest))
+        harness.commit(update(1, "a2", ..., None), update(2, "b2", None, "m"))
+        SteppedDelivery(harness).crash_at("after write")
+        SteppedDelivery(harness).deliver()
         subject.assert_holds(
             (1, "a2", _LARGE, None), (2, "b2", None, "m"), columns="id remark body more"
         )
 
     @pytest.mark.parametrize("step", ["before commit", "after commit"])
     def test_rows_follow_their_columns_with_no_change_of_their_own(
-        self, stage: Stage, subject: Subject, step: str
+        self, harness: Harness, subject: Subject, step: str
     ) -> None:
         if not subject.table_events:
             pytest.skip("it takes no table events")
-        key, note, body = stage.table.columns
+        key, note, body = harness.table.columns
         swapped = (replace(note, name="body"), replace(body, name="note"))
         added = Column("more", "text", 4, old_value="m")
-        stage.table = replace(stage.table, columns=(key, *swapped, added))
-        stage.announce()
-        Owner(stage).crash_at(step)
-        Owner(stage).deliver()
+        harness.table = replace(harness.table, columns=(key, *swapped, added))
+        harness.announce()
+        SteppedDelivery(harness).crash_at(step)
+        SteppedDelivery(harness).deliver()
         subject.assert_holds(
             (1, "a", _LARGE, "m"), (2, "b", None, "m"), columns="id body note more"
         )
 
     def test_a_shape_that_has_only_the_names_of_its_columns(
-        self, stage: Stage, subject: Subject
+        self, harness: Harness, subject: Subject
     ) -> None:
         """The log gives such a shape when the source's catalog no longer matches it."""
         columns = (Column("id", "integer"), Column("body", "text"))
-        stage.table = replace(stage.table, columns=columns, generated=None)
-        stage.commit(insert(3, "c"))
-        Owner(stage).deliver()
+        harness.table = replace(harness.table, columns=columns, generated=None)
+        harness.commit(insert(3, "c"))
+        SteppedDelivery(harness).deliver()
         subject.assert_holds((1, _LARGE), (2, None), (3, "c"), columns="id body")
 
     @pytest.mark.parametrize("step", ["after write_chunk", "after end_copy"])
-    def test_a_backfill_in_place(self, stage: Stage, subject: Subject, step: str) -> None:
-        stage.command(BackfillCommand())
-        copy_id = stage.announce()
-        stage.chunk(copy_id, [row(1, "copied", _LARGE)], end="1")
-        stage.commit(update(1, "a2", ...), insert(0, "streamed", None))
-        stage.chunk(copy_id, [row(3, "copied", None)], start="1")
-        Owner(stage).crash_at(step)
-        Owner(stage).deliver()
+    def test_a_backfill_in_place(self, harness: Harness, subject: Subject, step: str) -> None:
+        harness.command(BackfillCommand())
+        copy_id = harness.announce()
+        harness.chunk(copy_id, [row(1, "copied", _LARGE)], end="1")
+        harness.commit(update(1, "a2", ...), insert(0, "streamed", None))
+        harness.chunk(copy_id, [row(3, "copied", None)], start="1")
+        SteppedDelivery(harness).crash_at(step)
+        SteppedDelivery(harness).deliver()
         subject.assert_holds((0, "streamed", None), (1, "a2", _LARGE), (3, "copied", None))

@@ -41,7 +41,7 @@ class Crash(Exception):
     """The worker dies here."""
 
 
-class Intercepted:
+class HookedSink:
     """A sink that runs a hook before or after one of its calls."""
 
     def __init__(self, sink: Sink, hooks: dict[str, Callable[[], None]]) -> None:
@@ -60,28 +60,30 @@ class Intercepted:
         return call if callable(found) else found
 
 
-class Owner:
+class SteppedDelivery:
     """One claim of the delivery. It ends the one before, which does not notice."""
 
-    def __init__(self, stage: "Stage") -> None:
-        admin, self._stage = stage.cluster.admin, stage
-        admin.revoke(_DELIVERY, stage.cluster.open(_DELIVERY).token.epoch, "a test")
-        session, control = stage.cluster.open(_DELIVERY), RunnerControl()
+    def __init__(self, harness: "Harness") -> None:
+        admin, self._harness = harness.cluster.admin, harness
+        admin.revoke(_DELIVERY, harness.cluster.open(_DELIVERY).token.epoch, "a test")
+        session, control = harness.cluster.open(_DELIVERY), RunnerControl()
         session.claim("conformance", lease_seconds=600)
         #: By "before write", "after commit" and so on. Each runs once.
         self.hooks: dict[str, Callable[[], None]] = {}
-        self.sink = stage.stack.enter_context(
-            closing(stage.connector.open(connector_context(session, control, stage.cluster.queues)))
+        self.sink = harness.stack.enter_context(
+            closing(
+                harness.connector.open(connector_context(session, control, harness.cluster.queues))
+            )
         )
-        sink: Any = Intercepted(self.sink, self.hooks)
+        sink: Any = HookedSink(self.sink, self.hooks)
         self._delivery = Delivery(
             session,
             control,
-            stage.spec,
+            harness.spec,
             sink,
-            stage.connector.capabilities,
+            harness.connector.capabilities,
             SourceCapabilities(has_slot=True),
-            TransformChain.for_sink(stage.spec, Secrets()),
+            TransformChain.for_sink(harness.spec, Secrets()),
         )
         self._session = session
 
@@ -92,7 +94,7 @@ class Owner:
             if not self._session.readable_bytes:
                 return
             self._delivery.step()
-            self._stage.answer_reset()
+            self._harness.answer_reset()
         raise AssertionError("the delivery makes no progress")
 
     def crash_at(self, step: str) -> None:
@@ -108,7 +110,7 @@ class Owner:
             raise AssertionError(f"the delivery never came to {step}")
 
 
-class Stage:
+class Harness:
     def __init__(self, stack: ExitStack, cluster: Cluster, spec: SinkSpec) -> None:
         self.stack, self.cluster, self.spec = stack, cluster, spec
         self.connector = connectors.for_sink(spec, Secrets())
@@ -128,7 +130,7 @@ class Stage:
             part = numbered[first : first + size]
             last = first + size >= len(numbered)
             through = end if last else positions.with_ordinal(start, part[-1][2])
-            self._stage(
+            self._append(
                 Batch(after, through, {0: self.table}, [(start, self._offset, 10**15, part)])
             )
             after = through
@@ -136,14 +138,14 @@ class Stage:
     def announce(self) -> str:
         """Places the catalog. Returns the id of any copy that this starts."""
         catalog = Catalog((CatalogEntry(self.table, Lineage(("0",))),))
-        self._stage(Batch(self._position(0), self._position(1), catalog=catalog))
+        self._append(Batch(self._position(0), self._position(1), catalog=catalog))
         return self._position(0)
 
     def chunk(
         self, copy_id: str, rows: Sequence[Row], start: str = "", end: str | None = None
     ) -> None:
         chunk = Chunk(self.table, copy_id, start, end, rows)
-        self._stage(Batch(self._position(0), self._position(1), chunk=chunk))
+        self._append(Batch(self._position(0), self._position(1), chunk=chunk))
 
     def command(self, command: SinkCommand) -> None:
         with self.connector.records(self._capture.pipeline_id, SINK) as records:
@@ -173,7 +175,7 @@ class Stage:
         if self._capture.poll().reset_wanted:
             self.replay()
 
-    def _stage(self, batch: Batch) -> None:
+    def _append(self, batch: Batch) -> None:
         self._log.append(batch)
         self._capture.stage(batch)
 
