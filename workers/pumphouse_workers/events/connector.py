@@ -1,9 +1,10 @@
-"""The part of a `SinkConnector` that every sink for events shares."""
+"""The base class of a connector that sends events. See docs/connectors.md."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pumphouse.decisions import Decisions
 from pumphouse.errors import Blocked
@@ -21,6 +22,7 @@ from pumphouse_workers.protocols import (
     SinkConnector,
     SinkRecords,
 )
+from pumphouse_workers.stores.fencing import address_of, fingerprint
 from pumphouse_workers.stores.postgres.store import Store
 
 #: What an event sink declares, unless it can do more. It reads one batch at a time, so that a
@@ -28,7 +30,16 @@ from pumphouse_workers.stores.postgres.store import Store
 EVENTS = SinkCapabilities(takes_events=True, read_bytes=256 * 1024)
 
 
+class StoreOptions(Spec):
+    """The keys of an event sink that declares no `Options` of its own."""
+
+    #: The URL of a PostgreSQL database for the checkpoint, dead letters and decisions.
+    store: str | None = None
+
+
 class FormatOptions(Spec):
+    """The keys of an event sink that offers Debezium's format beside Pumphouse's own."""
+
     format: Annotated[Literal["pumphouse", "debezium"], ANY_CASE] = "pumphouse"
     #: For Debezium's format: whether each key and value carries its schema.
     schemas: bool = True
@@ -37,7 +48,7 @@ class FormatOptions(Spec):
         return Format(pipeline, self.format == "debezium", self.schemas, tombstones)
 
     def stream_of(self, spec: SinkSpec, pipeline: str, table: Table) -> str:
-        """By default, Debezium's format comes under Debezium's names."""
+        """Return a table's topic or stream. Debezium's format defaults to Debezium's names."""
         target = spec.target
         if self.format == "debezium" and target == DEFAULT_TARGET:
             target = "{pipeline}." + target
@@ -45,12 +56,21 @@ class FormatOptions(Spec):
 
 
 class EventConnector(SinkConnector):
-    """For a sink that can hold no state: its books are in its `store`, or else in Redis."""
+    """A sink that sends events, at least once. A subclass only has to open its `transport`.
 
+    The checkpoint is kept in the sink's `store` if it has one, and otherwise in Redis.
+    """
+
+    Options: ClassVar[type[Spec]] = StoreOptions
     capabilities = EVENTS
 
-    def __init__(self, spec: SinkSpec, secrets: Secrets, store: str | None) -> None:
+    def __init__(self, spec: SinkSpec, secrets: Secrets) -> None:
         self.spec = spec
+        #: An instance of the class's `Options`.
+        self.options: Any = self.Options.model_validate(spec.options)
+        #: The sink's `url`, with its secrets filled in.
+        self.url = secrets.resolve(spec.url)
+        store = getattr(self.options, "store", None)
         self._store = Store(secrets.resolve(store)) if store else None
         if spec.on_error == "dead_letter" and not store:
             raise Blocked(
@@ -59,12 +79,22 @@ class EventConnector(SinkConnector):
                 'Give this sink a PostgreSQL database for them: store = "postgresql://…"',
             )
 
-    def inspect(self, pipeline: str, tables: Sequence[Table]) -> SinkCheck:
-        """Like `check`, for the sink without its store."""
-        raise NotImplementedError
-
+    @abstractmethod
     def transport(self, context: ConnectorContext) -> Transport:
-        raise NotImplementedError
+        """Connect, for a worker that has just taken the delivery over."""
+
+    def inspect(self, pipeline: str, tables: Sequence[Table]) -> SinkCheck:
+        """Do the part of `check` that concerns the destination, and not the `store`.
+
+        The default calls `probe`, and identifies the sink by its `url` and `target`.
+        """
+        self.probe()
+        identity = self.spec.type, address_of(self.url), self.spec.target
+        return SinkCheck([], fingerprints=fingerprint(*identity))
+
+    def probe(self) -> None:
+        if self._store:
+            self._store.probe()
 
     def check(self, pipeline: str, sink: str, tables: Sequence[Table]) -> SinkCheck:
         own = self.inspect(pipeline, tables)

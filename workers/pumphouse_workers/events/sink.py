@@ -1,10 +1,10 @@
-"""The `Sink` for whatever takes events. It is given a transport, and books for its checkpoint."""
+"""The `Sink` that sends events through a `Transport`."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
-from typing import Protocol
 
 from pumphouse.changes import Batch, Chunk
 from pumphouse.errors import RowRefused
@@ -16,38 +16,54 @@ from pumphouse_workers.dead_letters.handler import DeadLetterHandler, narrow
 from pumphouse_workers.dead_letters.store import DeadLetterStore
 from pumphouse_workers.events import event as events
 from pumphouse_workers.events.event import Event
-from pumphouse_workers.events.messages import Message
+from pumphouse_workers.events.messages import Format, Message
 from pumphouse_workers.events.notices import Notices
 from pumphouse_workers.protocols import CheckpointStore, ConnectorContext, Sink, SinkCapabilities
 
 _Encoded = tuple[Event, list[Message]]
 
 
-class Transport(Protocol):
-    """Carries events to one target."""
+class Transport(ABC):
+    """Carries events to one destination. Only `send` has to be written."""
 
     #: The most that `send` is given at once, unless one event is larger.
-    max_events: int
-    max_bytes: int
+    max_events = 500
+    max_bytes = 2**20
 
-    def encode(self, event: Event) -> list[Message]: ...
+    def __init__(self, context: ConnectorContext, message_format: Format | None = None) -> None:
+        self.context = context
+        self.format = message_format or Format(context.pipeline)
 
-    def send(self, messages: Sequence[Message], again: str) -> None:
-        """Returns once they are durable, in order. Raises `RowRefused` if one is at fault.
+    @abstractmethod
+    def send(self, messages: Sequence[Message], retry_id: str) -> None:
+        """Send the messages in order, and return once they are durable.
 
-        For a dead letter that is retried, `again` names that retry.
+        Raise `RowRefused` if one of them is at fault: they are then sent in ever smaller groups to
+        find it. `retry_id` is empty unless an operator is retrying a dead letter. A destination
+        that drops repeats by event id needs it to tell that retry from a repeat.
         """
 
-    def target_of(self, table: Table) -> str: ...
+    def encode(self, event: Event) -> list[Message]:
+        """Return the messages for an event. May raise `RowRefused`."""
+        return self.format.messages(event)
+
+    def target_of(self, table: Table) -> str:
+        """Return the name of where a table's events go, for messages to operators."""
+        return table.qualified
 
     def committed(self, position: Position) -> None:
-        """Nothing up to here is sent again."""
-        return
+        """Called after each commit. No event up to this position is sent again."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Drop whatever is unsent, and close every connection."""
 
 
 class EventSink(Sink):
+    """Turns batches and chunks into events, sends them in groups, and then commits.
+
+    An event that the transport refuses becomes a dead letter, or blocks the delivery.
+    """
+
     def __init__(
         self,
         spec: SinkSpec,
@@ -80,8 +96,8 @@ class EventSink(Sink):
         commands = [each for each in checkpoint.commands if isinstance(each, Resend)]
         if commands and checkpoint.position:
             ids = {letter for command in commands for letter in command.letters}
-            again = " ".join(sorted(command.id for command in commands))
-            self._letters.resend(ids, lambda event: self._attempt([self._encode(event)], again))
+            retry_id = " ".join(sorted(command.id for command in commands))
+            self._letters.resend(ids, lambda event: self._attempt([self._encode(event)], retry_id))
             finished = CheckpointDelta(
                 finished_commands=[command.id for command in commands], resume=checkpoint.resume
             )
@@ -165,9 +181,11 @@ class EventSink(Sink):
     def _flush(self, group: Sequence[_Encoded]) -> None:
         narrow(group, self._attempt, lambda each, error: self._letters.refuse(each[0], error))
 
-    def _attempt(self, group: Sequence[_Encoded], again: str = "") -> None:
+    def _attempt(self, group: Sequence[_Encoded], retry_id: str = "") -> None:
         if group:
             self._context.heartbeat.beat()
             self._letters.check_sequel(event for event, _ in group)
-            self._transport.send([message for _, messages in group for message in messages], again)
+            self._transport.send(
+                [message for _, messages in group for message in messages], retry_id
+            )
             self._letters.taken(event for event, _ in group)

@@ -9,11 +9,10 @@ from pumphouse.coordination.keys import Service, check_function_name
 from pumphouse.errors import BadInput, Blocked, RowRefused, Transient
 from pumphouse.functions.calls import MAX_PENDING_CALLS, MAX_READ_BYTES, Call, Counts, Queue, afresh
 from pumphouse.secrets import Secrets
-from pumphouse.specs import DEFAULT_TARGET, SinkSpec, Spec
+from pumphouse.specs import DEFAULT_TARGET, SinkSpec
 from pumphouse.tables import Table
-from pumphouse_workers.events.connector import EVENTS, EventConnector
-from pumphouse_workers.events.event import Event
-from pumphouse_workers.events.messages import Format, Message
+from pumphouse_workers.events.connector import EVENTS, EventConnector, StoreOptions
+from pumphouse_workers.events.messages import Message
 from pumphouse_workers.events.sink import Transport
 from pumphouse_workers.protocols import ConnectorContext, SinkCheck
 
@@ -24,44 +23,40 @@ _MEND = "Mend the function, then run `pumphouse retry` for this pipeline."
 _EVERY_ROW = "*"
 
 
-class Options(Spec):
+class FunctionOptions(StoreOptions):
     function: str
-    store: str | None = None
     #: Off unless asked for, since a function that takes a `Change` cannot be given them.
     table_events: bool = False
 
 
 class FunctionConnector(EventConnector):
-    Options = Options
+    Options = FunctionOptions
+    options: FunctionOptions
 
     def __init__(self, spec: SinkSpec, secrets: Secrets) -> None:
-        self._options = options = Options.model_validate(spec.options)
-        if options.store and spec.on_error is None:
+        if spec.options.get("store") and spec.on_error is None:
             spec = spec.model_copy(update={"on_error": "dead_letter"})
-        super().__init__(spec, secrets, options.store)
-        self.capabilities = replace(EVENTS, table_events=options.table_events)
+        super().__init__(spec, secrets)
+        self.capabilities = replace(EVENTS, table_events=self.options.table_events)
         if spec.url or spec.target != DEFAULT_TARGET:
             key = "url" if spec.url else "target"
             raise Blocked("bad_option", f"{key}: a function has none.", "Take the key out.")
         try:
-            check_function_name(options.function)
+            check_function_name(self.options.function)
         except BadInput as error:
             raise Blocked("bad_option", f"function: {error.cause}", error.remedy) from None
 
     def inspect(self, pipeline: str, tables: Sequence[Table]) -> SinkCheck:
+        """Return no fingerprint: a function has no address, so its store or Redis identifies it."""
         return SinkCheck([])
-
-    def probe(self) -> None:
-        if self._store:
-            self._store.probe()
 
     def transport(self, context: ConnectorContext) -> "Calls":
         sink = context.sink or ""
         queue = Queue(
             str(Service.of_sink(context.pipeline, sink)),
-            self._options.function,
+            self.options.function,
             f"{context.pipeline_id} {sink}",
-            self._options.store,
+            self.options.store,
             halts=self.spec.on_error != "dead_letter",
         )
         return Calls(queue, context)
@@ -72,10 +67,10 @@ class Calls(Transport):
     max_bytes = MAX_READ_BYTES
 
     def __init__(self, queue: Queue, context: ConnectorContext) -> None:
+        super().__init__(context)
         self._queue = queue
         self._queues = context.queues
         self._heartbeat = context.heartbeat
-        self._format = Format(context.pipeline)
         context.confirm()
         self._queues.declare(queue, replace=True)
         self._store = self._queues.store_of(queue)
@@ -85,15 +80,12 @@ class Calls(Transport):
         ]
         self._store.revive(list(map(afresh, blocking)))
 
-    def encode(self, event: Event) -> list[Message]:
-        return self._format.messages(event)
-
     def target_of(self, table: Table) -> str:
         return self._queue.function
 
-    def send(self, messages: Sequence[Message], again: str) -> None:
+    def send(self, messages: Sequence[Message], retry_id: str) -> None:
         """A call that has ended is not run again, so a refused group is narrowed at little cost."""
-        if again:
+        if retry_id:
             self._resend(messages[0])
             return
         for calls in _independent(messages):
@@ -104,9 +96,6 @@ class Calls(Transport):
 
     def committed(self, position: str) -> None:
         self._store.release(position)
-
-    def close(self) -> None:
-        pass
 
     def _resend(self, message: Message) -> None:
         """With no mark, since its position has been released."""

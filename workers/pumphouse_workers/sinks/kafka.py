@@ -14,7 +14,7 @@ from pumphouse.secrets import Secrets
 from pumphouse.specs import SinkSpec
 from pumphouse.tables import Table
 from pumphouse_workers.drivers.kafka import Client
-from pumphouse_workers.events.connector import EVENTS, EventConnector, FormatOptions
+from pumphouse_workers.events.connector import EVENTS, EventConnector, FormatOptions, StoreOptions
 from pumphouse_workers.events.event import MESSAGE_OPS, TABLE_EVENTS, Event
 from pumphouse_workers.events.messages import Message
 from pumphouse_workers.events.sink import Transport
@@ -42,19 +42,18 @@ _RAISE_THE_LIMIT = (
 )
 
 
-class Options(FormatOptions):
-    store: str | None = None
+class KafkaOptions(StoreOptions, FormatOptions):
     tombstones: bool = True
     config: dict[str, Any] = Field(default_factory=dict)
 
 
 class KafkaConnector(EventConnector):
-    Options = Options
+    Options = KafkaOptions
+    options: KafkaOptions
     capabilities = replace(EVENTS, table_events=True, partitioned=True)
 
     def __init__(self, spec: SinkSpec, secrets: Secrets) -> None:
-        self.options = Options.model_validate(spec.options)
-        super().__init__(spec, secrets, self.options.store)
+        super().__init__(spec, secrets)
         self.client = Client(spec.url, self.options.config, secrets, _DEFAULTS, _FIXED)
 
     def topic_of(self, pipeline: str, table: Table) -> str:
@@ -87,16 +86,16 @@ class Topics(Transport):
 
     def __init__(self, connector: KafkaConnector, context: ConnectorContext) -> None:
         options = connector.options
+        super().__init__(context, options.format_for(context.pipeline, options.tombstones))
         self._connector = connector
         self._pipeline = context.pipeline
-        self._format = options.format_for(context.pipeline, options.tombstones)
         self._most_bytes = int(connector.client.settings["message.max.bytes"])
         self._producer = connector.client.make(Producer)
         self._topics: dict[str, str] = {}
         self._failures: list[tuple[KafkaError, str]] = []
 
     def encode(self, event: Event) -> list[Message]:
-        messages = self._format.messages(event)
+        messages = self.format.messages(event)
         size_bytes = max(each.size_bytes for each in messages) + _RECORD_OVERHEAD_BYTES
         if size_bytes > self._most_bytes:
             cause = f"Its message is {size_bytes:,} bytes, and the most is {self._most_bytes:,}."
@@ -106,7 +105,7 @@ class Topics(Transport):
     def target_of(self, table: Table) -> str:
         return self._connector.topic_of(self._pipeline, table)
 
-    def send(self, messages: Sequence[Message], again: str) -> None:
+    def send(self, messages: Sequence[Message], retry_id: str) -> None:
         self._failures.clear()
         try:
             for message in messages:
@@ -155,12 +154,12 @@ class Topics(Transport):
 
     def _notice_key(self, message: Message) -> bytes:
         """A compacted topic takes nothing without a key, and keeps only the last under each."""
-        if message.event.op in TABLE_EVENTS and not self._format.debezium:
+        if message.event.op in TABLE_EVENTS and not self.format.debezium:
             return json.dumps(message.event.id).encode()
         return b'{"schema":null,"payload":null}' if message.head else b"null"
 
     def _topic(self, event: Event) -> str:
-        if event.op in MESSAGE_OPS and self._format.debezium:
+        if event.op in MESSAGE_OPS and self.format.debezium:
             # Consumers of a table's topic expect envelopes alone.
             return f"{self._pipeline}.message"
         name = event.table.qualified

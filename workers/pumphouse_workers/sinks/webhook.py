@@ -24,8 +24,7 @@ from pumphouse.secrets import Secrets
 from pumphouse.specs import DEFAULT_TARGET, SinkSpec
 from pumphouse.tables import Table
 from pumphouse_workers.drivers.http_deadline import Deadline
-from pumphouse_workers.events.connector import EVENTS, EventConnector, FormatOptions
-from pumphouse_workers.events.event import Event
+from pumphouse_workers.events.connector import EVENTS, EventConnector, FormatOptions, StoreOptions
 from pumphouse_workers.events.messages import Message
 from pumphouse_workers.events.sink import Transport
 from pumphouse_workers.protocols import ConnectorContext, SinkCheck
@@ -40,8 +39,7 @@ _OUR_HEADERS = re.compile(
 )
 
 
-class Options(FormatOptions):
-    store: str | None = None
+class WebhookOptions(StoreOptions, FormatOptions):
     secret: str | None = None
     headers: dict[str, str] = Field(default_factory=dict)
     timeout_seconds: float = Field(default=30, gt=0, le=300)
@@ -49,15 +47,15 @@ class Options(FormatOptions):
 
 
 class WebhookConnector(EventConnector):
-    Options = Options
+    Options = WebhookOptions
+    options: WebhookOptions
     capabilities = replace(EVENTS, table_events=True)
 
     def __init__(self, spec: SinkSpec, secrets: Secrets) -> None:
-        self.options = Options.model_validate(spec.options)
-        super().__init__(spec, secrets, self.options.store)
+        super().__init__(spec, secrets)
         if spec.target != DEFAULT_TARGET:
             raise Blocked("bad_option", "target: a webhook has none.", "Take the key out.")
-        self.url = _parse_url(secrets.resolve(spec.url))
+        self.endpoint = _parse_url(self.url)
         self.signing_key = _signing_key(self.options.secret, secrets)
         self.headers = {
             name: _header(name, secrets.fill(value)) for name, value in self.options.headers.items()
@@ -65,15 +63,15 @@ class WebhookConnector(EventConnector):
 
     def inspect(self, pipeline: str, tables: Sequence[Table]) -> SinkCheck:
         self.probe()
-        return SinkCheck([], fingerprints=fingerprint(self.url.netloc, self.url.path))
+        return SinkCheck([], fingerprints=fingerprint(self.endpoint.netloc, self.endpoint.path))
 
     def probe(self) -> None:
         """It sends nothing, since any request might be taken for changes."""
-        port = self.url.port or (443 if self.url.scheme == "https" else 80)
+        port = self.endpoint.port or (443 if self.endpoint.scheme == "https" else 80)
         try:
-            socket.create_connection((self.url.host, port), timeout=5).close()
+            socket.create_connection((self.endpoint.host, port), timeout=5).close()
         except OSError as error:
-            raise _unreachable(self.url, error.strerror or "timed out") from None
+            raise _unreachable(self.endpoint, error.strerror or "timed out") from None
 
     def transport(self, context: ConnectorContext) -> "Webhook":
         return Webhook(self, context)
@@ -85,13 +83,10 @@ class Webhook(Transport):
 
     def __init__(self, connector: WebhookConnector, context: ConnectorContext) -> None:
         options = connector.options
+        super().__init__(context, options.format_for(context.pipeline, tombstones=False))
         self.max_events = options.batch_size
-        self._url, self._key, self._heartbeat = (
-            connector.url,
-            connector.signing_key,
-            context.heartbeat,
-        )
-        self._format = options.format_for(context.pipeline, tombstones=False)
+        self._url = connector.endpoint
+        self._key = connector.signing_key
         self._deadline = Deadline(options.timeout_seconds)
         self._client = httpx.Client(
             headers={"content-type": "application/json", "user-agent": f"pumphouse/{__version__}"},
@@ -102,16 +97,10 @@ class Webhook(Transport):
         )
         self._client.headers.update(connector.headers)
 
-    def encode(self, event: Event) -> list[Message]:
-        return self._format.messages(event)
-
-    def target_of(self, table: Table) -> str:
-        return table.qualified
-
-    def send(self, messages: Sequence[Message], again: str) -> None:
+    def send(self, messages: Sequence[Message], retry_id: str) -> None:
         """Retries in place: opening the sink again would repeat the requests before this one."""
         body = b'{"changes":[%b]}' % b",".join(each.head + each.body for each in messages)
-        ids = " ".join(each.event.id for each in messages) + again
+        ids = " ".join(each.event.id for each in messages) + retry_id
         request_id = f"msg_{hashlib.sha256(ids.encode()).hexdigest()[:32]}"
         for attempt in count():
             error, asked_seconds = self._post(request_id, body)
@@ -120,7 +109,9 @@ class Webhook(Transport):
             if not isinstance(error, Transient):
                 raise error
             backoff = min(_FIRST_WAIT_SECONDS * 2 ** min(attempt, 10), _MAX_WAIT_SECONDS)
-            self._heartbeat.back_off(error, max(asked_seconds, backoff * random.uniform(0.75, 1)))
+            self.context.heartbeat.back_off(
+                error, max(asked_seconds, backoff * random.uniform(0.75, 1))
+            )
 
     def close(self) -> None:
         self._client.close()

@@ -66,14 +66,13 @@ class Streams(Transport):
         self,
         client: redis.Redis,
         context: ConnectorContext,
-        form: Format,
+        message_format: Format,
         stream_of: Callable[[Table], str],
         max_length: int | None,
     ) -> None:
+        super().__init__(context, message_format)
         self._client = client
         self._script = client.register_script(_SCRIPT)
-        self._context = context
-        self._format = form
         self._stream_of = stream_of
         self._max_length = max_length or 0
         self._key = checkpoint_key(context.pipeline_id, context.sink or "")
@@ -81,14 +80,14 @@ class Streams(Transport):
         self._held: list[Message] = []
 
     def fence(self) -> Checkpoint:
-        fields, token = read_fields(self._client, self._key), self._context.token
+        fields, token = read_fields(self._client, self._key), self.context.token
         checkpoint, stored = checkpoint_codec.checkpoint(fields), token_of(fields)
         if stored and not token.may_replace(stored):
             raise FencedOut(stored)
-        self._context.confirm()
+        self.context.confirm()
         self._seen = {name: fields.get(name, "") for name in ("token", "appended", "position")}
         mine = json.dumps([token.placement, token.epoch, token.nonce])
-        self._run([], {"token": mine, "pipeline": self._context.pipeline})
+        self._run([], {"token": mine, "pipeline": self.context.pipeline})
         return checkpoint
 
     def advance(self, position: Position, delta: CheckpointDelta) -> None:
@@ -98,12 +97,12 @@ class Streams(Transport):
     def encode(self, event: Event) -> list[Message]:
         if event.position <= self._seen["appended"] and not positions.is_boundary(event.position):
             return []
-        return self._format.messages(event)
+        return self.format.messages(event)
 
     def target_of(self, table: Table) -> str:
         return self._stream_of(table)
 
-    def send(self, messages: Sequence[Message], again: str) -> None:
+    def send(self, messages: Sequence[Message], retry_id: str) -> None:
         self._held += messages
         if messages and messages[-1].event.committed_at is not None:
             held, self._held = self._held, []
@@ -119,12 +118,12 @@ class Streams(Transport):
         numbers: dict[tuple[str, bool], int] = {}
         heads: dict[bytes, int] = {}
         # Debezium Server's word for a null.
-        null = b"default" if self._format.debezium else b"null"
+        null = b"default" if self.format.debezium else b"null"
         entries = []
         for event, key, body, head in messages:
-            aside = self._format.debezium and event.op in MESSAGE_OPS
+            aside = self.format.debezium and event.op in MESSAGE_OPS
             if (stream := numbers.get((event.table.qualified, aside))) is None:
-                name = f"{self._format.pipeline}.message" if aside else self._stream_of(event.table)
+                name = f"{self.format.pipeline}.message" if aside else self._stream_of(event.table)
                 stream = streams.setdefault(name, len(streams) + 2)
                 numbers[event.table.qualified, aside] = stream
             number = heads.setdefault(head, len(heads) + 1)
