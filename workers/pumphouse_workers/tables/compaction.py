@@ -1,7 +1,7 @@
 """The net effect of many changes on a table, so that a sink can apply them as sets."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pumphouse.changes import (
@@ -10,6 +10,7 @@ from pumphouse.changes import (
     PATCH,
     TRUNCATE,
     UNCHANGED,
+    Batch,
     Change,
     Row,
     key_getter,
@@ -101,3 +102,17 @@ class NetRows:
                 counts[new] += 1
         self.added = list(counts.elements())
         self.removed = list((-counts).elements())
+
+
+def changes_by_table(batches: Sequence[Batch]) -> dict[str, list[Change]]:
+    """Return the batches' changes in order, by the qualified name of their table."""
+    by_table: dict[str, list[Change]] = defaultdict(list)
+    for batch in batches:
+        if len(batch.tables) == 1:
+            (table,) = batch.tables.values()
+            by_table[table.qualified] += batch.changes()
+            continue
+        lists = {number: by_table[table.qualified] for number, table in batch.tables.items()}
+        for change in batch.changes():
+            lists[change[1]].append(change)
+    return by_table

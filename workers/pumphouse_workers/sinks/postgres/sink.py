@@ -1,6 +1,5 @@
 """The PostgreSQL `Sink`: data, fence and checkpoint commit in one transaction."""
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -27,6 +26,7 @@ from pumphouse_workers.sinks.postgres.table_writer import TableWriter
 from pumphouse_workers.stores.postgres.checkpoints import CheckpointRow
 from pumphouse_workers.stores.postgres.records import PostgresDeadLetterStore
 from pumphouse_workers.stores.postgres.server import open_connection
+from pumphouse_workers.tables.compaction import changes_by_table
 from pumphouse_workers.tables.nulls import NullPolicy
 
 T = TypeVar("T")
@@ -108,7 +108,7 @@ class PostgresSink(Sink):
         def apply(part: Sequence[Batch], careful: bool) -> set[str]:
             # Before any later attempt a dead letter may have been written, which must stay.
             self._at_savepoint &= part is batches
-            return self._apply(_by_table(part), copying, careful)
+            return self._apply(changes_by_table(part), copying, careful)
 
         with self._in_transaction():
             # Its halves also mend a user's constraint that refuses merged changes alone.
@@ -212,16 +212,3 @@ class PostgresSink(Sink):
             raise Transient("target_changed", cause) from None
         except psycopg.Error as error:
             raise explain(error, "sink", self._writing) from None
-
-
-def _by_table(batches: Sequence[Batch]) -> dict[str, list[Change]]:
-    by_table: dict[str, list[Change]] = defaultdict(list)
-    for batch in batches:
-        if len(batch.tables) == 1:
-            (table,) = batch.tables.values()
-            by_table[table.qualified] += batch.changes()
-            continue
-        lists = {number: by_table[table.qualified] for number, table in batch.tables.items()}
-        for change in batch.changes():
-            lists[change[1]].append(change)
-    return by_table

@@ -1,0 +1,167 @@
+"""Plans the DDL steps that give a `TargetDatabase`'s table a source table's schema. No I/O."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from itertools import count
+
+from pumphouse.column_types import holds
+from pumphouse.errors import Blocked
+from pumphouse.schema import key_changed
+from pumphouse.tables import Column, Table
+from pumphouse_workers.tables.database import (
+    BACKFILL_COLUMN,
+    AddColumn,
+    CreateTable,
+    DropColumn,
+    DropTable,
+    RenameColumn,
+    Step,
+    Target,
+    TargetDatabase,
+    WidenColumn,
+)
+from pumphouse_workers.tables.state import STATE_TABLE
+
+
+@dataclass
+class Plan:
+    """The steps for one target, and what follows from them."""
+
+    steps: list[Step] = field(default_factory=list)
+    #: The target's rows are wrong or missing until the table is backfilled again.
+    needs_backfill: bool = False
+    #: Columns that the source no longer sends and the target keeps: the name that each had at the
+    #: source, by its name in the target.
+    leftovers: dict[str, str] = field(default_factory=dict)
+
+
+def target_for(database: TargetDatabase, name: str, table: Table) -> Target:
+    """Return the target that a source table needs. Raises `Blocked` if it can have none."""
+    if not table.key:
+        raise Blocked(
+            "no_key",
+            f"{table.qualified} has no key, and this sink finds rows by their keys.",
+            "Give it a primary key, or leave it out of the sink's `tables`.",
+        )
+    if name.casefold() == STATE_TABLE:
+        cause = f"The target of {table.qualified} would be {name}, which is reserved."
+        raise Blocked("bad_target", cause, "Change the sink's `target`.")
+    columns = {column.name: database.type_of(column) for column in table.columns}
+    if BACKFILL_COLUMN in columns:
+        cause = f"{table.qualified} has a column {BACKFILL_COLUMN}, whose name is reserved."
+        raise Blocked("target_mismatch", cause, "Add it to the source's `exclude_columns`.")
+    columns[BACKFILL_COLUMN] = database.type_of(Column(BACKFILL_COLUMN, "text"))
+    return Target(name, columns, table.key_names)
+
+
+def adopt(wanted: Target, existing: Target) -> list[Step]:
+    """Return the steps for a table that someone else created, which is only ever added to.
+
+    Raises `Blocked` if its key or a column's type is not the one that we would have chosen.
+    """
+    if set(existing.key) != set(wanted.key):
+        raise _mismatch(wanted, f"its primary key is not ({', '.join(wanted.key)})")
+    steps: list[Step] = []
+    for name, wanted_type in wanted.columns.items():
+        if name not in existing.columns:
+            steps.append(AddColumn(name, wanted_type))
+        elif existing.columns[name].casefold() != wanted_type.casefold():
+            reason = f"its column {name} is {existing.columns[name]}, and must be {wanted_type}"
+            raise _mismatch(wanted, reason)
+    return steps
+
+
+def plan(
+    database: TargetDatabase,
+    wanted: Target,
+    existing: Target | None,
+    table: Table,
+    former: Table | None,
+    leftovers: Mapping[str, str],
+) -> Plan:
+    """Plan the way from the `existing` target, last given the schema `former`, to `table`."""
+    if existing is None:
+        return Plan([CreateTable()], needs_backfill=former is not None)
+    if former is None:
+        unused = {name: was for name, was in leftovers.items() if name not in wanted.columns}
+        return Plan(adopt(wanted, existing), leftovers=unused)
+    if key_changed(former, table):
+        return _recreate()
+
+    by_id = {was.id or was.name: was for was in former.columns if was.name in existing.columns}
+    # What each column that the target already has used to be, by its new name.
+    carried = {
+        now.name: was for now in table.columns if (was := by_id.pop(now.id or now.name, None))
+    }
+    result = Plan(leftovers=dict(leftovers) | {was.name: was.name for was in by_id.values()})
+    _rename(result, wanted, existing, {was.name: name for name, was in carried.items()})
+
+    # The source has values for these that no change is going to bring.
+    had_values = {was.id for was in former.columns} | {was.id for was in former.generated or ()}
+    for column in table.columns:
+        name, new_type, was = column.name, wanted.columns[column.name], carried.get(column.name)
+        if was is None:
+            result.steps.append(AddColumn(name, new_type, column.old_value))
+            result.needs_backfill |= column.id in had_values
+        elif database.type_of(was) == new_type:
+            continue
+        elif database.can_widen_columns and holds(column.type, was.type):
+            result.steps.append(WidenColumn(name, new_type))
+        elif table.relayed:
+            # Its values would be lost, since a relayed table cannot be backfilled.
+            if existing.columns[was.name].casefold() != new_type.casefold():
+                raise _mismatch(wanted, f"its column {name} must become {new_type}")
+        elif name in wanted.key:
+            return _recreate()
+        else:
+            result.steps += [DropColumn(name), AddColumn(name, new_type)]
+            result.needs_backfill = True
+    if BACKFILL_COLUMN not in existing.columns:
+        result.steps.append(AddColumn(BACKFILL_COLUMN, wanted.columns[BACKFILL_COLUMN]))
+        result.needs_backfill = True
+    return result
+
+
+def clear(existing: Target, leftovers: Mapping[str, str], names: Collection[str]) -> list[Step]:
+    """Return the steps that erase the leftover columns which had these names at the source."""
+    steps: list[Step] = []
+    for name, source_name in leftovers.items():
+        if source_name in names and name in existing.columns:
+            steps += [DropColumn(name), AddColumn(name, existing.columns[name])]
+    return steps
+
+
+def _recreate() -> Plan:
+    return Plan([DropTable(), CreateTable()], needs_backfill=True)
+
+
+def _rename(result: Plan, wanted: Target, existing: Target, new_names: Mapping[str, str]) -> None:
+    """Add the steps that give columns their new names, and move other columns out of the way."""
+    taken = {*existing.columns, *wanted.columns}
+
+    def move_aside(name: str, why: str) -> str:
+        aside = next(free for n in count(1) if (free := f"{name}_{why}_{n}") not in taken)
+        taken.add(aside)
+        result.steps.append(RenameColumn(name, aside))
+        return aside
+
+    for name in wanted.columns:
+        if name in existing.columns and name not in new_names and name != BACKFILL_COLUMN:
+            if name in result.leftovers:
+                result.leftovers[move_aside(name, "dropped")] = result.leftovers.pop(name)
+            else:
+                move_aside(name, "own")
+    pending = {old: new for old, new in new_names.items() if old != new}
+    # Columns that swap their names go through a free one.
+    for old in [old for old in pending if old in pending.values()]:
+        pending[move_aside(old, "renamed")] = pending.pop(old)
+    result.steps += [RenameColumn(old, new) for old, new in pending.items()]
+
+
+def _mismatch(target: Target, reason: str) -> Blocked:
+    return Blocked(
+        "target_mismatch",
+        f"Table {target.name} at the sink does not fit the source's: {reason}.",
+        "Alter it to fit, or drop it to have it created again. "
+        "Then apply the file or run `pumphouse retry`.",
+    )
