@@ -17,7 +17,10 @@ class TestPostgres(SinkConformance):
             with rig.sink.connect(row_factory=dict_row) as connection:
                 return connection.execute("select * from items").fetchall()
 
-        return Subject(SinkSpec(url=rig.sink.url), rows=rows)
+        def drop():
+            rig.sink.run("drop table items")
+
+        return Subject(SinkSpec(url=rig.sink.url), rows=rows, exactly_once=True, drop=drop)
 
 
 class TestClickHouse(SinkConformance):

@@ -1,1 +1,1 @@
-"""The test suites that every connector passes, for pytest. See docs/library.md."""
+"""The pytest suite that every sink passes. See docs/connectors.md."""

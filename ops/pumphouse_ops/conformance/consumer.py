@@ -10,7 +10,7 @@ Record: TypeAlias = dict[str, Any]
 
 
 def fold(changes: Iterable[Record], table: str, in_order: bool = False) -> list[Record]:
-    """Returns the table's rows once its copies are over.
+    """Return the table's rows as they are once its backfills have ended.
 
     Unless the events are `in_order` of arrival, they are sorted, as for partitions read apart.
     """
@@ -19,7 +19,7 @@ def fold(changes: Iterable[Record], table: str, in_order: bool = False) -> list[
         # A change of key may be an update and then a delete, at one position.
         events.sort(key=lambda each: (each["position"], each["op"] == "delete"))
     if events and not any(each["op"] == "copied" for each in events):
-        # Its transport takes no table events, so nothing says that the last copy has ended.
+        # Its transport takes no table events, so nothing says that the last backfill has ended.
         events.append(max(events, key=itemgetter("position")) | {"op": "copied"})
     consumer = Consumer()
     for event in events:

@@ -1,4 +1,4 @@
-"""A scripted capture and real deliveries, on a real Redis, moved one step at a time."""
+"""Runs real deliveries one step at a time, on a real Redis, from a capture that a test scripts."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -13,9 +13,8 @@ from pumphouse.progress import SinkCommand
 from pumphouse.secrets import Secrets
 from pumphouse.specs import SinkSpec
 from pumphouse.tables import Catalog, CatalogEntry, Column, Lineage, Table
-from pumphouse_workers import connectors
 from pumphouse_workers.delivery.pump import Delivery
-from pumphouse_workers.protocols import Sink, SourceCapabilities
+from pumphouse_workers.protocols import Sink, SinkConnector, SourceCapabilities
 from pumphouse_workers.runtime.connector_context import connector_context
 from pumphouse_workers.runtime.runner_control import RunnerControl
 from pumphouse_workers.transforms.chain import TransformChain
@@ -32,17 +31,17 @@ _DELIVERY = f"{PIPELINE}/delivery/{SINK}"
 
 
 def row(*values: object) -> Row:
-    """None is NULL, and ... is a large value that an update left alone."""
+    """Build a row. None is NULL, and ... is an unchanged TOAST value."""
     marks: dict[object, bytes] = {None: NULL, ...: UNCHANGED}
     return row_of(marks.get(each) or str(each).encode() for each in values)
 
 
 class Crash(Exception):
-    """The worker dies here."""
+    """Stands for the death of a worker."""
 
 
 class HookedSink:
-    """A sink that runs a hook before or after one of its calls."""
+    """Wraps a sink, and runs a hook before or after one of its calls."""
 
     def __init__(self, sink: Sink, hooks: dict[str, Callable[[], None]]) -> None:
         self._sink = sink
@@ -61,14 +60,14 @@ class HookedSink:
 
 
 class SteppedDelivery:
-    """One claim of the delivery. It ends the one before, which does not notice."""
+    """A new owner of the delivery. It takes the lease from the last one, which does not notice."""
 
     def __init__(self, harness: "Harness") -> None:
         admin, self._harness = harness.cluster.admin, harness
         admin.revoke(_DELIVERY, harness.cluster.open(_DELIVERY).token.epoch, "a test")
         session, control = harness.cluster.open(_DELIVERY), RunnerControl()
         session.claim("conformance", lease_seconds=600)
-        #: By "before write", "after commit" and so on. Each runs once.
+        #: By step: "before write", "after commit" and so on. Each runs once.
         self.hooks: dict[str, Callable[[], None]] = {}
         self.sink = harness.stack.enter_context(
             closing(
@@ -88,7 +87,7 @@ class SteppedDelivery:
         self._session = session
 
     def deliver(self) -> None:
-        """Until it has all that is staged."""
+        """Deliver until the outbox has nothing more to read."""
         self._delivery.refresh()
         for _ in range(100):
             if not self._session.readable_bytes:
@@ -98,6 +97,8 @@ class SteppedDelivery:
         raise AssertionError("the delivery makes no progress")
 
     def crash_at(self, step: str) -> None:
+        """Deliver until a step such as "before commit", and close the sink there."""
+
         def die() -> None:
             raise Crash
 
@@ -111,18 +112,23 @@ class SteppedDelivery:
 
 
 class Harness:
-    def __init__(self, stack: ExitStack, cluster: Cluster, spec: SinkSpec) -> None:
+    """A pipeline with one sink. The test plays its source and its capture."""
+
+    def __init__(
+        self, stack: ExitStack, cluster: Cluster, spec: SinkSpec, connector: SinkConnector
+    ) -> None:
         self.stack, self.cluster, self.spec = stack, cluster, spec
-        self.connector = connectors.for_sink(spec, Secrets())
+        self.connector = connector
         self.table = ITEMS
         cluster.admin.declare(PIPELINE, [SINK])
         self._capture = cluster.open(f"{PIPELINE}/capture")
         self._capture.claim("conformance", lease_seconds=600)
+        self.pipeline_id = self._capture.pipeline_id
         self._log: list[Batch] = []
         self._offset = 0
 
     def commit(self, *changes: tuple[int, Row, Row], pieces: int = 1) -> None:
-        """One source transaction of (op, old, new), in so many batches."""
+        """Stage one source transaction of (op, old row, new row), split into `pieces` batches."""
         after, start, end = self._position(0), self._position(1), self._position(1)
         numbered = [(op, 0, number, old, new) for number, (op, old, new) in enumerate(changes, 1)]
         size = -(-len(numbered) // pieces)
@@ -136,7 +142,7 @@ class Harness:
             after = through
 
     def announce(self) -> str:
-        """Places the catalog. Returns the id of any copy that this starts."""
+        """Stage a catalog with `table`, and return the id of any backfill that it starts."""
         catalog = Catalog((CatalogEntry(self.table, Lineage(("0",))),))
         self._append(Batch(self._position(0), self._position(1), catalog=catalog))
         return self._position(0)
@@ -144,18 +150,20 @@ class Harness:
     def chunk(
         self, copy_id: str, rows: Sequence[Row], start: str = "", end: str | None = None
     ) -> None:
+        """Stage a backfill's rows between two cursors. The defaults span the whole table."""
         chunk = Chunk(self.table, copy_id, start, end, rows)
         self._append(Batch(self._position(0), self._position(1), chunk=chunk))
 
     def command(self, command: SinkCommand) -> None:
-        with self.connector.records(self._capture.pipeline_id, SINK) as records:
+        """Store an operator's command, for the next owner to find."""
+        with self.connector.records(self.pipeline_id, SINK) as records:
             if records:
                 records.store_commands([command])
             else:
                 self.cluster.admin.store_commands(PIPELINE, SINK, [command])
 
     def replay(self) -> None:
-        """Drops the outbox and reads the log again, now with one change to a batch."""
+        """Drop the outbox and stage the whole log again, now with one change in each batch."""
         self._capture.reset(self._capture.poll().reset)
         for batch in self._log:
             after = batch.after
@@ -172,6 +180,7 @@ class Harness:
                 self._capture.stage(batch)
 
     def answer_reset(self) -> None:
+        """Replay the log if the delivery has asked for that."""
         if self._capture.poll().reset_wanted:
             self.replay()
 
