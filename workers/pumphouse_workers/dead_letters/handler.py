@@ -50,12 +50,12 @@ class DeadLetterHandler:
     ) -> None:
         self._pipeline = context.pipeline
         self._pipeline_id = context.pipeline_id
-        self._keeping = spec.on_error == "dead_letter"
+        self._keeps_dead_letters = spec.on_error == "dead_letter"
         self._dead_letter_store = dead_letter_store
         self._heartbeat = context.heartbeat
         self._letters: dict[str, DeadLetter] = {}
         #: By table and key, the ids of those that nothing has superseded.
-        self._live: dict[str, dict[KeyText, set[str]]] = {}
+        self._unsuperseded: dict[str, dict[KeyText, set[str]]] = {}
         for letter in dead_letter_store.letters() if dead_letter_store else ():
             self._index(letter)
 
@@ -63,15 +63,19 @@ class DeadLetterHandler:
         return len(self._letters)
 
     def refuse(self, event: Event, error: RowRefused) -> None:
-        which = f"{event.op}, position {event.position}"
-        what = f"A change to {event.table.qualified} ({which}) was refused."
-        if self._dead_letter_store is None or not self._keeping or not (event.old or event.new):
-            raise Blocked(error.code, f"{what} {error.cause}", error.remedy)
+        details = f"{event.op}, position {event.position}"
+        summary = f"A change to {event.table.qualified} ({details}) was refused."
+        if (
+            self._dead_letter_store is None
+            or not self._keeps_dead_letters
+            or not (event.old or event.new)
+        ):
+            raise Blocked(error.code, f"{summary} {error.cause}", error.remedy)
         letter_id = hashlib.sha256(event.id.encode()).hexdigest()[:12]
         if len(self) >= MAX_DEAD_LETTERS and letter_id not in self._letters:
             raise Blocked(
                 "too_many_dead_letters",
-                f"This sink has {len(self):,} dead letters. {what} {error.cause}",
+                f"This sink has {len(self):,} dead letters. {summary} {error.cause}",
                 f"Mend the cause, then run: pumphouse dead-letters retry {self._pipeline}",
             )
         table, now = event.table, datetime.now(UTC)
@@ -90,24 +94,24 @@ class DeadLetterHandler:
         self._index(letter)
         self._heartbeat.beat()
 
-    def check_sequel(self, events: Iterable[Event]) -> None:
+    def refuse_dependent_updates(self, events: Iterable[Event]) -> None:
         """Refuses an update whose unchanged values the sink has only in a dead letter."""
-        if self._live and any(map(self._builds_on_a_letter, events)):
+        if self._unsuperseded and any(map(self._depends_on_dead_letter, events)):
             raise RowRefused(
                 "It leaves out large values, and the sink lacks the change before it.",
                 f"Run: pumphouse dead-letters retry {self._pipeline}",
             )
 
-    def taken(self, taken: Iterable[Event]) -> None:
+    def mark_superseded(self, written: Iterable[Event]) -> None:
         """Notes the letters that these have made out of date."""
-        if not self._live:
+        if not self._unsuperseded:
             return
-        for event in taken:
-            live = self._live.get(event.table.qualified)
-            if not live:
+        for event in written:
+            by_key = self._unsuperseded.get(event.table.qualified)
+            if not by_key:
                 continue
-            keys = set(live if event.op in ("truncate", "gap") else event.keys)
-            for letter_id in {each for key in keys for each in live.get(key, ())}:
+            keys = set(by_key if event.op in ("truncate", "gap") else event.keys)
+            for letter_id in {each for key in keys for each in by_key.get(key, ())}:
                 letter = self._letters[letter_id]
                 if self._dead_letter_store and letter.position <= event.position:
                     # A change of key concerns two rows, and stands for as long as one of them does.
@@ -126,7 +130,7 @@ class DeadLetterHandler:
             letter = self._letters[letter_id]
             if not letter.superseded and (event := dead_letter_store.event(letter_id)):
                 try:
-                    send(_what_stands(event, letter))
+                    send(_unsuperseded_part(event, letter))
                 except RowRefused as error:
                     dead_letter_store.update(
                         replace(letter, reason=error.cause, detail=error.detail)
@@ -148,13 +152,13 @@ class DeadLetterHandler:
         diverged: set[str] = set()
 
         def attempt(part: Sequence[Batch]) -> None:
-            watched = [each for each in part if self._watches(each)]
+            affected = [each for each in part if self._has_dead_letters(each)]
             changes = [
-                one for each in watched for one in events.of_changes(self._pipeline_id, each)
+                event for each in affected for event in events.of_changes(self._pipeline_id, each)
             ]
-            self.check_sequel(changes)
-            diverged.update(apply(part, part is not batches or bool(watched)))
-            self.taken(changes)
+            self.refuse_dependent_updates(changes)
+            diverged.update(apply(part, part is not batches or bool(affected)))
+            self.mark_superseded(changes)
 
         try:
             attempt(batches)
@@ -186,15 +190,15 @@ class DeadLetterHandler:
             apply(replace(chunk, rows=(), removed=()))
             narrow(list(events.of_chunk(self._pipeline_id, chunk, position)), attempt, self.refuse)
         else:
-            self.taken(events.of_chunk(self._pipeline_id, chunk, position))
+            self.mark_superseded(events.of_chunk(self._pipeline_id, chunk, position))
 
-    def _watches(self, batch: Batch) -> bool:
-        return any(table.qualified in self._live for table in batch.tables.values())
+    def _has_dead_letters(self, batch: Batch) -> bool:
+        return any(table.qualified in self._unsuperseded for table in batch.tables.values())
 
-    def _builds_on_a_letter(self, event: Event) -> bool:
-        live = self._live.get(event.table.qualified, {})
+    def _depends_on_dead_letter(self, event: Event) -> bool:
+        by_key = self._unsuperseded.get(event.table.qualified, {})
         return UNCHANGED in event.new and any(
-            self._letters[each].position < event.position for each in live.get(event.keys[0], ())
+            self._letters[each].position < event.position for each in by_key.get(event.keys[0], ())
         )
 
     def _discard(self, letter_ids: Sequence[str]) -> None:
@@ -206,19 +210,19 @@ class DeadLetterHandler:
 
     def _index(self, letter: DeadLetter) -> None:
         self._letters[letter.id] = letter
-        live = self._live.setdefault(letter.table, defaultdict(set))
+        by_key = self._unsuperseded.setdefault(letter.table, defaultdict(set))
         for key in letter.keys or [()]:
             if letter.superseded:
-                live[key].discard(letter.id)
+                by_key[key].discard(letter.id)
             else:
-                live[key].add(letter.id)
-            if not live[key]:
-                del live[key]
-        if not live:
-            del self._live[letter.table]
+                by_key[key].add(letter.id)
+            if not by_key[key]:
+                del by_key[key]
+        if not by_key:
+            del self._unsuperseded[letter.table]
 
 
-def _what_stands(event: Event, letter: DeadLetter) -> Event:
+def _unsuperseded_part(event: Event, letter: DeadLetter) -> Event:
     if event.keys == letter.keys:
         return event
     if letter.keys == event.keys[:1]:

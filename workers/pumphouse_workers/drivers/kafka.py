@@ -58,7 +58,7 @@ class Client:
 
     def make(self, kind: Callable[[dict[str, Any]], T], **more: Any) -> T:
         try:
-            return kind(self.settings | {"logger": QUIET, "error_cb": self._note} | more)
+            return kind(self.settings | {"logger": QUIET, "error_cb": self._on_error} | more)
         except KafkaException as error:
             raise Blocked(
                 "bad_option",
@@ -89,6 +89,6 @@ class Client:
             return Blocked("topic_missing", cause, "Create that topic.", recheck=True)
         return Transient(f"{side}_unreachable", cause, "Check that it is running, and its URL.")
 
-    def _note(self, error: KafkaError) -> None:
+    def _on_error(self, error: KafkaError) -> None:
         if error.code() in _LOGIN:
             self._login_error = error

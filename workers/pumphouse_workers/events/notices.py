@@ -19,7 +19,7 @@ class Notices:
         self._pipeline_id = pipeline_id
         self._unwanted = frozenset() if table_events else TABLE_EVENTS
         #: What each table's next chunk starts with.
-        self._openings: dict[str, Op] = {}
+        self._opening_ops: dict[str, Op] = {}
         #: Copies of whole tables. A few rows that are read again get no `gap` and no `copied`.
         self._copying = {
             name for name, each in tables.items() if each.copy and each.copy.id != MOVED_ROWS
@@ -27,16 +27,16 @@ class Notices:
         self._copied: list[Table] = []
         #: For each table whose columns have changed: the shape that consumers have, and the new
         #: one. A change's own shape cannot stand in for that, since it may lack column ids.
-        self._reshaped: dict[str, tuple[Table, Table]] = {}
+        self._schema_changes: dict[str, tuple[Table, Table]] = {}
         self._dropped = {name for name, each in tables.items() if each.phase is Phase.RETIRED}
 
-    def reshape(self, table: Table, former: Table) -> None:
+    def schema_changed(self, table: Table, former: Table) -> None:
         if ColumnChanges.between(former, table):
-            self._reshaped[table.qualified] = (former, table)
+            self._schema_changes[table.qualified] = (former, table)
 
     def begin_copy(self, table: Table, existing_rows: ExistingRows) -> None:
         """A first copy gets a `gap` too: a sink cannot know what its consumers already hold."""
-        self._openings[table.qualified] = "truncate" if existing_rows == "empty" else "gap"
+        self._opening_ops[table.qualified] = "truncate" if existing_rows == "empty" else "gap"
         self._copying.add(table.qualified)
 
     def end_copy(self, table: Table) -> None:
@@ -47,11 +47,11 @@ class Notices:
     def among_changes(self, batches: Sequence[Batch], changes: Iterable[Event]) -> Iterable[Event]:
         """Returns the changes, with a `schema` event before the first in each new shape."""
         self._dropped -= {table.qualified for each in batches for table in each.tables.values()}
-        return self._with_schemas(changes) if self._reshaped else changes
+        return self._with_schemas(changes) if self._schema_changes else changes
 
     def before_chunk(self, chunk: Chunk, position: Position) -> Iterator[Event]:
         yield from self._schema(chunk.table.qualified, position)
-        op = self._openings.pop(chunk.table.qualified, None)
+        op = self._opening_ops.pop(chunk.table.qualified, None)
         if op := "truncate" if chunk.restart else op:
             yield from self._notice(op, chunk.table, position)
 
@@ -63,7 +63,7 @@ class Notices:
         """Returns those of a commit's tables that need a `schema` or a `drop`, marked as such."""
         marked = {}
         for name, state in changed.items():
-            former, _ = self._reshaped.pop(name, (None, None))
+            former, _ = self._schema_changes.pop(name, (None, None))
             if state.phase is not Phase.RETIRED:
                 self._dropped.discard(name)
             elif name not in self._dropped:
@@ -86,8 +86,8 @@ class Notices:
             yield change
 
     def _schema(self, name: str, position: Position) -> Iterator[Event]:
-        if name in self._reshaped:
-            former, table = self._reshaped.pop(name)
+        if name in self._schema_changes:
+            former, table = self._schema_changes.pop(name)
             yield from self._notice("schema", table, position, former)
 
     def _notice(

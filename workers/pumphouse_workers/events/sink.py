@@ -84,11 +84,11 @@ class EventSink(Sink):
 
     @property
     def dead_letters(self) -> int:
-        return len(self._letters)
+        return len(self._dead_letter_handler)
 
     def start(self) -> Checkpoint:
         checkpoint, context = self._checkpoint_store.fence(), self._context
-        self._letters = DeadLetterHandler(self._spec, context, self._dead_letter_store)
+        self._dead_letter_handler = DeadLetterHandler(self._spec, context, self._dead_letter_store)
         self._notices = Notices(context.pipeline_id, checkpoint.tables, self._table_events)
         marked = {name: state for name, state in checkpoint.tables.items() if state.announced}
         if marked and checkpoint.position:
@@ -97,7 +97,9 @@ class EventSink(Sink):
         if commands and checkpoint.position:
             ids = {letter for command in commands for letter in command.letters}
             retry_id = " ".join(sorted(command.id for command in commands))
-            self._letters.resend(ids, lambda event: self._attempt([self._encode(event)], retry_id))
+            self._dead_letter_handler.resend(
+                ids, lambda event: self._attempt([self._encode(event)], retry_id)
+            )
             finished = CheckpointDelta(
                 finished_commands=[command.id for command in commands], resume=checkpoint.resume
             )
@@ -110,7 +112,7 @@ class EventSink(Sink):
     def prepare(self, table: Table, former: Table | None) -> bool:
         if former is None:
             return False
-        self._notices.reshape(table, former)
+        self._notices.schema_changed(table, former)
         # Events omit a generated column, so consumers lack its values once it is a plain one.
         generated = {column.id for column in former.generated or ()}
         return any(column.id in generated for column in table.columns)
@@ -168,7 +170,7 @@ class EventSink(Sink):
             except RowRefused as error:
                 self._flush(group)
                 group, size_bytes = [], 0
-                self._letters.refuse(event, error)
+                self._dead_letter_handler.refuse(event, error)
                 continue
             more_bytes = sum(message.size_bytes for message in encoded[1])
             if len(group) >= transport.max_events or size_bytes + more_bytes > transport.max_bytes:
@@ -179,13 +181,17 @@ class EventSink(Sink):
         self._flush(group)
 
     def _flush(self, group: Sequence[_Encoded]) -> None:
-        narrow(group, self._attempt, lambda each, error: self._letters.refuse(each[0], error))
+        narrow(
+            group,
+            self._attempt,
+            lambda each, error: self._dead_letter_handler.refuse(each[0], error),
+        )
 
     def _attempt(self, group: Sequence[_Encoded], retry_id: str = "") -> None:
         if group:
             self._context.heartbeat.beat()
-            self._letters.check_sequel(event for event, _ in group)
+            self._dead_letter_handler.refuse_dependent_updates(event for event, _ in group)
             self._transport.send(
                 [message for _, messages in group for message in messages], retry_id
             )
-            self._letters.taken(event for event, _ in group)
+            self._dead_letter_handler.mark_superseded(event for event, _ in group)

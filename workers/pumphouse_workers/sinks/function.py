@@ -18,9 +18,9 @@ from pumphouse_workers.protocols import ConnectorContext, SinkCheck
 
 _FIRST_POLL_SECONDS, _MAX_POLL_SECONDS = 0.002, 0.02
 _PATIENCE_SECONDS = 2
-_MEND = "Mend the function, then run `pumphouse retry` for this pipeline."
+_FIX_AND_RETRY = "Mend the function, then run `pumphouse retry` for this pipeline."
 #: The entity of an event that concerns every row.
-_EVERY_ROW = "*"
+_WHOLE_TABLE = "*"
 
 
 class FunctionOptions(StoreOptions):
@@ -76,7 +76,7 @@ class Calls(Transport):
         self._store = self._queues.store_of(queue)
         # What blocked this delivery is tried again whenever it starts.
         blocking = [
-            e for e in self._store.failed() if e.state == "halted" or e.entity == _EVERY_ROW
+            e for e in self._store.failed() if e.state == "halted" or e.entity == _WHOLE_TABLE
         ]
         self._store.revive(list(map(afresh, blocking)))
 
@@ -116,7 +116,7 @@ class Calls(Transport):
         keys = {call.key for call in calls}
         for each in self._store.failed():
             if each.key in keys:
-                raise RowRefused(each.error, _MEND, each.detail)
+                raise RowRefused(each.error, _FIX_AND_RETRY, each.detail)
 
     def _drain(self) -> Counts:
         self._heartbeat.beat()
@@ -141,7 +141,7 @@ class Calls(Transport):
                     "sink_refused_row",
                     f"The call for a change to {table} (position {each.kept_until}) failed. "
                     f"{each.error}",
-                    _MEND,
+                    _FIX_AND_RETRY,
                 )
 
     def _trouble(self) -> Transient | None:
@@ -156,7 +156,7 @@ class Calls(Transport):
 
 def _call(message: Message, now: float) -> Call:
     event = message.event
-    entity = _entity(event.table, row) if (row := event.new or event.old) else _EVERY_ROW
+    entity = _entity(event.table, row) if (row := event.new or event.old) else _WHOLE_TABLE
     return Call(event.id, entity, message.body.decode(), "", event.position, submitted_at=now)
 
 
@@ -173,7 +173,7 @@ def _independent(messages: Sequence[Message]) -> Iterator[list[Call]]:
     for message in messages:
         call, event = _call(message, now), message.event
         rows = (call.entity, _entity(event.table, event.old)) if event.old else (call.entity,)
-        alone = call.entity == _EVERY_ROW or _EVERY_ROW in entities
+        alone = call.entity == _WHOLE_TABLE or _WHOLE_TABLE in entities
         if group and (alone or any(entities.get(row, call.entity) != call.entity for row in rows)):
             yield group
             group, entities = [], {}

@@ -70,8 +70,8 @@ class KafkaConnector(EventConnector):
             for name, topic in targets.items()
             if len(topic) > 249
         ]
-        prints = fingerprint(cluster_id, self.spec.target)
-        return SinkCheck(problems, f"kafka {cluster_id}", prints, targets=targets)
+        fingerprints = fingerprint(cluster_id, self.spec.target)
+        return SinkCheck(problems, f"kafka {cluster_id}", fingerprints, targets=targets)
 
     def probe(self) -> None:
         self.client.cluster_id("sink")
@@ -89,7 +89,7 @@ class Topics(Transport):
         super().__init__(context, options.format_for(context.pipeline, options.tombstones))
         self._connector = connector
         self._pipeline = context.pipeline
-        self._most_bytes = int(connector.client.settings["message.max.bytes"])
+        self._max_message_bytes = int(connector.client.settings["message.max.bytes"])
         self._producer = connector.client.make(Producer)
         self._topics: dict[str, str] = {}
         self._failures: list[tuple[KafkaError, str]] = []
@@ -97,8 +97,10 @@ class Topics(Transport):
     def encode(self, event: Event) -> list[Message]:
         messages = self.format.messages(event)
         size_bytes = max(each.size_bytes for each in messages) + _RECORD_OVERHEAD_BYTES
-        if size_bytes > self._most_bytes:
-            cause = f"Its message is {size_bytes:,} bytes, and the most is {self._most_bytes:,}."
+        if size_bytes > self._max_message_bytes:
+            cause = (
+                f"Its message is {size_bytes:,} bytes, and the most is {self._max_message_bytes:,}."
+            )
             raise RowRefused(cause, _RAISE_THE_LIMIT)
         return messages
 
@@ -148,7 +150,7 @@ class Topics(Transport):
                 message.value,
                 key,
                 partition,
-                self._note,
+                self._on_delivery,
                 headers=[("pumphouse-id", event.id), ("pumphouse-position", event.position)],
             )
 
@@ -178,6 +180,6 @@ class Topics(Transport):
             raise Transient("sink_unreachable", f"Topic {topic} has no partitions yet.")
         return sorted(found.partitions)
 
-    def _note(self, error: KafkaError | None, message: Any) -> None:
+    def _on_delivery(self, error: KafkaError | None, message: Any) -> None:
         if error:
             self._failures.append((error, message.topic()))

@@ -136,7 +136,7 @@ class Webhook(Transport):
                 with suppress(httpx.HTTPError):
                     for _ in islice(response.iter_raw(), 8):
                         pass
-                return _judge(response.status_code), _retry_after(response.headers)
+                return _error_for(response.status_code), _retry_after(response.headers)
         except httpx.HTTPError as error:
             reason = str(error) if isinstance(error, httpx.ConnectError) else type(error).__name__
             if deadline.passed or isinstance(error, httpx.TimeoutException):
@@ -144,7 +144,7 @@ class Webhook(Transport):
             return _unreachable(self._url, reason), 0
 
 
-def _judge(status: int) -> PumphouseError | None:
+def _error_for(status: int) -> PumphouseError | None:
     cause = f"The webhook answered {status} {httpx.codes.get_reason_phrase(status)}".strip() + "."
     if 200 <= status < 300:
         return None

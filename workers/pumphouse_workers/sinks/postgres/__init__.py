@@ -100,7 +100,7 @@ class PostgresSinkConnector(SinkConnector):
         return PostgresSink(self._spec, self._url, context)
 
 
-def _owners(connection: Connection) -> dict[str, checkpoints.Owner]:
+def _owners(connection: Connection) -> dict[str, checkpoints.TargetOwner]:
     return checkpoints.owners(connection) if checkpoints.installed(connection) else {}
 
 

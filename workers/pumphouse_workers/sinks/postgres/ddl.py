@@ -150,7 +150,7 @@ class _Adaptation:
             yield self._move(old, aside)
         for old, new in pending.items():
             if new in self._columns:
-                raise _misfit(self._table, f"it has both {old} and its new name, {new}")
+                raise _mismatch(self._table, f"it has both {old} and its new name, {new}")
             yield self._move(old, new)
 
     def _is_the_users_own(self, column: Column) -> bool:
@@ -184,7 +184,7 @@ class _Adaptation:
                 yield self._alter(f"add {_definition(column)} default {old_value}")
                 yield self._alter(f"alter {name} drop default")
         elif existing.expression is not None:
-            raise _misfit(
+            raise _mismatch(
                 self._table, f"its column {column.name} is generated, and the source's is not"
             )
         else:
@@ -235,7 +235,7 @@ class _Adaptation:
             if column.default:
                 yield _default(self._table, column)
         else:
-            raise _misfit(
+            raise _mismatch(
                 self._table,
                 f"its column {column.name} is {existing.type}, and the source's is {column.type}",
             )
@@ -248,7 +248,7 @@ class _Adaptation:
             not self._former and existing.expression != column.expression
         ):
             reason = f"its column {column.name} must be generated as {column.expression}"
-            raise _misfit(self._table, reason)
+            raise _mismatch(self._table, reason)
 
     def _fit_key(self) -> Iterator[Step]:
         table = self._table
@@ -263,7 +263,7 @@ class _Adaptation:
             and self._target.key_operators(before) is None
             and self._target.key_operators(table) is None
         ):
-            raise _misfit(table, f"it has no unique index on ({', '.join(table.key_names)})")
+            raise _mismatch(table, f"it has no unique index on ({', '.join(table.key_names)})")
 
 
 def _default(table: Table, column: Column) -> Step:
@@ -291,7 +291,7 @@ def _generated(column: GeneratedColumn) -> str:
     return f"{quoted(column.name)} {column.type} generated always as ({column.expression}) stored"
 
 
-def _misfit(table: Table, reason: str) -> Blocked:
+def _mismatch(table: Table, reason: str) -> Blocked:
     return Blocked(
         "target_mismatch",
         f"Table {table.qualified} at the sink does not fit the source's: {reason}.",

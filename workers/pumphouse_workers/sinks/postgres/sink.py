@@ -45,11 +45,11 @@ class PostgresSink(Sink):
         )
         self._writers: dict[str, TableWriter] = {}
         self._streamed: set[int] = set()
-        self._writing = ""
+        self._current_table = ""
         #: The quoted names of the targets that the open transaction may have written to.
         self._written: set[str] = set()
         #: The NOT NULLs that it has dropped, for the history.
-        self._loosened: list[AppliedChange] = []
+        self._dropped_not_nulls: list[AppliedChange] = []
         #: True while no statement has run since the savepoint was made.
         self._at_savepoint = False
 
@@ -60,13 +60,13 @@ class PostgresSink(Sink):
         dead_letter_store = PostgresDeadLetterStore(
             self._connection, context.pipeline_id, context.sink
         )
-        self._letters = DeadLetterHandler(self._spec, context, dead_letter_store)
+        self._dead_letter_handler = DeadLetterHandler(self._spec, context, dead_letter_store)
         self._nulls = NullPolicy(context.pipeline, self._spec.schema_changes, checkpoint)
         return checkpoint
 
     @property
     def dead_letters(self) -> int:
-        return len(self._letters)
+        return len(self._dead_letter_handler)
 
     def target_of(self, table: Table) -> str:
         return self._target(table).qualified
@@ -105,24 +105,24 @@ class PostgresSink(Sink):
         if not copying:
             self._streamed.clear()
 
-        def apply(part: Sequence[Batch], careful: bool) -> set[str]:
+        def apply(part: Sequence[Batch], rows_may_exist: bool) -> set[str]:
             # Before any later attempt a dead letter may have been written, which must stay.
             self._at_savepoint &= part is batches
-            return self._apply(changes_by_table(part), copying, careful)
+            return self._apply(changes_by_table(part), copying, rows_may_exist)
 
         with self._in_transaction():
             # Its halves also mend a user's constraint that refuses merged changes alone.
-            return self._letters.write(batches, apply)
+            return self._dead_letter_handler.write(batches, apply)
 
     def _apply(
-        self, by_table: Mapping[str, list[Change]], copying: Collection[str], careful: bool
+        self, by_table: Mapping[str, list[Change]], copying: Collection[str], rows_may_exist: bool
     ) -> set[str]:
         def apply_all() -> set[str]:
             diverged = set()
             for name, changes in by_table.items():
-                self._writing = name
+                self._current_table = name
                 self._written.add(targets.name_of(self._writers[name].table))
-                if not self._writers[name].apply(changes, name in copying, careful):
+                if not self._writers[name].apply(changes, name in copying, rows_may_exist):
                     diverged.add(name)
             return diverged
 
@@ -136,7 +136,7 @@ class PostgresSink(Sink):
             try:
                 return write()
             except psycopg.Error as error:
-                explanation = explain(error, "sink", self._writing)
+                explanation = explain(error, "sink", self._current_table)
                 if not isinstance(explanation, RowRefused):
                     raise
                 self._connection.execute("rollback to writing")
@@ -147,7 +147,7 @@ class PostgresSink(Sink):
 
     def _allow_null(self, error: psycopg.Error) -> bool:
         """Drops a NOT NULL that came from the source, if that is what the error is about."""
-        table, name = self._writers[self._writing].table, error.diag.column_name
+        table, name = self._writers[self._current_table].table, error.diag.column_name
         mirrored = any(each.name == name and each.not_null for each in table.columns)
         if not (isinstance(error, psycopg.errors.NotNullViolation) and name and mirrored):
             return False
@@ -156,18 +156,20 @@ class PostgresSink(Sink):
         alter = f"alter table {targets.name_of(table)} alter {quoted(name)} drop not null"
         self._connection.execute(alter)
         # The statement has served as its own dry run. If this raises, it is never committed.
-        self._loosened.append(self._nulls.admit(self._writing, name, table.qualified, alter))
+        self._dropped_not_nulls.append(
+            self._nulls.admit(self._current_table, name, table.qualified, alter)
+        )
         return True
 
     def begin_copy(self, table: Table, existing_rows: ExistingRows, position: Position) -> None:
         with self._in_transaction(table):
             self._writers[table.qualified].begin_copy(existing_rows)
-            self._letters.forget_table(table.qualified)
+            self._dead_letter_handler.forget_table(table.qualified)
 
     def write_chunk(self, chunk: Chunk, position: Position) -> None:
         write = self._writers[chunk.table.qualified].write_chunk
         with self._in_transaction(chunk.table):
-            self._letters.write_chunk(
+            self._dead_letter_handler.write_chunk(
                 chunk, position, lambda part: self._under_savepoint(partial(write, part))
             )
 
@@ -177,10 +179,10 @@ class PostgresSink(Sink):
 
     def commit(self, position: Position, delta: CheckpointDelta) -> None:
         with self._in_transaction():
-            for each in self._loosened:
+            for each in self._dropped_not_nulls:
                 delta.schema_changes.append(each)
                 delta.finished_commands.append(each.change.id)
-            self._loosened, self._nulls.position = [], position
+            self._dropped_not_nulls, self._nulls.position = [], position
             self._row.advance(position, delta)
             written, self._written = self._written, set()
             try:
@@ -197,7 +199,7 @@ class PostgresSink(Sink):
 
     @contextmanager
     def _in_transaction(self, table: Table | None = None) -> Iterator[None]:
-        self._writing = table.qualified if table else ""
+        self._current_table = table.qualified if table else ""
         if table:
             self._written.add(targets.name_of(self._target(table)))
         try:
@@ -208,7 +210,7 @@ class PostgresSink(Sink):
             yield
         except (psycopg.errors.UndefinedTable, psycopg.errors.UndefinedColumn) as error:
             # Somebody has changed the target. A new start looks at it again.
-            cause = explain(error, "sink", self._writing).cause
+            cause = explain(error, "sink", self._current_table).cause
             raise Transient("target_changed", cause) from None
         except psycopg.Error as error:
-            raise explain(error, "sink", self._writing) from None
+            raise explain(error, "sink", self._current_table) from None

@@ -9,7 +9,7 @@ from pumphouse_workers.drivers.postgres.connection import Connection, quoted
 from pumphouse_workers.drivers.postgres.copy_text import copy_block, text_arrays
 from pumphouse_workers.sinks.postgres.targets import Target, name_of
 from pumphouse_workers.stores.postgres.checkpoints import notes_table
-from pumphouse_workers.stores.postgres.server import HELD_TO_THE_INDEX
+from pumphouse_workers.stores.postgres.server import FORCE_INDEX_SCANS
 
 # Common types whose arrays can be read directly, which saves making a text of each value first.
 _READ_AS_ARRAYS = frozenset(
@@ -111,19 +111,19 @@ class Statements:
         self._run(f"insert into {self.notes} {self._as_text(identity)}", rows, identity)
 
     def remove_unnoted(self) -> None:
-        with self._free_to_scan():
+        with self._allowing_scans():
             self._connection.execute(
                 f"delete from {self._only} t where not exists"
                 f" (select from {self.notes} n where n.noted = {self._stored_text(self._key)})"
             )
 
     def remove_noted(self) -> None:
-        with self._free_to_scan():
+        with self._allowing_scans():
             self._connection.execute(self._remove_equal(f"select noted from {self.notes}"))
 
     def remove_equal(self, rows: Collection[Row]) -> int:
         """Removes one stored row for each that is given. Returns how many it found."""
-        with self._free_to_scan():
+        with self._allowing_scans():
             return self._run(self._remove_equal(self._as_text(self._all)), rows, self._all)
 
     def _remove_equal(self, select_texts: str) -> str:
@@ -134,15 +134,15 @@ class Statements:
               from {self._only} t
               join (select noted, count(*) from ({select_texts}) n (noted) group by 1)
                 r (noted, copies) on r.noted = {self._stored_text(self._all)}
-            ) found (part, place, copies, copy)
-            where found.copy <= found.copies and d.tableoid = found.part and d.ctid = found.place
+            ) found (part, tuple_id, copies, copy)
+            where found.copy <= found.copies and d.tableoid = found.part and d.ctid = found.tuple_id
         """
 
     @contextmanager
-    def _free_to_scan(self) -> Iterator[None]:
-        self._connection.execute("; ".join(f"set local {name} = on" for name in HELD_TO_THE_INDEX))
+    def _allowing_scans(self) -> Iterator[None]:
+        self._connection.execute("; ".join(f"set local {name} = on" for name in FORCE_INDEX_SCANS))
         yield
-        self._connection.execute("; ".join(f"set local {name} = off" for name in HELD_TO_THE_INDEX))
+        self._connection.execute("; ".join(f"set local {name} = off" for name in FORCE_INDEX_SCANS))
 
     @property
     def _aside(self) -> str:

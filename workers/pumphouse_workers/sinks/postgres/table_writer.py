@@ -35,21 +35,21 @@ class TableWriter:
         #: False once any row of a chunk may be there already.
         self._loading = not self._noting
 
-    def apply(self, changes: Sequence[Change], copying: bool, careful: bool) -> bool:
+    def apply(self, changes: Sequence[Change], copying: bool, rows_may_exist: bool) -> bool:
         """False if a row that a change depends on is not there.
 
-        `careful` allows for rows that are at the sink although the source had none.
+        `rows_may_exist` allows for rows that are at the sink although the source had none.
         """
         if self.table.relayed and self.table.key:
             # An insert may be a repeat, whose row is here or comes earlier among these changes.
             changes = [(UPDATE, *each[1:]) if each[0] == INSERT else each for each in changes]
-            careful = True
-        if not (copying or careful) and set(map(_OP, changes)) == {INSERT}:
+            rows_may_exist = True
+        if not (copying or rows_may_exist) and set(map(_OP, changes)) == {INSERT}:
             # Nothing but inserts, so there is nothing to merge.
             self._sql.insert(list(map(_NEW_ROW, changes)))
             return True
         if self.table.key:
-            return self._apply_keyed(NetEffect(self.table, changes), copying, careful)
+            return self._apply_keyed(NetEffect(self.table, changes), copying, rows_may_exist)
         return self._apply_keyless(NetRows(changes), copying)
 
     def has_rows(self) -> bool:
@@ -100,7 +100,7 @@ class TableWriter:
                 self._loading = False
         self._sql.upsert(rows, copying=True)
 
-    def _apply_keyed(self, net: NetEffect, copying: bool, careful: bool) -> bool:
+    def _apply_keyed(self, net: NetEffect, copying: bool, rows_may_exist: bool) -> bool:
         in_place: _Patches = defaultdict(list)
         moved: _Patches = defaultdict(list)
         for key, (origin, row) in net.patches.items():
@@ -118,9 +118,13 @@ class TableWriter:
         if moved:
             self._sql.put_back()
         # An update is faster than an upsert, and nearly always finds every row.
-        if copying or careful or self._sql.update(net.upserts.values(), ()) < len(net.upserts):
+        if (
+            copying
+            or rows_may_exist
+            or self._sql.update(net.upserts.values(), ()) < len(net.upserts)
+        ):
             self._sql.upsert(net.upserts.values(), copying)
-        if copying or careful:
+        if copying or rows_may_exist:
             self._sql.upsert(net.inserts.values(), copying)
         else:
             self._sql.insert(net.inserts.values())

@@ -71,11 +71,11 @@ def _update_enum(wanted: UserType, was: UserType | None, existing: UserType) -> 
         if old in labels and new not in labels:
             labels[labels.index(old)] = new
             yield f"{alter} rename value {sql.quote(old)} to {sql.quote(new)}"
-    place = f" before {sql.quote(labels[0])}" if labels else ""
+    neighbour = f" before {sql.quote(labels[0])}" if labels else ""
     for member in wanted.members:
         if member.name not in labels:
-            yield f"{alter} add value if not exists {sql.quote(member.name)}{place}"
-        place = f" after {sql.quote(member.name)}"
+            yield f"{alter} add value if not exists {sql.quote(member.name)}{neighbour}"
+        neighbour = f" after {sql.quote(member.name)}"
 
 
 def _update_composite(wanted: UserType, was: UserType, existing: UserType) -> Iterator[str]:

@@ -63,8 +63,8 @@ class RedisConnector(SinkConnector):
             for name in {self._options.stream_of(self._spec, pipeline, each) for each in tables}:
                 if call(partial(client.type, name)) not in (b"none", b"stream"):
                     problems.append(streams.not_a_stream(name))
-            prints = fingerprint(redact(self._url), self._spec.target)
-            check = SinkCheck(problems, fingerprints=prints)
+            fingerprints = fingerprint(redact(self._url), self._spec.target)
+            check = SinkCheck(problems, fingerprints=fingerprints)
             pipeline_id = read_fields(client, _INDEX).get(self._index_field(pipeline, sink))
             fields = read_fields(client, checkpoint_key(pipeline_id, sink)) if pipeline_id else {}
             if token := streams.token_of(fields):

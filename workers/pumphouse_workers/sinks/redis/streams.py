@@ -77,7 +77,7 @@ class Streams(Transport):
         self._max_length = max_length or 0
         self._key = checkpoint_key(context.pipeline_id, context.sink or "")
         self._seen: dict[str, str] = {}
-        self._held: list[Message] = []
+        self._buffered: list[Message] = []
 
     def fence(self) -> Checkpoint:
         fields, token = read_fields(self._client, self._key), self.context.token
@@ -91,8 +91,8 @@ class Streams(Transport):
         return checkpoint
 
     def advance(self, position: Position, delta: CheckpointDelta) -> None:
-        held, self._held = self._held, []
-        self._run(held, *checkpoint_codec.changed_fields(position, delta))
+        buffered, self._buffered = self._buffered, []
+        self._run(buffered, *checkpoint_codec.changed_fields(position, delta))
 
     def encode(self, event: Event) -> list[Message]:
         if event.position <= self._seen["appended"] and not positions.is_boundary(event.position):
@@ -103,10 +103,10 @@ class Streams(Transport):
         return self._stream_of(table)
 
     def send(self, messages: Sequence[Message], retry_id: str) -> None:
-        self._held += messages
+        self._buffered += messages
         if messages and messages[-1].event.committed_at is not None:
-            held, self._held = self._held, []
-            self._run(held, {"appended": messages[-1].event.position})
+            buffered, self._buffered = self._buffered, []
+            self._run(buffered, {"appended": messages[-1].event.position})
 
     def close(self) -> None:
         self._client.close()

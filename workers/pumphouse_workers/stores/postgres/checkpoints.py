@@ -33,7 +33,7 @@ _DDL_LOCK = int.from_bytes(b"pumpsink")
 _MINE = "pipeline_id = $1 and sink = $2"
 
 
-class Owner(NamedTuple):
+class TargetOwner(NamedTuple):
     """The sink that writes to a target. If its table is retired, another may take the target."""
 
     #: The names of the pipeline, the sink and the source's table.
@@ -59,16 +59,16 @@ def notes_table(target: str) -> str:
     return f"pumphouse.copy_{hashlib.sha256(target.encode()).hexdigest()[:24]}"
 
 
-def owners(connection: Connection) -> dict[str, Owner]:
+def owners(connection: Connection) -> dict[str, TargetOwner]:
     """Return each target's owner, by the target's name."""
     rows = connection.execute(
         "select target, pipeline, sink, source, retired from pumphouse.tables"
         " join pumphouse.checkpoints using (pipeline_id, sink)"
     )
-    return {row[0]: Owner(row[1:4], row[4]) for row in rows}
+    return {row[0]: TargetOwner(row[1:4], row[4]) for row in rows}
 
 
-def target_taken(target: str, owner: Owner) -> Blocked:
+def target_taken(target: str, owner: TargetOwner) -> Blocked:
     pipeline, sink, source = owner.writer
     return Blocked(
         "target_taken",

@@ -20,12 +20,12 @@ from pumphouse_workers.stores.fencing import fingerprint
 from pumphouse_workers.stores.postgres import checkpoints
 
 #: With no statistics for a batch, the planner would often scan the whole target.
-HELD_TO_THE_INDEX = {"enable_seqscan": "off", "enable_hashjoin": "off", "enable_mergejoin": "off"}
+FORCE_INDEX_SCANS = {"enable_seqscan": "off", "enable_hashjoin": "off", "enable_mergejoin": "off"}
 
 
 def open_connection(url: str, name: str = "pumphouse") -> Connection:
     """Connect for durable writes, with triggers and foreign keys off if the user may do that."""
-    connection = connect(url, "sink", name, HELD_TO_THE_INDEX)
+    connection = connect(url, "sink", name, FORCE_INDEX_SCANS)
     with explained("sink"):
         # Only remote_apply is stronger than "on".
         if one(connection, "show synchronous_commit") != "remote_apply":
