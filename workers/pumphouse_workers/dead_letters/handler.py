@@ -1,4 +1,4 @@
-"""Narrows a refused write down to its bad rows, and blocks on the first or sets them aside."""
+"""Finds the bad rows in a refused write, and blocks on the first or makes them dead letters."""
 
 import hashlib
 from collections import defaultdict
@@ -19,7 +19,7 @@ from pumphouse_workers.events import plain
 from pumphouse_workers.events.event import Event
 from pumphouse_workers.protocols import ConnectorContext
 
-#: Past this, it is not the rows that are at fault.
+#: Past this many, the fault is more likely the sink's than the rows', so the delivery blocks.
 MAX_DEAD_LETTERS = 10_000
 T = TypeVar("T")
 
@@ -29,7 +29,10 @@ def narrow(
     attempt: Callable[[Sequence[T]], None],
     refuse: Callable[[T, RowRefused], None],
 ) -> None:
-    """Attempts ever smaller parts, in order."""
+    """Attempt the items, halving on `RowRefused` until each bad one can be passed to `refuse`.
+
+    The items are always attempted in order.
+    """
     try:
         attempt(items)
     except RowRefused as error:
@@ -43,7 +46,10 @@ def narrow(
 
 
 class DeadLetterHandler:
-    """A delivery's view of its box. With no box, a bad row can only block."""
+    """Decides what happens to the rows that a sink refuses, and tracks that sink's dead letters.
+
+    Without a dead letter store and `on_error = "dead_letter"`, a bad row blocks the delivery.
+    """
 
     def __init__(
         self, spec: SinkSpec, context: ConnectorContext, dead_letter_store: DeadLetterStore | None
@@ -54,7 +60,7 @@ class DeadLetterHandler:
         self._dead_letter_store = dead_letter_store
         self._heartbeat = context.heartbeat
         self._letters: dict[str, DeadLetter] = {}
-        #: By table and key, the ids of those that nothing has superseded.
+        #: By table and key, the ids of the dead letters that no later change has superseded.
         self._unsuperseded: dict[str, dict[KeyText, set[str]]] = {}
         for letter in dead_letter_store.letters() if dead_letter_store else ():
             self._index(letter)
@@ -63,6 +69,7 @@ class DeadLetterHandler:
         return len(self._letters)
 
     def refuse(self, event: Event, error: RowRefused) -> None:
+        """Store the event as a dead letter, or raise `Blocked` if it may not become one."""
         details = f"{event.op}, position {event.position}"
         summary = f"A change to {event.table.qualified} ({details}) was refused."
         if (
@@ -76,7 +83,7 @@ class DeadLetterHandler:
             raise Blocked(
                 "too_many_dead_letters",
                 f"This sink has {len(self):,} dead letters. {summary} {error.cause}",
-                f"Mend the cause, then run: pumphouse dead-letters retry {self._pipeline}",
+                f"Fix the cause, then run: pumphouse dead-letters retry {self._pipeline}",
             )
         table, now = event.table, datetime.now(UTC)
         letter = DeadLetter(
@@ -95,7 +102,7 @@ class DeadLetterHandler:
         self._heartbeat.beat()
 
     def refuse_dependent_updates(self, events: Iterable[Event]) -> None:
-        """Refuses an update whose unchanged values the sink has only in a dead letter."""
+        """Raise `RowRefused` for an update whose unchanged TOAST values are in a dead letter."""
         if self._unsuperseded and any(map(self._depends_on_dead_letter, events)):
             raise RowRefused(
                 "It leaves out large values, and the sink lacks the change before it.",
@@ -103,7 +110,7 @@ class DeadLetterHandler:
             )
 
     def mark_superseded(self, written: Iterable[Event]) -> None:
-        """Notes the letters that these have made out of date."""
+        """Mark the dead letters whose rows these events have since overwritten."""
         if not self._unsuperseded:
             return
         for event in written:
@@ -114,14 +121,17 @@ class DeadLetterHandler:
             for letter_id in {each for key in keys for each in by_key.get(key, ())}:
                 letter = self._letters[letter_id]
                 if self._dead_letter_store and letter.position <= event.position:
-                    # A change of key concerns two rows, and stands for as long as one of them does.
+                    # A key change concerns two rows, and is superseded only once both are.
                     left = tuple(key for key in letter.keys if key not in keys)
                     self._index(replace(letter, superseded=True))
                     self._index(replace(letter, keys=left or letter.keys, superseded=not left))
                     self._dead_letter_store.update(self._letters[letter.id])
 
     def resend(self, letter_ids: Collection[str], send: Callable[[Event], None]) -> None:
-        """`send` raises if one is refused again, and that one then stays."""
+        """Send dead letters again, oldest first, and discard each that the sink accepts.
+
+        `send` raises `RowRefused` for one that is refused again, which then stays.
+        """
         dead_letter_store = self._dead_letter_store
         if dead_letter_store is None:
             return
@@ -139,15 +149,16 @@ class DeadLetterHandler:
                     self._discard([letter_id])
 
     def forget_table(self, name: str) -> None:
-        """For a table that is copied again, which refuses anew whatever is still bad."""
+        """Discard a table's dead letters as its backfill starts, which refuses bad rows anew."""
         self._discard([letter.id for letter in self._letters.values() if letter.table == name])
 
     def write(
         self, batches: Sequence[Batch], apply: Callable[[Sequence[Batch], bool], set[str]]
     ) -> set[str]:
-        """For a sink with tables. `apply` must be safe to repeat after it has refused a row.
+        """Write batches to a table sink through `apply`, and deal with the rows that it refuses.
 
-        Its second argument says that rows may be at the sink although the source has none.
+        `apply` must be safe to repeat after a refusal. Its second argument says that the sink may
+        have rows that the source lacks. It returns, as this does, the tables that lacked a row.
         """
         diverged: set[str] = set()
 
@@ -169,7 +180,10 @@ class DeadLetterHandler:
     def _split(
         self, attempt: Callable[[Sequence[Batch]], None], batch: Batch, error: RowRefused
     ) -> None:
-        """No closure, since one that calls itself keeps its batches until the collector runs."""
+        """Attempt each half of a refused batch, or refuse its only change.
+
+        This is not a closure, since a recursive one would keep its batches until a collection.
+        """
         if halves := _halves(batch):
             for half in halves:
                 narrow([half], attempt, partial(self._split, attempt))
@@ -177,7 +191,7 @@ class DeadLetterHandler:
             self.refuse(next(events.of_changes(self._pipeline_id, batch)), error)
 
     def write_chunk(self, chunk: Chunk, position: Position, apply: Callable[[Chunk], None]) -> None:
-        """Likewise."""
+        """Write a chunk through `apply`, and deal with the rows that it refuses."""
 
         def attempt(part: Sequence[Event]) -> None:
             rows = [each.new for each in part if each.new]
@@ -209,6 +223,7 @@ class DeadLetterHandler:
             del self._letters[letter_id]
 
     def _index(self, letter: DeadLetter) -> None:
+        """Record a dead letter, and list it under its keys unless it is superseded."""
         self._letters[letter.id] = letter
         by_key = self._unsuperseded.setdefault(letter.table, defaultdict(set))
         for key in letter.keys or [()]:
@@ -223,6 +238,7 @@ class DeadLetterHandler:
 
 
 def _unsuperseded_part(event: Event, letter: DeadLetter) -> Event:
+    """Return the event, or for a key change the half whose row has had no later change."""
     if event.keys == letter.keys:
         return event
     if letter.keys == event.keys[:1]:
@@ -231,7 +247,7 @@ def _unsuperseded_part(event: Event, letter: DeadLetter) -> Event:
 
 
 def _halves(batch: Batch) -> list[Batch]:
-    """Empty for a single change."""
+    """Split a batch in two. Returns an empty list for a single change."""
     whole = list(batch.transactions)
     if len(whole) == 1:
         start, source_id, committed_at, changes = whole[0]

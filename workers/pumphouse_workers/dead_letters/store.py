@@ -13,7 +13,7 @@ from pumphouse_workers.events.event import Event
 
 @dataclass(frozen=True)
 class DeadLetter:
-    """What is known of a dead letter without reading its row."""
+    """A change that a sink refused, without its row, which `DeadLetterStore.event` returns."""
 
     id: str
     table: str
@@ -45,13 +45,16 @@ class DeadLetterStore(Protocol):
     """One delivery's dead letters, in a database."""
 
     def letters(self) -> list[DeadLetter]:
-        """In order of position."""
+        """Return every dead letter, in order of position."""
 
-    def event(self, letter_id: str) -> Event | None: ...
+    def event(self, letter_id: str) -> Event | None:
+        """Return the refused change, with its row."""
 
     def put(self, letter: DeadLetter, event: Event, change: str) -> None:
-        """Replaces one of the same id. `change` is the event as JSON, for people."""
+        """Store a dead letter, replacing any with its id. `change` is the event as JSON."""
 
-    def update(self, letter: DeadLetter) -> None: ...
+    def update(self, letter: DeadLetter) -> None:
+        """Replace a stored dead letter's details, and keep its event."""
 
-    def discard(self, letter_ids: Collection[str]) -> None: ...
+    def discard(self, letter_ids: Collection[str]) -> None:
+        """Delete these dead letters."""

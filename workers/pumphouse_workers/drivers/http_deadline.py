@@ -8,9 +8,10 @@ from typing import Any
 
 
 class Deadline:
-    """For a client that has one connection at a time. Give each request `trace` as an extension.
+    """Cuts a request off after a time. It is for a client with one connection at a time.
 
-    Cancelling an asynchronous client would do the same, at over twice the CPU for each request.
+    Give each request `trace` as an extension. Cancelling an asynchronous client would do the same,
+    at over twice the CPU for each request.
     """
 
     def __init__(self, seconds: float) -> None:
@@ -27,7 +28,7 @@ class Deadline:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Shuts the connection down if the block lasts too long, so that its request fails."""
+        """Shut the connection down if the block lasts too long, so that its request fails."""
         self.passed = False
         timer = threading.Timer(self.seconds, self._cut_off)
         timer.daemon = True

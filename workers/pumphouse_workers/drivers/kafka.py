@@ -31,7 +31,7 @@ _NO_TOPIC = (
 
 
 class Client:
-    """The user's `config` goes to librdkafka, over `defaults` and under `fixed`."""
+    """Builds Kafka clients. The user's `config` overrides `defaults`, and cannot change `fixed`."""
 
     def __init__(
         self,
@@ -77,6 +77,7 @@ class Client:
             producer.close()
 
     def explain(self, error: KafkaError, side: str, topic: str = "") -> PumphouseError:
+        """Translate a Kafka error into a `Transient` or a `Blocked`."""
         # A failed login shows only as a timeout of whatever waited for it.
         error = self._login_error or error
         about = f" of topic {topic}" if topic else ""

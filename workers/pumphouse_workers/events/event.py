@@ -1,4 +1,4 @@
-"""One change by itself, with its position and its id."""
+"""Turns batches and chunks into events: single changes, each with its position and its id."""
 
 import hashlib
 from collections.abc import Iterator
@@ -16,19 +16,21 @@ Op: TypeAlias = Literal[
 ]
 #: A transport gets these only if it asks for them.
 TABLE_EVENTS = frozenset({"copied", "schema", "drop"})
-#: Those for which Debezium has no envelope.
+#: The operations for which Debezium has no envelope.
 MESSAGE_OPS = TABLE_EVENTS | {"gap"}
 _OPS: tuple[Op, ...] = ("insert", "update", "update", "delete", "truncate")
 
 
 class Event(NamedTuple):
+    """One change to a row, one row of a backfill, or a notice about a whole table."""
+
     id: str
     position: Position
     op: Op
     table: Table
     old: Row = b""
     new: Row = b""
-    #: Unix microseconds. None for all but the changes in the source's log.
+    #: Unix microseconds. None unless the event is a change from the source's log.
     committed_at: int | None = None
     transaction: int = 0
     #: For `schema`: the table as it was.
@@ -36,7 +38,7 @@ class Event(NamedTuple):
 
     @property
     def keys(self) -> tuple[KeyText, ...]:
-        """Two, old and new, for an update that changes the key."""
+        """The row's key. An update that changes it has two: the old and then the new."""
         rows = (self.old, self.new) if self.table.key else ()
         return tuple(dict.fromkeys(key_text(self.table, row) for row in rows if row))
 
@@ -55,6 +57,7 @@ _EVENT = ArrayCodec(Event._fields[:8], stored.EVENT)
 
 
 def of_changes(pipeline_id: str, batch: Batch) -> Iterator[Event]:
+    """Yield an event for each change in the batch."""
     for start, transaction, committed_at, changes in batch.transactions:
         for op, number, ordinal, old, new in changes:
             position = positions.with_ordinal(start, ordinal)
@@ -65,7 +68,7 @@ def of_changes(pipeline_id: str, batch: Batch) -> Iterator[Event]:
 
 
 def of_chunk(pipeline_id: str, chunk: Chunk, position: Position) -> Iterator[Event]:
-    """All its rows are true at one position."""
+    """Yield an event for each row of a backfill's chunk, all at the chunk's position."""
     stem = f"{pipeline_id}-{position}"
     for number, row in enumerate(chunk.rows):
         yield Event(f"{stem}-{number}", position, "read", chunk.table, new=row)
@@ -76,7 +79,7 @@ def of_chunk(pipeline_id: str, chunk: Chunk, position: Position) -> Iterator[Eve
 def notice(
     pipeline_id: str, op: Op, table: Table, position: Position, former: Table | None = None
 ) -> Event:
-    """Returns an event that concerns the whole table."""
+    """Return an event that concerns the whole table."""
     event_id = f"{pipeline_id}-{position}-{op}"
     if op in TABLE_EVENTS:
         # Several tables can have one at the same position.

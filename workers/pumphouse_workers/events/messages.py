@@ -8,11 +8,13 @@ from pumphouse_workers.events.event import MESSAGE_OPS, Event
 
 
 class Message(NamedTuple):
+    """What a transport sends: an event's encoded key and value."""
+
     event: Event
     key: bytes | None
     #: Empty for a tombstone.
     body: bytes
-    #: Comes before the body. It is kept apart, since all of a table's messages share it.
+    #: Debezium's schema, which comes before the body. It is separate so that messages share it.
     head: bytes = b""
 
     @property
@@ -26,17 +28,20 @@ class Message(NamedTuple):
 
 @dataclass(frozen=True)
 class Format:
+    """Encodes one pipeline's events, in Pumphouse's format or in Debezium's."""
+
     pipeline: str
     debezium: bool = False
     schemas: bool = True
     tombstones: bool = False
 
     def messages(self, event: Event) -> list[Message]:
+        """Return the event's messages. A key change, or a delete with a tombstone, has several."""
         if not (self.debezium or self.tombstones):
             return [self._plain(event)]
         if not (event.old and event.new and len(event.keys) == 2):
             return self._with_tombstone(event)
-        # Whoever follows the old key must hear that it is gone.
+        # A consumer of the old key's partition must learn that the row is gone.
         gone = self._with_tombstone(event._replace(id=f"{event.id}-old", op="delete", new=b""))
         if self.debezium:
             return [*gone, self._debezium(event._replace(op="insert", old=b""))]

@@ -1,4 +1,4 @@
-"""Decides when a sink sends the events that concern a whole table, and no one row. No I/O."""
+"""Decides when a sink sends the events that concern a whole table. No I/O."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -13,6 +13,8 @@ from pumphouse_workers.events.event import TABLE_EVENTS, Event, Op
 
 
 class Notices:
+    """Tracks the `gap`, `truncate`, `copied`, `schema` and `drop` events that are due."""
+
     def __init__(
         self, pipeline_id: str, tables: Mapping[str, TableState], table_events: bool
     ) -> None:
@@ -20,22 +22,26 @@ class Notices:
         self._unwanted = frozenset() if table_events else TABLE_EVENTS
         #: What each table's next chunk starts with.
         self._opening_ops: dict[str, Op] = {}
-        #: Copies of whole tables. A few rows that are read again get no `gap` and no `copied`.
+        #: Backfills of whole tables. Rereading a few rows brings no `gap` and no `copied`.
         self._copying = {
             name for name, each in tables.items() if each.copy and each.copy.id != MOVED_ROWS
         }
         self._copied: list[Table] = []
-        #: For each table whose columns have changed: the shape that consumers have, and the new
-        #: one. A change's own shape cannot stand in for that, since it may lack column ids.
+        #: For each table whose columns have changed: the schema that consumers have, and the new
+        #: one. A change's own schema cannot stand in for that, since it may lack column ids.
         self._schema_changes: dict[str, tuple[Table, Table]] = {}
         self._dropped = {name for name, each in tables.items() if each.phase is Phase.RETIRED}
 
     def schema_changed(self, table: Table, former: Table) -> None:
+        """Make a `schema` event due, if columns were added, renamed or dropped."""
         if ColumnChanges.between(former, table):
             self._schema_changes[table.qualified] = (former, table)
 
     def begin_copy(self, table: Table, existing_rows: ExistingRows) -> None:
-        """A first copy gets a `gap` too: a sink cannot know what its consumers already hold."""
+        """Make the backfill's first chunk start with a `truncate` or a `gap`.
+
+        A first backfill gets a `gap` too, since a sink cannot know what its consumers already hold.
+        """
         self._opening_ops[table.qualified] = "truncate" if existing_rows == "empty" else "gap"
         self._copying.add(table.qualified)
 
@@ -45,7 +51,7 @@ class Notices:
             self._copied.append(table)
 
     def among_changes(self, batches: Sequence[Batch], changes: Iterable[Event]) -> Iterable[Event]:
-        """Returns the changes, with a `schema` event before the first in each new shape."""
+        """Return the changes, with a `schema` event before the first one in each new schema."""
         self._dropped -= {table.qualified for each in batches for table in each.tables.values()}
         return self._with_schemas(changes) if self._schema_changes else changes
 
@@ -56,11 +62,12 @@ class Notices:
             yield from self._notice(op, chunk.table, position)
 
     def take_copied(self, position: Position) -> list[Event]:
+        """Return a `copied` event for each backfill that has ended since the last call."""
         copied, self._copied = self._copied, []
         return [each for table in copied for each in self._notice("copied", table, position)]
 
     def take_unannounced(self, changed: Mapping[str, TableState]) -> dict[str, TableState]:
-        """Returns those of a commit's tables that need a `schema` or a `drop`, marked as such."""
+        """Return the states in a commit that need a `schema` or `drop` event, marked as such."""
         marked = {}
         for name, state in changed.items():
             former, _ = self._schema_changes.pop(name, (None, None))
@@ -74,6 +81,7 @@ class Notices:
         return marked
 
     def announcements(self, marked: Iterable[TableState], position: Position) -> Iterator[Event]:
+        """Yield the `schema` or `drop` event for each marked state."""
         for state in marked:
             if state.phase is Phase.RETIRED:
                 yield from self._notice("drop", state.table, position)

@@ -87,6 +87,7 @@ class EventSink(Sink):
         return len(self._dead_letter_handler)
 
     def start(self) -> Checkpoint:
+        """Fence, and then send the table events and dead letter retries that are outstanding."""
         checkpoint, context = self._checkpoint_store.fence(), self._context
         self._dead_letter_handler = DeadLetterHandler(self._spec, context, self._dead_letter_store)
         self._notices = Notices(context.pipeline_id, checkpoint.tables, self._table_events)
@@ -119,12 +120,12 @@ class EventSink(Sink):
 
     def write(self, batches: Sequence[Batch], copying: Collection[str]) -> set[str]:
         pipeline_id = self._context.pipeline_id
-        changes = chain.from_iterable(events.of_changes(pipeline_id, each) for each in batches)
+        changes = chain.from_iterable(events.of_changes(pipeline_id, batch) for batch in batches)
         self._send(self._notices.among_changes(batches, changes))
         return set()
 
     def begin_copy(self, table: Table, existing_rows: ExistingRows, position: Position) -> None:
-        """Nothing can be swept from a consumer, so it is told."""
+        """Tell consumers of the backfill, since only they can delete their stale rows."""
         self._notices.begin_copy(table, existing_rows)
 
     def write_chunk(self, chunk: Chunk, position: Position) -> None:
@@ -148,7 +149,7 @@ class EventSink(Sink):
     def _announce(
         self, marked: Mapping[str, TableState], position: Position, resume: str
     ) -> dict[str, TableState]:
-        """Sends what a catalog said of these tables, and stores and returns them unmarked.
+        """Send the `schema` and `drop` events of marked tables. Store and return them unmarked.
 
         A catalog cannot be read again, so it is committed first. Otherwise consumers could hear
         of a rename that a successor never learns of, because the source has since undone it.
@@ -162,6 +163,7 @@ class EventSink(Sink):
         return event, self._transport.encode(event)
 
     def _send(self, stream: Iterable[Event]) -> None:
+        """Encode the events, and send them in groups that fit the transport's limits."""
         group: list[_Encoded] = []
         size_bytes, transport = 0, self._transport
         for event in stream:

@@ -1,4 +1,4 @@
-"""The function sink: each change is a call, and the checkpoint passes it once that has ended."""
+"""The function sink: each change is a call, and the checkpoint passes it once the call ends."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ from pumphouse_workers.protocols import ConnectorContext, SinkCheck
 
 _FIRST_POLL_SECONDS, _MAX_POLL_SECONDS = 0.002, 0.02
 _PATIENCE_SECONDS = 2
-_FIX_AND_RETRY = "Mend the function, then run `pumphouse retry` for this pipeline."
+_FIX_AND_RETRY = "Fix the function, then run `pumphouse retry` for this pipeline."
 #: The entity of an event that concerns every row.
 _WHOLE_TABLE = "*"
 
@@ -30,6 +30,8 @@ class FunctionOptions(StoreOptions):
 
 
 class FunctionConnector(EventConnector):
+    """A sink that calls a durable function with each change."""
+
     Options = FunctionOptions
     options: FunctionOptions
 
@@ -63,6 +65,8 @@ class FunctionConnector(EventConnector):
 
 
 class Calls(Transport):
+    """Submits events to the function's queue as calls, and waits for them to end."""
+
     max_events = MAX_PENDING_CALLS
     max_bytes = MAX_READ_BYTES
 
@@ -74,9 +78,11 @@ class Calls(Transport):
         context.confirm()
         self._queues.declare(queue, replace=True)
         self._store = self._queues.store_of(queue)
-        # What blocked this delivery is tried again whenever it starts.
+        # The calls that blocked this delivery are tried again whenever it starts.
         blocking = [
-            e for e in self._store.failed() if e.state == "halted" or e.entity == _WHOLE_TABLE
+            call
+            for call in self._store.failed()
+            if call.state == "halted" or call.entity == _WHOLE_TABLE
         ]
         self._store.revive(list(map(afresh, blocking)))
 
@@ -84,13 +90,13 @@ class Calls(Transport):
         return self._queue.function
 
     def send(self, messages: Sequence[Message], retry_id: str) -> None:
-        """A call that has ended is not run again, so a refused group is narrowed at little cost."""
+        """Run the calls. One that has ended never runs again, so a smaller retry costs little."""
         if retry_id:
             self._resend(messages[0])
             return
         for calls in _independent(messages):
             self._run(calls)
-        # A copy's rows share one position, so they are released with the next change or commit.
+        # A backfill's rows share one position, so they are released with the next change or commit.
         if messages[-1].event.committed_at is not None:
             self._store.release(messages[-1].event.position)
 
@@ -98,7 +104,7 @@ class Calls(Transport):
         self._store.release(position)
 
     def _resend(self, message: Message) -> None:
-        """With no mark, since its position has been released."""
+        """Run a dead letter's call again, with no `kept_until`, since its position was released."""
         call = _call(message, time.time())._replace(kept_until="")
         self._store.forget([call.key])
         try:
@@ -107,6 +113,7 @@ class Calls(Transport):
             self._store.forget([call.key])
 
     def _run(self, calls: Sequence[Call]) -> None:
+        """Submit the calls and wait for them. Raises `RowRefused` if one has failed for good."""
         while True:
             receipt, counts = self._store.submit(calls), self._drain()
             if receipt is not None and counts.receipt >= receipt:
@@ -119,6 +126,7 @@ class Calls(Transport):
                 raise RowRefused(each.error, _FIX_AND_RETRY, each.detail)
 
     def _drain(self) -> Counts:
+        """Wait until the queue has no pending call, and return its counts."""
         self._heartbeat.beat()
         delay, seen, since = _FIRST_POLL_SECONDS, 0, time.monotonic()
         while (counts := self._store.counts()).pending:
@@ -145,6 +153,7 @@ class Calls(Transport):
                 )
 
     def _trouble(self) -> Transient | None:
+        """Return why the queue makes no progress, if that can be told."""
         # Redis may have lost the shards.
         self._queues.declare(self._queue)
         if not self._queues.is_served(self._queue):
@@ -161,14 +170,17 @@ def _call(message: Message, now: float) -> Call:
 
 
 def _entity(table: Table, row: Row) -> str:
-    """In a table with no key, all rows are one entity."""
+    """Return the name under which a row's calls run in order. Rows with no key share one."""
     return "\n".join((table.qualified, *key_text(table, row)))
 
 
 def _independent(messages: Sequence[Message]) -> Iterator[list[Call]]:
-    """Cuts wherever an event must wait for one of another entity: at a truncate or a moved key."""
+    """Yield groups of calls that can be queued together.
+
+    A group ends where an event must wait for another entity's: at a truncate or a key change.
+    """
     now, group = time.time(), list[Call]()
-    #: For each row in the group, the entity of the calls that concern it.
+    # For each row in the group, the entity of the calls that concern it.
     entities: dict[str, str] = {}
     for message in messages:
         call, event = _call(message, now), message.event

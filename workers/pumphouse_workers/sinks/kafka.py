@@ -21,10 +21,10 @@ from pumphouse_workers.events.sink import Transport
 from pumphouse_workers.protocols import ConnectorContext, SinkCheck
 from pumphouse_workers.stores.fencing import fingerprint
 
-#: What the guarantee rests on.
+#: The delivery guarantee rests on these, so the user cannot change them.
 _FIXED = {"enable.idempotence": "true", "acks": "all"}
 _DEFAULTS = {
-    # Java's own, so that a key stays in the partition where Debezium put it.
+    # The Java client's partitioner, so that a key stays where Debezium put it.
     "partitioner": "murmur2_random",
     "message.max.bytes": "1048576",
     "message.timeout.ms": "10000",
@@ -48,6 +48,8 @@ class KafkaOptions(StoreOptions, FormatOptions):
 
 
 class KafkaConnector(EventConnector):
+    """A sink that sends each table's events to a Kafka topic."""
+
     Options = KafkaOptions
     options: KafkaOptions
     capabilities = replace(EVENTS, table_events=True, partitioned=True)
@@ -81,6 +83,8 @@ class KafkaConnector(EventConnector):
 
 
 class Topics(Transport):
+    """Produces messages, and waits until Kafka has acknowledged each of them."""
+
     max_events = 5000
     max_bytes = 4 * 2**20
 
@@ -130,7 +134,7 @@ class Topics(Transport):
             raise RowRefused(f"Kafka said of topic {topic}: {failure.name()}.", remedy)
 
     def close(self) -> None:
-        """What is still queued must not arrive after a successor's messages."""
+        """Drop the queued messages, which must not arrive after a successor's."""
         self._producer.purge()
         self._producer.close()
 
@@ -155,7 +159,10 @@ class Topics(Transport):
             )
 
     def _notice_key(self, message: Message) -> bytes:
-        """A compacted topic takes nothing without a key, and keeps only the last under each."""
+        """Return a key for an event about a whole table.
+
+        A compacted topic takes nothing without a key, and keeps only the last message under each.
+        """
         if message.event.op in TABLE_EVENTS and not self.format.debezium:
             return json.dumps(message.event.id).encode()
         return b'{"schema":null,"payload":null}' if message.head else b"null"

@@ -47,6 +47,8 @@ class WebhookOptions(StoreOptions, FormatOptions):
 
 
 class WebhookConnector(EventConnector):
+    """A sink that posts events to an HTTP endpoint."""
+
     Options = WebhookOptions
     options: WebhookOptions
     capabilities = replace(EVENTS, table_events=True)
@@ -66,7 +68,7 @@ class WebhookConnector(EventConnector):
         return SinkCheck([], fingerprints=fingerprint(self.endpoint.netloc, self.endpoint.path))
 
     def probe(self) -> None:
-        """It sends nothing, since any request might be taken for changes."""
+        """Open a TCP connection and send nothing, since any request might be taken for changes."""
         port = self.endpoint.port or (443 if self.endpoint.scheme == "https" else 80)
         try:
             socket.create_connection((self.endpoint.host, port), timeout=5).close()
@@ -78,6 +80,8 @@ class WebhookConnector(EventConnector):
 
 
 class Webhook(Transport):
+    """Posts each group of events as one signed request."""
+
     # Below the 1 MiB that many servers take by default.
     max_bytes = 900_000
 
@@ -98,7 +102,7 @@ class Webhook(Transport):
         self._client.headers.update(connector.headers)
 
     def send(self, messages: Sequence[Message], retry_id: str) -> None:
-        """Retries in place: opening the sink again would repeat the requests before this one."""
+        """Post until the receiver answers. Reopening the sink would repeat earlier requests."""
         body = b'{"changes":[%b]}' % b",".join(each.head + each.body for each in messages)
         ids = " ".join(each.event.id for each in messages) + retry_id
         request_id = f"msg_{hashlib.sha256(ids.encode()).hexdigest()[:32]}"
@@ -117,6 +121,7 @@ class Webhook(Transport):
         self._client.close()
 
     def _post(self, request_id: str, body: bytes) -> tuple[PumphouseError | None, float]:
+        """Post once. Returns the error, if any, and the seconds that Retry-After asks for."""
         now = str(int(time.time()))
         headers = {
             "webhook-id": request_id,
@@ -145,13 +150,14 @@ class Webhook(Transport):
 
 
 def _error_for(status: int) -> PumphouseError | None:
+    """Return the error that an HTTP status means, or None for a success."""
     cause = f"The webhook answered {status} {httpx.codes.get_reason_phrase(status)}".strip() + "."
     if 200 <= status < 300:
         return None
     if status >= 500 or status in _TRY_AGAIN:
         return Transient("sink_unavailable", cause)
     if status in _ROW_AT_FAULT:
-        return RowRefused(cause, "Mend the receiver, then run `pumphouse retry` for this pipeline.")
+        return RowRefused(cause, "Fix the receiver, then run `pumphouse retry` for this pipeline.")
     if 300 <= status < 400:
         remedy = "Redirects are not followed. Put the final address in `url`."
         return Blocked("sink_redirects", cause, remedy, recheck=True)

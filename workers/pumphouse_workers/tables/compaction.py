@@ -1,4 +1,4 @@
-"""The net effect of many changes on a table, so that a sink can apply them as sets."""
+"""Reduces many changes to their net effect on a table, so that a sink can apply them as sets."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -20,16 +20,16 @@ from pumphouse.tables import Table
 
 
 class NetEffect:
-    """For a table with a key. A key is in at most one of the four dicts."""
+    """The net effect of changes on a table with a key. Each key is in at most one of the dicts."""
 
     def __init__(self, table: Table, changes: Iterable[Change]) -> None:
         self.truncated = False
         #: Rows whose key was not there before.
         self.inserts: dict[Any, Row] = {}
         self.upserts: dict[Any, Row] = {}
-        #: An insert does not cancel one, since the sink may have had a row with that key.
+        #: An earlier insert does not cancel a delete: the sink may have had a row with that key.
         self.deletes: dict[Any, Row] = {}
-        #: (origin, row): UNCHANGED values come from the row that had origin's key before.
+        #: (origin, row): the row's unchanged TOAST values are in the stored row with origin's key.
         self.patches: dict[Any, tuple[Row, Row]] = {}
         #: Keys that were inserted and then removed, and so were not at the source before.
         self._fresh: set[Any] = set()
@@ -87,7 +87,7 @@ class NetEffect:
 
 
 class NetRows:
-    """For a table with no key: how many copies of each row are added, or removed if negative."""
+    """The net effect of changes on a table with no key: the rows to add, and those to remove."""
 
     def __init__(self, changes: Iterable[Change]) -> None:
         self.truncated = False

@@ -1,6 +1,6 @@
-"""Puts a NULL in a NOT NULL column through the sink's schema change policy.
+"""Treats a NULL in a NOT NULL column as a schema change, under the sink's policy.
 
-The log does not say when a NOT NULL was dropped for a while. A NULL from it does.
+The log does not say when a NOT NULL was dropped for a while, so only the NULL shows it.
 """
 
 from pumphouse import schema
@@ -9,6 +9,8 @@ from pumphouse.schema import AppliedChange, AwaitingApproval, Policy, SchemaPlan
 
 
 class NullPolicy:
+    """Decides whether a sink may drop a NOT NULL in order to take a row."""
+
     def __init__(self, pipeline: str, policy: Policy, checkpoint: Checkpoint) -> None:
         self._pipeline = pipeline
         self._policy = policy

@@ -1,4 +1,4 @@
-"""Opens connections whose settings cannot change the text of a value, and stay their own."""
+"""Opens PostgreSQL connections with fixed settings, so that a value always has the same text."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
@@ -50,7 +50,7 @@ _LINK_DEFAULTS = {
 
 @cache
 def query(package: str, name: str) -> str:
-    """The text of `sql/NAME.sql` in a package."""
+    """Return the text of `sql/NAME.sql` in a package."""
     return (files(package) / "sql" / f"{name}.sql").read_text("utf-8")
 
 
@@ -81,9 +81,9 @@ def connect(
     settings: dict[str, str] | None = None,
     replication: bool = False,
 ) -> Connection:
-    """Connects in autocommit mode, with $1 placeholders, so that a % in a name needs no care.
+    """Connect in autocommit mode, with $1 placeholders, so that a % in a name needs no care.
 
-    A sink may be behind a connection pooler. A source that is, is refused.
+    A sink may be behind a connection pooler. Raises `Blocked` if a source is.
     """
     parameters: dict[str, Any] = _LINK_DEFAULTS | parse_url(url) | {"client_encoding": "UTF8"}
     if "," in str(parameters.get("host")):
@@ -126,7 +126,7 @@ def _open_through_proxy(parameters: dict[str, Any], side: Side) -> Connection:
 
 
 def one(connection: Connection, statement: str | sql.Composed, *parameters: object) -> Any:
-    """The first value of the first row, or None."""
+    """Run a statement, and return the first value of its first row, or None."""
     row = connection.execute(statement, parameters or None).fetchone()
     return row[0] if row else None
 
@@ -136,23 +136,23 @@ def quoted(*names: str) -> str:
 
 
 def database_id_of(connection: Connection) -> str:
-    """Names this database in this run of its server, by whatever address it was reached."""
+    """Return an id for this database that is the same at every address, until a restart."""
     facts = "pg_postmaster_start_time(), current_setting('port'), current_database()"
     return str(one(connection, f"select concat_ws(' ', {facts})"))
 
 
 def login_of(connection: Connection) -> tuple[str, str]:
-    """The user and the database as the server names them. A pooler may have other names."""
+    """Return the user and the database as the server names them, and not as a pooler does."""
     user, database = connection.execute("select session_user, current_database()").fetchall()[0]
     return user, database
 
 
 def literal_row(values: Iterable[str]) -> str:
-    """Untyped, so that each takes the type of the column that it is compared with."""
+    """Return an untyped SQL row, whose values take the types of what they are compared with."""
     return f"({', '.join(map(sql.quote, values))})"
 
 
 def schema_statements(connection: Connection, name: str) -> Iterator[str]:
-    """Looks first, since even CREATE SCHEMA IF NOT EXISTS needs the privilege to create."""
+    """Yield CREATE SCHEMA if it is missing. Even IF NOT EXISTS needs the privilege to create."""
     if not one(connection, "select exists (select from pg_namespace where nspname = $1)", name):
         yield f"create schema if not exists {quoted(name)}"

@@ -15,7 +15,7 @@ _ROW_END = b"\xfc"
 
 
 def parse_lines(block: bytes) -> list[Row]:
-    """Whole lines of COPY TO."""
+    """Parse whole lines of COPY TO into rows."""
     block = SEPARATOR + block.replace(b"\t", SEPARATOR).replace(b"\n", _ROW_END + SEPARATOR)
     # A backslash of the value's own is doubled, so this can only be a NULL.
     block = block.replace(SEPARATOR + b"\\N", SEPARATOR + NULL)
@@ -27,7 +27,7 @@ def _unescape(found: re.Match[bytes]) -> bytes:
 
 
 def copy_block(rows: Iterable[Row]) -> bytes:
-    """Input for COPY FROM. There must be at least one row."""
+    """Return input for COPY FROM. There must be at least one row."""
     block = _ROW_END.join(rows)
     for plain, escaped in ((b"\\", b"\\\\"), (b"\t", b"\\t"), (b"\n", b"\\n"), (b"\r", b"\\r")):
         block = block.replace(plain, escaped)
@@ -36,7 +36,7 @@ def copy_block(rows: Iterable[Row]) -> bytes:
 
 
 def text_arrays(rows: Collection[Row], indexes: Sequence[int]) -> list[str]:
-    """A literal for text[] for each of these columns. There must be at least one row."""
+    """Return a text[] literal for each of these columns. There must be at least one row."""
     values = b"".join(rows).replace(b"\\", b"\\\\").replace(b'"', b'\\"').split(SEPARATOR)
     width = (len(values) - 1) // len(rows)
     arrays = (b'{"' + b'","'.join(values[index + 1 :: width]) + b'"}' for index in indexes)

@@ -1,9 +1,9 @@
 """Checksums for `verify`, the same at a source and at a sink."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from pumphouse.column_types import ColumnType
 from pumphouse.progress import KeyText
 from pumphouse.tables import Table
 from pumphouse_workers.drivers.postgres.connection import Connection, literal_row, one, quoted
@@ -22,8 +22,10 @@ where attrelid = $1::regclass and attnum > 0 and not attisdropped
 
 
 class PostgresDigests:
+    """Computes a table's checksums in the server, so that `verify` need not read its rows."""
+
     def __init__(self, connection: Connection, side: Side, name: str, table: Table) -> None:
-        """`table` is the source's shape, and `name` is the table's quoted name on this side."""
+        """`table` is the source's schema, and `name` is the table's quoted name on this side."""
         self._connection = connection
         self._side = side
         self._table = table
@@ -79,14 +81,14 @@ class PostgresDigests:
         return self._list(self._among_keys([f"${n + 1}" for n in range(len(columns))]), columns)
 
     def _among_keys(self, arrays: Sequence[str]) -> str:
-        """Takes one array of texts for each column of the key."""
+        """Return a condition that matches keys, given one text array for each key column."""
         wanted = ", ".join(
             f"unnest({each}::text[])::{self._key_types[n]}" for n, each in enumerate(arrays)
         )
         return f"({', '.join(self._key)}) in (select {wanted})"
 
     def _list(self, where: str, parameters: Sequence[object]) -> dict[KeyText, RowDigest]:
-        """Equal rows of a table with no key come as one, whose checksum includes their count."""
+        """Return the matching rows' digests. With no key, equal rows share one, with a count."""
         rows = self._query(
             f"select {self._key_text}, count(*) || ' ' || min({self._checksum}),"
             f" min({self._large_checksum})::text, sum(hashtext(t.xmin::text || t.ctid::text))::text"
@@ -113,17 +115,17 @@ class PostgresDigests:
 
 
 def _as_at_source(name: str, source_type: str, types: Mapping[str, Sequence[str]]) -> str:
-    """A wider numeric shows more zeros. Every other wider type shows the same text."""
-    value, own_type = f"t.{quoted(name)}", types.get(name, [source_type])[0]
-    if own_type == source_type or not own_type.startswith("numeric"):
+    """Return SQL for a column as the source prints it. Only a wider numeric differs, by zeros."""
+    value, own_spelling = f"t.{quoted(name)}", types.get(name, [source_type])[0]
+    own_type = ColumnType.parse(own_spelling)
+    if own_spelling == source_type or own_type.name != "numeric":
         return value
-    if own_type.endswith("[]"):
+    if own_type.array:
         return f"{value}::{source_type}"
-    scale = re.search(r",(-?\d+)\)", source_type)
-    rounded = f"round({value}, {scale[1] if scale else 0})"
+    rounded = f"round({value}, {ColumnType.parse(source_type).scale})"
     return f"(case when {value} = {rounded} then {rounded} else {value} end)"
 
 
 def _hash(text: str) -> str:
-    """64 bits that do not depend on the database's encoding or the machine."""
+    """Return SQL for a 64-bit hash that depends on neither the encoding nor the machine."""
     return f"('x' || encode(sha256(convert_to({text}, 'UTF8')), 'hex'))::bit(64)::int8"

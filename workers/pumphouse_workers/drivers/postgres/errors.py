@@ -26,7 +26,7 @@ _POLICY: dict[str, tuple[str, str | None]] = {
     "42501": ("denied", f"Grant the privilege: `pumphouse check --sql` shows how. {_RETRY}"),
     "42883": ("lacks_function", f"Create that function there, as it is at the source. {_RETRY}"),
     "22": ("refused_row", f"Make the column's type at the sink take the source's values. {_RETRY}"),
-    "P0": ("refused_row", f"Mend the trigger that raised it. {_RETRY}"),
+    "P0": ("refused_row", f"Fix the trigger that raised it. {_RETRY}"),
     "54000": ("refused_row", f"Drop the index that cannot hold the value. {_RETRY}"),
     "23": (
         "refused_row",
@@ -56,7 +56,7 @@ _LOGIN_REMEDIES = {
 
 @contextmanager
 def explained(side: Side, table: str = "") -> Iterator[None]:
-    """Turns the driver's errors into ours. Also works as a decorator."""
+    """Translate the driver's errors into ours. Also works as a decorator."""
     try:
         yield
     except psycopg.Error as error:
@@ -64,6 +64,7 @@ def explained(side: Side, table: str = "") -> Iterator[None]:
 
 
 def explain(error: psycopg.Error, side: Side, table: str = "") -> PumphouseError:
+    """Return the `Transient`, `Blocked` or `RowRefused` for an error, quoting no row's values."""
     state = error.sqlstate
     if state is None:
         return _without_state(error, side)

@@ -16,7 +16,10 @@ def application_name(pipeline_id: str, sink: str | None) -> str:
 
 
 def evict(connection: Connection, name: str, confirm: Callable[[], None]) -> None:
-    """Lists before it confirms, so that a stale owner can never end its successor."""
+    """End the other connections with this application name, and wait until they are gone.
+
+    It lists them before it confirms the lease, so a stale owner can never end its successor's.
+    """
     # A pooled session is its owner's for one transaction, and may be a successor's for the next.
     identity = f"concat_ws(' ', pid, backend_start{', xact_start' * connection.pooled})"
     named = (
@@ -38,7 +41,7 @@ def evict(connection: Connection, name: str, confirm: Callable[[], None]) -> Non
 
 
 def _last_rowcount(connection: Connection, statements: str) -> int:
-    """Sends them as one message, so that no lock is held while the server waits for us."""
+    """Run two statements in one message, so that no lock is held while the server waits for us."""
     cursor = connection.execute(statements)
     cursor.nextset()
     return cursor.rowcount

@@ -15,7 +15,7 @@ from pumphouse_workers.verify.protocols import KeyRange
 
 
 class PostgresRows(PostgresDigests):
-    """Also a `Digests`, which is faster where both sides are PostgreSQL."""
+    """The `RowReader` for PostgreSQL. Its digests are faster where both sides are PostgreSQL."""
 
     def __init__(self, connection: Connection, side: Side, name: str, table: Table) -> None:
         super().__init__(connection, side, name, table)

@@ -14,7 +14,7 @@ _ABANDONED_AFTER = {"idle_in_transaction_session_timeout": "10s"}
 
 
 def set_statement(settings: Mapping[str, str], local: bool) -> str:
-    """A SELECT that ends in a WHERE clause. It skips settings that the server does not have."""
+    """Return a SELECT that applies the settings which the server has. It ends in a WHERE clause."""
     pairs = ", ".join(f"({sql.quote(name)}, {sql.quote(each)})" for name, each in settings.items())
     return (
         f"select pg_catalog.set_config(name, value, {local})"
@@ -24,7 +24,7 @@ def set_statement(settings: Mapping[str, str], local: bool) -> str:
 
 
 def eviction_lock(application_name: str) -> str:
-    """The key of the advisory lock that keeps a pooled commit and an eviction apart."""
+    """Return the key of the advisory lock that keeps a pooled commit and an eviction apart."""
     return f"{int.from_bytes(b'pump')}, pg_catalog.hashtext({sql.quote(application_name)})"
 
 
@@ -40,19 +40,19 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
         return cls.connect(autocommit=True, cursor_factory=psycopg.RawCursor, **parameters)
 
     def pin(self, settings: Mapping[str, str]) -> None:
-        """Applies settings to every later statement. Call it outside a transaction."""
+        """Apply settings to every later statement. Call it outside a transaction."""
         self.execute(set_statement(settings, local=False))
         self.pinned = {**self.pinned, **settings}
 
     def begin(self, then: str) -> None:
-        """Opens a transaction that may stay open for long, and runs `then` in that round trip.
+        """Open a transaction that may stay open for long, and run `then` in that round trip.
 
         End it with `end`, or by closing the connection.
         """
         self.execute(f"begin; {then}")
 
     def end(self, first: str = "") -> None:
-        """Runs `first` and commits unless it fails, in one round trip."""
+        """Run `first` and commit unless it fails, in one round trip."""
         if first:
             self.execute(f"{first}; commit")
         else:
@@ -93,12 +93,12 @@ class PooledConnection(Connection):
         self.pinned = pinned
 
     def begin(self, then: str) -> None:
-        """Only this transaction carries the name by which a successor evicts it."""
+        """Open a transaction that alone carries the name by which a successor evicts it."""
         settings = set_statement({**self.pinned, "application_name": self._name}, local=True)
         psycopg.RawCursor(self).execute(f"begin isolation level read committed; {settings}; {then}")
 
     def end(self, first: str = "") -> None:
-        """Gives up the name before the session can pass to another client, and between evictions.
+        """Commit, giving up the name before the session is reused, and never during an eviction.
 
         An eviction that has seen the name therefore never ends the session's next user.
         """

@@ -14,22 +14,22 @@ _OBJECT_NAMES = frozenset(
 
 
 class UserTypes:
-    """Remembers what it has read, so make a new one for each look at the catalog."""
+    """Reads user-defined types. It caches them, so make a new one for each catalog read."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._read: dict[int, tuple[UserType, ...] | None] = {}
 
     def name(self, oid: int, formatted: str) -> str:
-        """A type that cannot be made elsewhere travels as text, which holds all its values."""
+        """Return the type's name, or `text` for one that cannot be created elsewhere."""
         return "text" if self.closure(oid) is None else formatted
 
     def needed_by(self, oids: Iterable[int]) -> tuple[UserType, ...]:
-        """Each after those that it is built from."""
+        """Return these types, each after those that it is built from."""
         return tuple(dict.fromkeys(each for oid in oids for each in self.closure(oid) or ()))
 
     def closure(self, oid: int) -> tuple[UserType, ...] | None:
-        """A type, after those that it is built from. None if one cannot be made elsewhere."""
+        """Return a type after those that it is built from. None if one cannot be recreated."""
         if oid < _FIRST_USER_OID:
             return None if oid in _OBJECT_NAMES else ()
         if oid not in self._read:

@@ -36,6 +36,8 @@ from pumphouse_workers.verify.protocols import RowReader
 
 
 class PostgresSinkConnector(SinkConnector):
+    """A sink that keeps a copy of each table in PostgreSQL, with its checkpoint beside them."""
+
     capabilities = SinkCapabilities(can_verify=True, dialect="postgres")
 
     def __init__(self, spec: SinkSpec, secrets: Secrets) -> None:
@@ -72,7 +74,11 @@ class PostgresSinkConnector(SinkConnector):
                 problems.append(problem)
             # A running delivery may have committed its first rows since the owners were read.
             writers = {target: owner.writer for target, owner in _owners(connection).items()}
-            occupied = [e for e in occupied if writers.get(names[e]) != (pipeline, sink, e)]
+            occupied = [
+                source
+                for source in occupied
+                if writers.get(names[source]) != (pipeline, sink, source)
+            ]
             found = server.check(connection, pipeline, sink, schemas)
             return replace(
                 found, problems=problems + found.problems, occupied=occupied, targets=names
@@ -105,7 +111,7 @@ def _owners(connection: Connection) -> dict[str, checkpoints.TargetOwner]:
 
 
 def _check_target(connection: Connection, table: Table, target: targets.Target) -> bool:
-    """For a table that we did not make. Returns whether it has rows."""
+    """Return whether a table that we did not create has rows. Raises if it cannot be used."""
     name, user = targets.name_of(table), quoted(login_of(connection)[0])
     if not target.writable:
         raise Blocked(

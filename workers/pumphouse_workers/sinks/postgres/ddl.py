@@ -1,4 +1,4 @@
-"""The statements that make a target, or take it from one shape to the next. No I/O."""
+"""Plans the statements that create a target, or alter it from one schema to the next. No I/O."""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
@@ -19,13 +19,15 @@ _DROPPED = "Dropped at the source. Kept by Pumphouse."
 
 @dataclass(frozen=True)
 class Step:
+    """One DDL statement, with its fallback."""
+
     sql: str
     #: What to run if it fails. "" is nothing, and None makes the failure stand.
     otherwise: str | None = None
 
 
 def create(table: Table) -> list[Step]:
-    """With the key, NOT NULL and defaults. The source has checked every other constraint."""
+    """Create a target with the key, NOT NULL and defaults. The source checks other constraints."""
     parts = [
         (each.id, _definition(each) + (" not null" if each.not_null else ""))
         for each in table.columns
@@ -45,7 +47,7 @@ def adapt(
     target: Target,
     any_row: Callable[[str], bool] = lambda _: False,
 ) -> list[Step]:
-    """With no former shape the target is the user's, and is only ever added to or widened."""
+    """Alter a target to fit. With no former schema it is the user's, and is only ever extended."""
     return list(_Adaptation(table, former, target, any_row).steps())
 
 
@@ -65,6 +67,8 @@ def clear(
 
 
 class _Adaptation:
+    """Works out the steps of `adapt`, and tracks the target's columns as they change."""
+
     def __init__(
         self, table: Table, former: Table | None, target: Target, any_row: Callable[[str], bool]
     ) -> None:
@@ -99,7 +103,7 @@ class _Adaptation:
             yield self._alter(f"drop constraint {quoted(self._target.primary_key)}")
 
     def _drop_outdated_generated(self) -> Iterator[Step]:
-        """First, since one that is in the way of a change can be computed again."""
+        """Drop changed generated columns first: they may block a change, and can be recomputed."""
         now = {each.name: each for each in self._table.generated or ()}
         stored = {column.name for column in self._table.columns}
         for was in (self._former and self._former.generated) or ():
@@ -125,6 +129,7 @@ class _Adaptation:
                 yield from self._keep(was.name)
 
     def _keep(self, name: str) -> Iterator[Step]:
+        """Keep a column that the source has dropped: make it nullable, and mark it as ours."""
         self._columns[name] = replace(self._columns[name], comment=_DROPPED)
         yield self._alter(f"alter {quoted(name)} drop not null, alter {quoted(name)} drop default")
         yield Step(f"comment on column {name_of(self._table)}.{quoted(name)} is '{_DROPPED}'")
@@ -154,7 +159,7 @@ class _Adaptation:
             yield self._move(old, new)
 
     def _is_the_users_own(self, column: Column) -> bool:
-        """A new column whose name is taken, by one with values that filling it in would erase."""
+        """Return whether a new column's name is taken by one whose values would be overwritten."""
         existing = self._columns.get(column.name)
         if not self._former or not existing or existing.expression is not None:
             return False
@@ -174,6 +179,7 @@ class _Adaptation:
         return next(each for each in names if each not in self._columns and each not in wanted)
 
     def _fit(self, column: Column) -> Iterator[Step]:
+        """Add the column, or give it the source's type, nullability and default."""
         name, was = quoted(column.name), self._before.get(column.id)
         existing = self._columns.get(column.name)
         old_value = _old_value(column)
@@ -200,7 +206,7 @@ class _Adaptation:
         if not was and existing is not None:
             return
         if column.not_null and not (was and was.not_null):
-            # It fails while rows wait for a new copy, and nothing depends on it.
+            # It fails while rows wait for a backfill, and nothing depends on it.
             yield self._alter(f"alter {name} set not null", otherwise="")
         if column.default != (was.default if was else None):
             yield _default(self._table, column)
@@ -221,7 +227,7 @@ class _Adaptation:
         if holds(column.type, existing.type) and not converted:
             yield self._alter(f"alter {name} type {column.type}")
         elif converted:
-            # A new copy follows, so values that do not convert can be left out until then.
+            # A backfill follows, so values that do not convert can be left out until then.
             yield self._alter(f"alter {name} drop default")
             change = f"alter {name} type {column.type} using"
             if column.name in self._table.key_names:
@@ -267,7 +273,7 @@ class _Adaptation:
 
 
 def _default(table: Table, column: Column) -> Step:
-    """We write every column, so a default that needs a sequence or a function can be left out."""
+    """Set a column's default if that works. We write every column, so none is needed."""
     alter = f"alter table {name_of(table)} alter {quoted(column.name)}"
     if column.default is None:
         return Step(f"{alter} drop default", otherwise="")
@@ -295,6 +301,6 @@ def _mismatch(table: Table, reason: str) -> Blocked:
     return Blocked(
         "target_mismatch",
         f"Table {table.qualified} at the sink does not fit the source's: {reason}.",
-        "Alter it to fit, or drop it to have it made and copied again. "
+        "Alter it to fit, or drop it to have it created and backfilled again. "
         "Then apply the file or run `pumphouse retry`.",
     )

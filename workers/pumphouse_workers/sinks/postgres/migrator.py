@@ -1,4 +1,4 @@
-"""Runs the DDL that a target needs, or tries it and takes it back."""
+"""Runs the DDL that a target needs, or tries it and rolls it back."""
 
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
@@ -25,7 +25,7 @@ select attname from pg_attribute a where attrelid = $1::regclass and (
 
 
 class TargetMigrator:
-    """Its tables are named as they are at the sink."""
+    """Creates and alters targets and their types. It takes tables under their sink names."""
 
     def __init__(
         self,
@@ -38,6 +38,7 @@ class TargetMigrator:
         self._connect = connect
 
     def prepare(self, table: Table, former: Table | None) -> Target:
+        """Create or alter the target, and return its definition."""
         if next(iter(self._schema_and_types(self._connection, table, former)), None):
             # Committed at once, since a new enum label cannot be used before that.
             with self._connect() as side, side.transaction():
@@ -62,7 +63,10 @@ class TargetMigrator:
                 self._run(step)
 
     def dry_run(self, table: Table, former: Table) -> tuple[list[str], str | None]:
-        """A statement that the server accepts but has not finished in 5 s counts as passed."""
+        """Try the DDL and roll it back. Returns the statements, and why they failed, if so.
+
+        A statement that the server accepts but has not finished in 5 s counts as passed.
+        """
         planned: list[str] = []
         try:
             with self._connection.transaction(force_rollback=True):
@@ -100,7 +104,7 @@ class TargetMigrator:
         return chain(schema, type_ddl.statements(connection, table, former, self._shared))
 
     def _run(self, step: ddl.Step) -> str:
-        """Returns what it ran in the end."""
+        """Run the step, or its fallback if it fails, and return the statement that ran."""
         if step.otherwise is None:
             self._connection.execute(step.sql)
             return step.sql

@@ -33,6 +33,11 @@ T = TypeVar("T")
 
 
 class PostgresSink(Sink):
+    """Keeps one transaction open from the first write until `commit`.
+
+    Each write runs under a savepoint, so that a refused row costs only that write.
+    """
+
     def __init__(self, spec: SinkSpec, url: str, context: ConnectorContext) -> None:
         self._spec = spec
         self._context = context
@@ -48,7 +53,7 @@ class PostgresSink(Sink):
         self._current_table = ""
         #: The quoted names of the targets that the open transaction may have written to.
         self._written: set[str] = set()
-        #: The NOT NULLs that it has dropped, for the history.
+        #: The NOT NULLs that the open transaction has dropped, for the schema history.
         self._dropped_not_nulls: list[AppliedChange] = []
         #: True while no statement has run since the savepoint was made.
         self._at_savepoint = False
@@ -111,7 +116,7 @@ class PostgresSink(Sink):
             return self._apply(changes_by_table(part), copying, rows_may_exist)
 
         with self._in_transaction():
-            # Its halves also mend a user's constraint that refuses merged changes alone.
+            # Retrying in halves also satisfies a constraint that refuses only compacted changes.
             return self._dead_letter_handler.write(batches, apply)
 
     def _apply(
@@ -129,6 +134,7 @@ class PostgresSink(Sink):
         return self._under_savepoint(apply_all)
 
     def _under_savepoint(self, write: Callable[[], T]) -> T:
+        """Run a write, and roll it back and raise `RowRefused` if a row is at fault."""
         while True:
             if not self._at_savepoint:
                 self._connection.execute("release writing; savepoint writing")
@@ -146,7 +152,7 @@ class PostgresSink(Sink):
                     raise explanation from None
 
     def _allow_null(self, error: psycopg.Error) -> bool:
-        """Drops a NOT NULL that came from the source, if that is what the error is about."""
+        """If a NOT NULL that came from the source caused the error, drop it and return True."""
         table, name = self._writers[self._current_table].table, error.diag.column_name
         mirrored = any(each.name == name and each.not_null for each in table.columns)
         if not (isinstance(error, psycopg.errors.NotNullViolation) and name and mirrored):
@@ -199,6 +205,7 @@ class PostgresSink(Sink):
 
     @contextmanager
     def _in_transaction(self, table: Table | None = None) -> Iterator[None]:
+        """Begin a transaction unless one is open, and translate the block's errors."""
         self._current_table = table.qualified if table else ""
         if table:
             self._written.add(targets.name_of(self._target(table)))

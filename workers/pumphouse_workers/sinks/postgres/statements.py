@@ -19,7 +19,7 @@ _READ_AS_ARRAYS = frozenset(
 
 
 class Statements:
-    """Rows go in as one array for each column, called s.c0, s.c1 and so on."""
+    """Builds and runs a target's SQL. Rows go in as one array for each column: s.c0, s.c1, ..."""
 
     def __init__(self, connection: Connection, table: Table, target: Target) -> None:
         self._connection = connection
@@ -39,7 +39,7 @@ class Statements:
         self._equals = {index: operators[table.columns[index].name] for index in table.key}
 
     def clear(self) -> None:
-        """DELETE, since a reader's older snapshot would see a truncated table as empty."""
+        """Delete every row. After a TRUNCATE, a reader's older snapshot would see none."""
         self._connection.execute(f"delete from {self._only}")
 
     def has_rows(self) -> bool:
@@ -53,7 +53,7 @@ class Statements:
             copy.write(copy_block(rows))
 
     def upsert(self, rows: Collection[Row], copying: bool) -> None:
-        """A copy may find a key that is equal and spelt otherwise, as 1.0 is to 1."""
+        """Insert or update rows. A backfill also rewrites keys, since 1.0 may be stored as 1."""
         if not rows:
             return
         values = ", ".join(map(self._value, self._all))
@@ -69,7 +69,7 @@ class Statements:
         self._run(statement, rows, self._key)
 
     def update(self, rows: Collection[Row], unchanged: Collection[int]) -> int:
-        """Leaves the `unchanged` columns alone. Returns how many rows it found."""
+        """Update all but the `unchanged` columns, and return how many rows were found."""
         if not rows:
             return 0
         changed = [index for index in self._updatable if index not in unchanged]
@@ -83,7 +83,10 @@ class Statements:
         return self._run(statement, rows, given)
 
     def set_aside(self, moves: Collection[tuple[Row, Row]], unchanged: Collection[int]) -> int:
-        """Builds rows that change their key from the rows at their origins, for `put_back`."""
+        """Build the rows whose keys change in a temporary table, and return how many were found.
+
+        Their unchanged TOAST values come from the rows under their old keys.
+        """
         width = len(self._names)
         given = [index for index in self._all if index not in unchanged]
         given += [width + index for index in self._key]
@@ -103,10 +106,12 @@ class Statements:
         )
 
     def put_back(self) -> None:
+        """Upsert the rows that `set_aside` built."""
         self._connection.execute(self._upsert(f"select * from pg_temp.{self._aside}", True))
         self._connection.execute(f"drop table pg_temp.{self._aside}")
 
     def note(self, rows: Collection[Row]) -> None:
+        """List the rows' keys in the backfill's notes table, or whole rows if there is no key."""
         identity = self._key or self._all
         self._run(f"insert into {self.notes} {self._as_text(identity)}", rows, identity)
 
@@ -122,7 +127,7 @@ class Statements:
             self._connection.execute(self._remove_equal(f"select noted from {self.notes}"))
 
     def remove_equal(self, rows: Collection[Row]) -> int:
-        """Removes one stored row for each that is given. Returns how many it found."""
+        """Remove one stored row for each that is given, and return how many were found."""
         with self._allowing_scans():
             return self._run(self._remove_equal(self._as_text(self._all)), rows, self._all)
 

@@ -20,10 +20,16 @@ _Patches = dict[tuple[int, ...], list[tuple[Row, Row]]]
 
 
 class TableWriter:
+    """Chooses the cheapest statements that write changes and chunks to one target.
+
+    During a backfill it lists the keys that it writes in a notes table, and at the end deletes
+    every other row. For a table with no key, the notes are the rows to remove at the end.
+    """
+
     def __init__(
         self, connection: Connection, table: Table, target: Target, streamed: set[int]
     ) -> None:
-        """`streamed` has hashes of keys that changes wrote during a copy, for all tables.
+        """`streamed` has hashes of the keys that changes wrote during a backfill, for all tables.
 
         It is only a hint, so it is bounded.
         """
@@ -36,16 +42,16 @@ class TableWriter:
         self._loading = not self._noting
 
     def apply(self, changes: Sequence[Change], copying: bool, rows_may_exist: bool) -> bool:
-        """False if a row that a change depends on is not there.
+        """Apply the changes, and return False if a row that one depends on is missing.
 
-        `rows_may_exist` allows for rows that are at the sink although the source had none.
+        `rows_may_exist` says that an inserted row may be at the sink already.
         """
         if self.table.relayed and self.table.key:
             # An insert may be a repeat, whose row is here or comes earlier among these changes.
             changes = [(UPDATE, *each[1:]) if each[0] == INSERT else each for each in changes]
             rows_may_exist = True
         if not (copying or rows_may_exist) and set(map(_OP, changes)) == {INSERT}:
-            # Nothing but inserts, so there is nothing to merge.
+            # Nothing but inserts, so there is nothing to compact.
             self._sql.insert(list(map(_NEW_ROW, changes)))
             return True
         if self.table.key:
@@ -88,7 +94,7 @@ class TableWriter:
         self._drop_notes()
 
     def _load(self, rows: Sequence[Row]) -> None:
-        """COPY is three times as fast as an upsert, and takes the rows that cannot be there yet."""
+        """Write a chunk's rows, by COPY where none can exist yet: it is three times as fast."""
         if self._loading:
             key_of, streamed = key_getter(self.table), self._streamed
             known = {row for row in rows if hash(key_of(row)) in streamed} if streamed else set()

@@ -1,4 +1,4 @@
-"""A table as it is at the sink. The user may have made it."""
+"""Names a table's target, and reads how it is defined. The user may have created it."""
 
 from dataclasses import dataclass, replace
 
@@ -25,6 +25,8 @@ class TargetColumn:
 
 @dataclass(frozen=True)
 class Target:
+    """A table at the sink, as its catalog describes it."""
+
     partitioned: bool
     writable: bool
     columns: dict[str, TargetColumn]
@@ -32,7 +34,7 @@ class Target:
     unique_keys: list[dict[str, str]]
 
     def key_operators(self, table: Table) -> dict[str, str] | None:
-        """From each key column to the schema of its operators. None if no index is on the key."""
+        """Return the schema of each key column's operators, or None if the key has no index."""
         return next((key for key in self.unique_keys if key.keys() == set(table.key_names)), None)
 
 
@@ -40,7 +42,7 @@ _TARGET = TypeAdapter(Target)
 
 
 def retarget(spec: SinkSpec, pipeline: str, table: Table) -> Table:
-    """The table under the name that it has at the sink."""
+    """Return the table under the name that it has at the sink."""
     schema, name = TargetTemplate(spec.target).fill(pipeline, table.schema, table.name)
     if max(len(schema.encode()), len(name.encode())) > _MAX_NAME_BYTES or schema == "pumphouse":
         raise Blocked(

@@ -20,7 +20,7 @@ def are_off(connection: Connection) -> bool:
 
 
 def check(connection: Connection, tables: Collection[str]) -> None:
-    """Raises `Blocked` if a write to one of these quoted names would set one off."""
+    """Raise `Blocked` if writing to these quoted names would fire a trigger, key or rule."""
     if are_off(connection) or not tables:
         return
     found = [name for (name,) in connection.execute(_select(tables))]
@@ -39,7 +39,7 @@ def check(connection: Connection, tables: Collection[str]) -> None:
 
 
 def guard(connection: Connection, tables: Collection[str]) -> str:
-    """A statement that fails where `check` would, to go ahead of a commit. Empty if none is needed.
+    """Return a statement that fails where `check` would, to run before a commit. May be empty.
 
     A written table stays locked against new triggers, so one that has fired is still there.
     """
@@ -50,7 +50,7 @@ def guard(connection: Connection, tables: Collection[str]) -> str:
 
 
 def statement_to_switch_off(server_version: int, user: str, database: str) -> str:
-    """Before version 15 the right to set it cannot be granted, but it can be set for a user."""
+    """Return the SQL that lets the user turn triggers off. Before version 15 it is no GRANT."""
     if server_version >= 150000:
         return f"GRANT SET ON PARAMETER session_replication_role TO {quoted(user)};"
     return (

@@ -14,10 +14,10 @@ from pumphouse_workers.drivers.postgres.user_types import UserTypes
 def statements(
     connection: Connection, table: Table, former: Table | None, shared: Callable[[UserType], bool]
 ) -> Iterator[str]:
-    """Looks at the sink as it goes, so run each before asking for the next.
+    """Yield the DDL for the table's types. Run each before taking the next: it reads the sink.
 
     Tables share types, so a statement is left out where another table has had it run.
-    One that is `shared` with another pipeline is only ever given more labels.
+    A type that is `shared` with another pipeline is only ever given more labels.
     """
     before = {each.qualified: each for each in former.types} if former else {}
     for wanted in table.types:
@@ -54,7 +54,7 @@ def _update(
         raise Blocked(
             "target_mismatch",
             f"Type {wanted.qualified} at the sink is not the source's: {wanted.definition}.",
-            "Alter it to fit, or drop it and its tables to have them made and copied again. "
+            "Alter it to fit, or drop it and its tables to have them created and backfilled again. "
             "Then run `pumphouse retry`.",
         )
 
@@ -79,7 +79,7 @@ def _update_enum(wanted: UserType, was: UserType | None, existing: UserType) -> 
 
 
 def _update_composite(wanted: UserType, was: UserType, existing: UserType) -> Iterator[str]:
-    """Values are read by position. A new copy follows, so only the order must come out right."""
+    """Give a composite its attributes in the right order. A backfill then restores the values."""
     alter = f"alter type {quoted(wanted.schema, wanted.name)}"
     renamed = dict(renamed_members(was, wanted))
     remaining = list(wanted.members)

@@ -39,6 +39,8 @@ class Options(FormatOptions):
 
 
 class RedisConnector(SinkConnector):
+    """A sink that appends each table's events to a stream, and keeps its checkpoint there too."""
+
     Options = Options
     capabilities = replace(EVENTS, table_events=True)
 
@@ -85,7 +87,7 @@ class RedisConnector(SinkConnector):
         return list(map(DECISIONS.validate_json, found))
 
     def write_decisions(self, decided: Decisions, sink: str) -> bool:
-        """Into a sorted set by revision, of which only the highest stays."""
+        """Add the decisions to a sorted set by revision, of which only the highest stays."""
         key, body = self._decisions_key(decided.pipeline, sink), DECISIONS.dump_text(decided)
         with closing(self._connect()) as client:
             call(lambda: client.zadd(key, {body: decided.revision}))
@@ -126,6 +128,8 @@ class RedisConnector(SinkConnector):
 
 
 class _Records:
+    """The `SinkRecords` in the checkpoint's hash."""
+
     dead_letter_store = None
 
     def __init__(self, client: redis.Redis, pipeline_id: str, sink: str) -> None:

@@ -1,4 +1,4 @@
-"""The transport and the books of a Redis Streams sink, which are one script."""
+"""The transport and the checkpoint store of a Redis Streams sink, which share one Lua script."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -28,7 +28,7 @@ _SCRIPT = (files(__package__) / "append.lua").read_text("utf-8")
 
 
 def call(action: Callable[[], T]) -> T:
-    """With no retry, and with errors that speak of the sink and not of the cluster's Redis."""
+    """Run a Redis command with no retry. Its errors name the sink, and not the cluster's Redis."""
     try:
         return connection.call(action, deadline_seconds=0)
     except Transient as error:
@@ -53,9 +53,10 @@ def token_of(fields: checkpoint_codec.Fields) -> Token | None:
 
 
 class Streams(Transport):
-    """A change is appended at once, and skipped on a replay by the position last appended.
+    """Appends events and moves the checkpoint atomically. It is also the `CheckpointStore`.
 
-    A copy's rows come again under other positions, so they wait for the commit of their cursor.
+    A change is appended at once, and skipped on a replay by the position last appended.
+    A backfill's rows come again under other positions, so they wait for their cursor's commit.
     A `schema` event that has a change's position is appended with that change.
     """
 
@@ -114,6 +115,7 @@ class Streams(Transport):
     def _run(
         self, messages: Sequence[Message], fields: Mapping[str, str], dropped: Sequence[str] = ()
     ) -> None:
+        """Append the messages and update the checkpoint's fields, unless we are fenced out."""
         streams: dict[str, int] = {}
         numbers: dict[tuple[str, bool], int] = {}
         heads: dict[bytes, int] = {}
