@@ -24,7 +24,7 @@ def pytest_itemcollected(item):
     """Mark the tests that `make test` leaves to `make test-extended`."""
     parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
     names = [*item.fixturenames, *(value for value in parameters if isinstance(value, str))]
-    if not suites.is_core(item.path.relative_to(Path(__file__).parent), names):
+    if not suites.is_core(item.path.relative_to(Path(__file__).parent), item.originalname, names):
         item.add_marker("extended")
 
 

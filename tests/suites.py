@@ -35,11 +35,18 @@ CORE = (
     "pipelines/test_durable_decisions.py",  # Decisions outlive Redis.
 )
 
+#: Tests in those files that start MariaDB without a fixture, and so are extended.
+EXCEPT = {
+    "test_mariadb_takes_names": "commands/test_sql_script.py",
+    "test_a_paused_sink_holds_up_no_other_after_a_loss_of_redis": "pipelines/test_durable_decisions.py",
+}
+
 #: A test with a fixture or a parameter of such a name needs another server, so it is extended
 #: whatever its file. "18" is the parameter for the bundled PostgreSQL 18.
 _OTHER_SERVERS = {"clickhouse", "warehouse", "kafka", "postgres_18", "18"}
 
 
-def is_core(path, names):
-    """Return whether `make test` runs a test, given its file and its fixtures and parameters."""
-    return any(map(path.is_relative_to, CORE)) and _OTHER_SERVERS.isdisjoint(names)
+def is_core(path, function, names):
+    """Return whether `make test` runs a test, given its file, name, fixtures and parameters."""
+    is_listed = any(map(path.is_relative_to, CORE)) and EXCEPT.get(function) != path.as_posix()
+    return is_listed and _OTHER_SERVERS.isdisjoint(names)
