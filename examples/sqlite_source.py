@@ -6,6 +6,7 @@ import sqlite3
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from pumphouse.changes import DELETE, INSERT, NULL, UPDATE, Row, row_of
 from pumphouse.errors import Blocked, Transient
@@ -130,7 +131,7 @@ class SqliteDatabase(PolledDatabase):
         # New triggers have new names, so the writes that no trigger saw cause a backfill.
         return CatalogEntry(table, Lineage((" ".join(triggers),)))
 
-    def query(self, statement: str, *parameters: object) -> list[tuple]:
+    def query(self, statement: str, *parameters: object) -> list[tuple[Any, ...]]:
         try:
             return self.connection.execute(statement, parameters).fetchall()
         except sqlite3.OperationalError as error:
