@@ -37,8 +37,11 @@ CORE = (
 
 #: Tests in those files that start MariaDB without a fixture, and so are extended.
 EXCEPT = {
-    "test_mariadb_takes_names": "commands/test_sql_script.py",
-    "test_a_paused_sink_holds_up_no_other_after_a_loss_of_redis": "pipelines/test_durable_decisions.py",
+    ("commands/test_sql_script.py", "test_mariadb_takes_names"),
+    (
+        "pipelines/test_durable_decisions.py",
+        "test_a_paused_sink_holds_up_no_other_after_a_loss_of_redis",
+    ),
 }
 
 #: A test with a fixture or a parameter of such a name needs another server, so it is extended
@@ -47,6 +50,6 @@ _OTHER_SERVERS = {"clickhouse", "warehouse", "kafka", "postgres_18", "18"}
 
 
 def is_core(path, function, names):
-    """Return whether `make test` runs a test, given its file, name, fixtures and parameters."""
-    is_listed = any(map(path.is_relative_to, CORE)) and EXCEPT.get(function) != path.as_posix()
+    """Return whether `make test` runs a test. `names` are its fixtures and parameters."""
+    is_listed = any(map(path.is_relative_to, CORE)) and (path.as_posix(), function) not in EXCEPT
     return is_listed and _OTHER_SERVERS.isdisjoint(names)

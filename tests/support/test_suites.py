@@ -9,7 +9,7 @@ def test_every_listed_path_and_test_exists():
     """Otherwise a renamed file would leave `make test` unnoticed."""
     folder = Path(suites.__file__).parent
     assert [path for path in suites.CORE if not (folder / path).exists()] == []
-    for function, path in suites.EXCEPT.items():
+    for path, function in suites.EXCEPT:
         assert f"def {function}(" in (folder / path).read_text()
         assert not suites.is_core(Path(path), function, [])
 
