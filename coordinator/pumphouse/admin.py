@@ -85,6 +85,7 @@ class Admin:
         revision. With `only_if_older`, nothing at all changes unless it has.
         """
         source = spec.source.model_dump_json() + repr((spec.column_rules, spec.require_promotion))
+        source += spec.max_retained or ""
         settings = {None: source} | {
             sink: each.model_dump_json() for sink, each in spec.sinks.items()
         }

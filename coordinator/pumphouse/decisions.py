@@ -49,7 +49,7 @@ class Decisions:
         source = written["source"] | decided["source"]
         try:
             return PipelineSpec.model_validate(
-                written | decided | {"source": source, "sinks": sinks}
+                written | {"max_retained": None} | decided | {"source": source, "sinks": sinks}
             )
         except ValidationError:
             raise Blocked(
@@ -75,7 +75,7 @@ def settings_of(spec: PipelineSpec) -> dict[str, Any]:
         "source": spec.source.model_dump(include={"tables", "exclude_columns"}),
         "sinks": sinks,
         "require_promotion": spec.require_promotion,
-    }
+    } | ({"max_retained": spec.max_retained} if spec.max_retained else {})
 
 
 def newest(found: Iterable[Decisions]) -> Decisions | None:

@@ -6,6 +6,9 @@ from typing import Self
 
 from pumphouse.config.passwords import hide_passwords
 
+#: The codes of errors in the source's log itself, which only a backfill gets past.
+LOG_ERRORS = ("gap", "row_too_large", "source_bad_text", "log_unreadable")
+
 
 class PumphouseError(Exception):
     """The base of all errors. `code` is stable, for scripts. `cause` and `remedy` are prose."""

@@ -178,6 +178,11 @@ class CheckpointDelta:
     resume: str = ""
 
 
+#: What a sink makes of the changes that it lacks. Before a backfill of every table, a table sink
+#: has no use for them, and an event sink does without them only if the source no longer has them.
+Backlog: TypeAlias = Literal["needed", "wanted", "unneeded"]
+
+
 @dataclass(frozen=True)
 class SinkReport:
     """What a sink needs from capture, and how far its backfill is."""
@@ -198,6 +203,7 @@ class SinkReport:
     retired: tuple[str, ...] = ()
     #: The checkpoint that the delivery started from, which capture compares with the source's log.
     started_from: ResumePoint | None = None
+    backlog: Backlog = "needed"
 
     @property
     def backfilling(self) -> bool:

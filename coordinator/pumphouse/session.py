@@ -4,11 +4,11 @@ import json
 import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from pumphouse import positions
 from pumphouse.changes import Batch
-from pumphouse.coordination.keys import Partition
+from pumphouse.coordination.keys import Partition, PartitionKind
 from pumphouse.coordination.outbox import REPORT, Entry, OutboxState, Reader, StagedBatch
 from pumphouse.coordination.presence import DEFAULT_LEASE_SECONDS, Presence
 from pumphouse.coordination.scripts import Reply, Scripts, refusal
@@ -16,11 +16,14 @@ from pumphouse.errors import Blocked, Moved, OutboxBroken, Refused, Transient
 from pumphouse.fencing import Token
 from pumphouse.formats import checkpoint_codec
 from pumphouse.monitoring.status import OwnerStatus
-from pumphouse.positions import Position
+from pumphouse.positions import Position, ResumePoint
 from pumphouse.progress import Checkpoint, CheckpointDelta, SinkReport
 from pumphouse.specs import STORED_SPEC, PipelineSpec
 
 MAX_READ_BYTES = 4 * 1024 * 1024
+_DETACHED_READ_SECONDS = 0.2
+
+CatchUpOutcome: TypeAlias = Literal["rejoin", "rewind", "skip", "stop"]
 
 
 @dataclass(frozen=True)
@@ -65,9 +68,9 @@ class Session:
         self._deadline_seconds = deadline_seconds
         self._closed: Refused | None = None
         self._next_read: Reply | None = None
-        outbox = scripts.keys.pipeline(partition.pipeline, "outbox")
-        self._reader = Reader(scripts, outbox, deadline_seconds)
-        self._has_staged = False
+        self._last_checkpoint: dict[str, Any] = {}
+        self._reader = Reader(scripts, partition, deadline_seconds)
+        self._has_staged = self._has_ended = False
         #: Redis may have lost a later checkpoint than the one that it keeps for this delivery.
         self.checkpoint_may_be_old = False
         #: Changes whenever the pump gets further. None until known, and for a shard.
@@ -101,6 +104,11 @@ class Session:
         """
         return self._in_transaction or self._in_snapshot
 
+    @property
+    def is_in_snapshot(self) -> bool:
+        """True while a table with no key is being copied, which no other capture can resume."""
+        return self._in_snapshot
+
     def claim(
         self,
         owner: str,
@@ -128,7 +136,8 @@ class Session:
 
     def complete(self, cause: str = "its owner was done") -> None:
         """Give the partition up and close the session. `cause` goes into the history."""
-        self._run("complete", cause=cause)
+        if not self._has_ended:
+            self._run("complete", cause=cause)
         self._closed = Moved("This session has completed.")
 
     def swap_record(self, expected: str, record: str) -> Reply:
@@ -154,21 +163,28 @@ class Session:
         self._closed = Moved(f"This epoch has ended: {cause}.")
         return self._closed
 
-    def poll(self) -> OutboxState:
-        """Return what capture needs: the outbox's state, and the sinks' checkpoints and reports."""
-        outbox = OutboxState.from_reply(self._run("poll"))
+    def poll(self, needs_room: bool = False) -> OutboxState:
+        """Return what capture needs: the outbox's state, and the sinks' checkpoints and reports.
+
+        With `needs_room`, first drop every batch that all its sinks have applied.
+        """
+        outbox = OutboxState.from_reply(self._run("poll", needs_room=needs_room))
         copied = [each.rows_copied for each in outbox.reports.values() if each.backfilling]
         # The log goes on while one chunk of a backfill fails again and again.
         self.progress = f"{sum(copied)} rows" if copied else outbox.furthest
         self._in_snapshot &= bool(copied)
         return outbox
 
-    def stage(self, batch: Batch | StagedBatch, age_seconds: float = 0) -> bool:
+    def stage(
+        self, batch: Batch | StagedBatch, age_seconds: float = 0, earliest: bool = True
+    ) -> bool:
         """Append one of capture's batches to the outbox. Returns False if the outbox is full.
 
         Raises `OutboxBroken` if the batch does not continue the tail, as after Redis lost writes.
+        `earliest` says that a reset starts as early as the source can, so that a sink which needs
+        anything before the first batch has a gap.
         """
-        self._require("capture")
+        self._require("capture", "catchup")
         staged = StagedBatch.of(batch) if isinstance(batch, Batch) else batch
         ends = (staged.through, staged.after)
         outcome = self._run(
@@ -176,6 +192,7 @@ class Session:
             staged.payload,
             after=staged.after,
             continuing=self._has_staged,
+            earliest=earliest,
             through=staged.through,
             boundary=next(filter(positions.is_boundary, ends), None),
             bytes=staged.size_bytes,
@@ -198,13 +215,47 @@ class Session:
 
     def reset(self, number: int) -> None:
         """Empty the outbox, unless it is already past reset `number`. Only capture may."""
-        self._require("capture")
+        self._require("capture", "catchup")
         self._run("reset", reset=number)
         self._has_staged = False
 
     def request_reset(self, number: int) -> None:
         """Ask capture for a reset, because reset `number` lacks batches that this sink needs."""
-        self._run("request_reset", reset=number)
+        self._run("request_reset", reset=number, detached=self.is_detached)
+
+    def detach(self, causes: Mapping[str, str], origin: ResumePoint | None = None) -> set[str]:
+        """Take sinks off the main outbox, and return those that are now detached.
+
+        The last attached sink stays. One that has no checkpoint and no origin begins at `origin`.
+        """
+        self._require("capture")
+        reply = self._run("detach", causes=causes, origin=origin and json.dumps(origin))
+        return set(reply["detached"])
+
+    def note_gaps(self, gaps: Mapping[str, Blocked]) -> None:
+        """Have status show that these detached sinks have a gap, even while they are stopped."""
+        self._require("capture")
+        self._run("note_gaps", gaps={sink: _gap_fields(gap) for sink, gap in gaps.items()})
+
+    def end_catch_up(
+        self,
+        outcome: CatchUpOutcome,
+        cause: str,
+        gap: Blocked | None = None,
+        must_stay: bool = False,
+    ) -> bool:
+        """End a detached sink's own capture, as end_catch_up.lua describes.
+
+        Returns False if it is too early. Otherwise the session has completed.
+        """
+        self._require("catchup")
+        reply = self._run(
+            "end_catch_up", outcome=outcome, cause=cause, gap=_gap_fields(gap), must_stay=must_stay
+        )
+        if reply.get("ended"):
+            self._has_ended = True
+            self.complete()
+        return self._has_ended
 
     def checkpoint(
         self,
@@ -219,14 +270,18 @@ class Session:
         The sink holds `committed` durably, and `applied` in its open transaction.
         """
         self._require("delivery")
+        self._last_checkpoint = {
+            "sink": self.partition.sink,
+            "committed": committed or "",
+            "applied": applied or committed or "",
+            "max_bytes": read_bytes,
+            "resume": resume,
+        }
         self._next_read = self._run(
             "checkpoint",
-            sink=self.partition.sink,
-            committed=committed or "",
-            applied=applied or committed or "",
             report=report and REPORT.dump_json(report).decode(),
-            max_bytes=read_bytes,
-            resume=resume,
+            starting=self._next_read is None,
+            **self._last_checkpoint,
         )
         advanced, self._committed = committed != self._committed, committed
         self.progress = committed or ""
@@ -259,16 +314,40 @@ class Session:
         """The size of the next two reads, as the last `checkpoint` found it."""
         return int(self._next_read["bytes"]) if self._next_read else 0
 
+    @property
+    def is_detached(self) -> bool:
+        """Whether the sink reads an outbox of its own, as the last `checkpoint` found."""
+        return bool(self._next_read and self._next_read["detached"])
+
+    @property
+    def has_skipped_backlog(self) -> bool:
+        """True from when the sink was moved on to the main outbox until its first commit there."""
+        return bool(self._next_read and self._next_read["skipped"])
+
+    def check_gap(self) -> None:
+        """Raise `Blocked` if the last `checkpoint` found that the detached sink has a gap."""
+        if self._next_read and (gap := self._next_read.get("gap")):
+            # The next `checkpoint` is a new start, which has the source asked again.
+            self._next_read = None
+            raise Blocked(gap["code"], gap["cause"], gap["remedy"], recheck=gap["recheck"])
+
     def read(self, timeout_seconds: float = 0.5) -> list[Entry]:
         """Return the batches after the last `checkpoint`, waiting up to the timeout for one."""
         self.check_open()
         if self._next_read is None:
             raise RuntimeError("call checkpoint() first, to say where reading starts")
-        return self._reader.read(self._next_read, timeout_seconds)
+        if self.is_detached:
+            # Nothing would wake it when it rejoins.
+            timeout_seconds = min(timeout_seconds, _DETACHED_READ_SECONDS)
+        entries = self._reader.read(self._next_read, timeout_seconds)
+        if entries is None:
+            self._next_read = self._run("checkpoint", **self._last_checkpoint)
+            entries = self._reader.read(self._next_read, 0)
+        return entries or []
 
-    def _require(self, kind: str) -> None:
-        if self.partition.kind != kind:
-            raise RuntimeError(f"only a {kind} may do this, and this is {self.partition}")
+    def _require(self, *kinds: PartitionKind) -> None:
+        if self.partition.kind not in kinds:
+            raise RuntimeError(f"only a {kinds[0]} may do this, and this is {self.partition}")
 
     def check_open(self) -> None:
         """Raise if the session is already known to be closed. Does not ask Redis."""
@@ -283,6 +362,12 @@ class Session:
         self._closed = self._closed or refusal(reply)
         self.check_open()
         return reply
+
+
+def _gap_fields(gap: Blocked | None) -> dict[str, object] | None:
+    if gap is None:
+        return None
+    return {"code": gap.code, "cause": gap.cause, "remedy": gap.remedy, "recheck": gap.recheck}
 
 
 def _encoded(status: OwnerStatus | None) -> str | None:

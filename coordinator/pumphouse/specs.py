@@ -1,5 +1,6 @@
 """What a pipeline file says. Secrets stay as written: see `pumphouse.secrets`."""
 
+import re
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
@@ -7,9 +8,11 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
+    ByteSize,
     ConfigDict,
     Field,
     StringConstraints,
+    TypeAdapter,
     model_validator,
 )
 
@@ -21,6 +24,9 @@ from pumphouse.tables import Table
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]*$"
 DEFAULT_OUTBOX_MIB = 64
 DEFAULT_TARGET = "{schema}.{table}"
+_BYTE_SIZE = TypeAdapter(ByteSize)
+_SIZE_PATTERN = r"[0-9]{1,9}(\.[0-9]{1,9})? ?[kmgt]i?b"
+_MIN_RETAINED_BYTES = 16 * 10**6
 _TYPES_BY_SCHEME = {
     "postgresql": "postgres",
     "mariadb": "mysql",
@@ -166,6 +172,17 @@ class SinkSpec(EndpointSpec):
         return not self.patterns or any(pattern.takes(table) for pattern in self.patterns)
 
 
+def _check_size(written: object) -> object:
+    if written is None:
+        return None
+    found = isinstance(written, str) and re.fullmatch(_SIZE_PATTERN, written.strip(), re.IGNORECASE)
+    if not found:
+        raise ValueError('write a size with its unit, in quotes, such as "50GB" or "512MiB"')
+    if _BYTE_SIZE.validate_python(found[0]) < _MIN_RETAINED_BYTES:
+        raise ValueError('write at least "16MB", since a healthy pipeline keeps that much')
+    return found[0]
+
+
 class PipelineSpec(Spec):
     """One pipeline's settings: a source, and the sinks that it feeds."""
 
@@ -173,6 +190,11 @@ class PipelineSpec(Spec):
     sinks: dict[SinkName, SinkSpec] = Field(min_length=1)
     outbox_mib: int = Field(default=DEFAULT_OUTBOX_MIB, ge=1, le=65536)
     require_promotion: bool = False
+    max_retained: Annotated[str | None, BeforeValidator(_check_size)] = None
+
+    @property
+    def max_retained_bytes(self) -> int | None:
+        return None if self.max_retained is None else _BYTE_SIZE.validate_python(self.max_retained)
 
     @property
     def column_rules(self) -> list[str]:

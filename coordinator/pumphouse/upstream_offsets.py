@@ -51,6 +51,13 @@ class UpstreamOffsets(BaseModel):
             for name, each in self.partitions.items()
         )
 
+    def records_behind(self, other: "UpstreamOffsets") -> int:
+        """Return how many records the other token has read that this one has not."""
+        ours = {name: each.offset for name, each in self.partitions.items()}
+        return sum(
+            max(0, each.offset - ours.get(name, 0)) for name, each in other.partitions.items()
+        )
+
     def shared_with(self, other: "UpstreamOffsets") -> "UpstreamOffsets":
         """Return the token of what both have read: the lower offset in each partition."""
         both = self.partitions.keys() & other.partitions.keys()

@@ -14,7 +14,7 @@ DEFAULT_NAMESPACE = "pumphouse"
 HOME = "home"
 
 ServiceKind: TypeAlias = Literal["function", "runtime", "connector"]
-PartitionKind: TypeAlias = Literal["capture", "delivery"] | ServiceKind
+PartitionKind: TypeAlias = Literal["capture", "delivery", "catchup"] | ServiceKind
 
 _SUFFIXES: dict[ServiceKind, str] = {"runtime": "@runtime", "connector": "@connect"}
 
@@ -92,21 +92,25 @@ def plain_name(stored: str) -> str:
 class Partition:
     """The unit of work that one worker leases at a time.
 
-    It is a pipeline's capture, its delivery to one sink, or one shard of a service.
+    It is a pipeline's capture, its delivery to one sink, the extra capture on which a detached sink
+    catches up, or one shard of a service.
     """
 
     #: The name of the pipeline or the service.
     pipeline: str
     sink: str | None = None
     shard: int | None = None
+    #: It is the sink's own capture, and not its delivery.
+    is_catch_up: bool = False
 
     @classmethod
     def parse(cls, text: str) -> "Partition":
         match text.split("/"):
             case [pipeline, "capture"]:
                 return cls(check_name("pipeline", pipeline))
-            case [pipeline, "delivery", sink]:
-                return cls(check_name("pipeline", pipeline), check_name("sink", sink))
+            case [pipeline, "delivery" | "catchup" as kind, sink]:
+                names = check_name("pipeline", pipeline), check_name("sink", sink)
+                return cls(*names, is_catch_up=kind == "catchup")
             case [name, "shard", number] if Service.parse(name) and re.fullmatch(
                 "[0-9]{1,4}", number
             ):
@@ -121,19 +125,23 @@ class Partition:
     def kind(self) -> PartitionKind:
         if self.shard is not None and (service := Service.parse(self.pipeline)):
             return service.kind
-        return "capture" if self.sink is None else "delivery"
+        if self.sink is None:
+            return "capture"
+        return "catchup" if self.is_catch_up else "delivery"
 
     @property
     def peer(self) -> str:
         """What its pump connects to, as a message names it."""
-        return {"capture": "source", "delivery": "sink"}.get(self.kind, "store")
+        return {"capture": "source", "catchup": "source", "delivery": "sink"}.get(
+            self.kind, "store"
+        )
 
     @property
     def role(self) -> str:
         """The partition's name within its pipeline, as it appears in Redis keys."""
         if self.shard is not None:
             return f"shard/{self.shard}"
-        return "capture" if self.sink is None else f"delivery/{self.sink}"
+        return "capture" if self.sink is None else f"{self.kind}/{self.sink}"
 
     def __str__(self) -> str:
         return f"{self.pipeline}/{self.role}"

@@ -4,10 +4,11 @@ import json
 import threading
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from pumphouse.changes import Batch
 from pumphouse.coordination import connection
+from pumphouse.coordination.keys import Partition
 from pumphouse.coordination.scripts import Reply, Scripts
 from pumphouse.formats import JsonCodec, stored
 from pumphouse.positions import Position, ResumePoint
@@ -64,50 +65,60 @@ class Entry:
     first: bool
     batch: Batch
     size_bytes: int = 0
+    sequence: int = 0
+
+
+class _Cursor(NamedTuple):
+    """A stream, and the id of the entry after which to read."""
+
+    key: str
+    reset: int
+    sequence: int
 
 
 class Reader:
-    """Reads the outbox for one delivery's `Session`, from where checkpoint.lua says.
+    """Reads an outbox for one delivery's `Session`, from where checkpoint.lua says.
 
     While there is a backlog, a short-lived thread fetches the next read as the sink applies this
     one.
     """
 
-    def __init__(self, scripts: Scripts, key: str, deadline_seconds: float) -> None:
+    def __init__(self, scripts: Scripts, partition: Partition, deadline_seconds: float) -> None:
         # The client is looked up at each read, since it is replaced when a password rotates.
         self._scripts = scripts
-        self._key = key
+        self._main_key = scripts.keys.pipeline(partition.pipeline, "outbox")
+        self._own_key = f"{self._main_key}:{partition.sink}"
         self._deadline_seconds = deadline_seconds
-        self._ahead: dict[tuple[int, int], Future[list[Entry]]] = {}
+        self._ahead: dict[_Cursor, Future[list[Entry]]] = {}
 
-    def read(self, next_read: Reply, timeout_seconds: float) -> list[Entry]:
-        reset, sequence, (count, next_count) = (
-            next_read["reset"],
-            next_read["sequence"],
-            next_read["counts"],
-        )
-        fetched, self._ahead = self._ahead.get((reset, sequence)), {}
-        entries = (
-            fetched.result() if fetched else self._fetch(reset, sequence, count, timeout_seconds)
-        )
+    def read(self, next_read: Reply, timeout_seconds: float) -> list[Entry] | None:
+        """Return the next entries. None if checkpoint.lua must first say again where they are."""
+        key = self._own_key if next_read["detached"] else self._main_key
+        cursor = _Cursor(key, next_read["reset"], next_read["sequence"])
+        count, next_count = next_read["counts"]
+        fetched, self._ahead = self._ahead.get(cursor), {}
+        entries = fetched.result() if fetched else self._fetch(cursor, count, timeout_seconds)
+        if entries:
+            # Meanwhile the sink may have been detached, and the outbox have gone on without it.
+            continues = (entries[0].reset, entries[0].sequence - 1) == cursor[1:]
+            if not (continues and (count or cursor.sequence)):
+                return None
         if next_count and entries:
-            start = (reset, sequence + len(entries))
+            start = cursor._replace(sequence=cursor.sequence + len(entries))
             future = self._ahead[start] = Future()
             threading.Thread(
-                target=self._fetch_into, args=(future, *start, next_count), daemon=True
+                target=self._fetch_into, args=(future, start, next_count), daemon=True
             ).start()
         return entries
 
-    def _fetch_into(
-        self, future: Future[list[Entry]], reset: int, sequence: int, count: int
-    ) -> None:
+    def _fetch_into(self, future: Future[list[Entry]], cursor: _Cursor, count: int) -> None:
         try:
-            future.set_result(self._fetch(reset, sequence, count, 0))
+            future.set_result(self._fetch(cursor, count, 0))
         except Exception as error:
             future.set_exception(error)
 
-    def _fetch(self, reset: int, sequence: int, count: int, timeout_seconds: float) -> list[Entry]:
-        streams: Any = {self._key: f"{reset}-{sequence}"}
+    def _fetch(self, cursor: _Cursor, count: int, timeout_seconds: float) -> list[Entry]:
+        streams: Any = {cursor.key: f"{cursor.reset}-{cursor.sequence}"}
         block_ms = int(timeout_seconds * 1000) or None
         reply: Any = connection.call(
             lambda: self._scripts.client.xread(streams, max(count, 1), block_ms),
@@ -117,13 +128,26 @@ class Reader:
         for entry_id, fields in reply[0][1] if reply else ():
             reset, sequence = map(int, entry_id.split(b"-"))
             payload = fields[b"batch"]
-            entries.append(Entry(reset, sequence == 1, Batch.decode(payload), len(payload)))
+            batch = Batch.decode(payload)
+            entries.append(Entry(reset, sequence == 1, batch, len(payload), sequence))
         return entries
 
 
 @dataclass(frozen=True)
+class ReaderState:
+    """How one sink is doing at reading an outbox."""
+
+    #: How many of its batches the sink has yet to apply.
+    pending: int
+    #: Its delivery is paused, has no owner, or has an error.
+    is_stopped: bool
+    #: It has lately failed to get a capture of its own, so detaching it would not help it.
+    must_stay: bool = False
+
+
+@dataclass(frozen=True)
 class OutboxState:
-    """The outbox and the sinks' progress at one instant, as poll.lua gives them to capture."""
+    """One outbox and the progress of the sinks that read it, as poll.lua gives them to capture."""
 
     reset: int
     reset_wanted: bool
@@ -147,6 +171,11 @@ class OutboxState:
     origin: ResumePoint | None = None
     #: See `Claim.unchecked_run`.
     unchecked_run: str = ""
+    readers: dict[str, ReaderState] = field(default_factory=dict)
+    #: For the main outbox: the checkpoint of each detached sink, or None if that is unknown.
+    detached: dict[str, ResumePoint | None] = field(default_factory=dict)
+    #: For a detached sink's own outbox: the last boundary in the main one.
+    main_boundary: ResumePoint | None = None
 
     @classmethod
     def from_reply(cls, reply: Reply) -> "OutboxState":
@@ -169,7 +198,21 @@ class OutboxState:
             resumes=reply["resumes"],
             unchecked_run=reply["unchecked_run"],
             origin=ResumePoint(*json.loads(reply["origin"])) if "origin" in reply else None,
+            readers={sink: ReaderState(**each) for sink, each in reply["readers"].items()},
+            detached={
+                sink: ResumePoint(*point) if point[0] else None
+                for sink, point in reply["detached"].items()
+            },
+            main_boundary=ResumePoint(*main) if (main := reply.get("main_boundary")) else None,
         )
+
+    @property
+    def resume_points(self) -> dict[str, ResumePoint | None]:
+        """The checkpoint of each sink that reads it, with its resume token."""
+        return {
+            sink: ResumePoint(at, self.resumes[sink]) if at else None
+            for sink, at in self.checkpoints.items()
+        }
 
     def has_room(self, batch: StagedBatch) -> bool:
         """Return whether the batch fits. An empty outbox takes a batch of any size."""

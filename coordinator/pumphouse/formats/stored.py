@@ -49,7 +49,13 @@ _SCHEMA_CHANGE = {
 PIPELINE_SPEC = Format(
     "The pipeline stored in Redis",
     {
-        "PipelineSpec": ("source", "sinks", "outbox_mib", "require_promotion"),
+        "PipelineSpec": (
+            "source",
+            "sinks",
+            "outbox_mib",
+            "require_promotion",
+            Added("max_retained"),
+        ),
         "SourceSpec": ("type", "url", "tables", "exclude_columns"),
         "SinkSpec": (
             "type",
@@ -223,6 +229,7 @@ SINK_REPORT = Format(
             "incomplete",
             Added("retired"),
             Added("started_from"),
+            Added("backlog"),
         ),
         **_COPY,
     },
@@ -245,6 +252,9 @@ OWNER_STATUS = Format(
             "plans",
             "dead_letters",
             Added("log_age_seconds"),
+            Added("retained_by_sink"),
+            Added("catch_up_seconds"),
+            Added("falling_behind"),
         ),
         "SchemaPlan": ("table", "target", "changes", "waiting", "ddl", "dry_run_error", "backfill"),
         **_SCHEMA_CHANGE,

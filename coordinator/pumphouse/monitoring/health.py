@@ -5,8 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
+from pydantic import ByteSize
+
 from pumphouse.monitoring.status import (
     LOG_STALE_SECONDS,
+    Detached,
     PartitionStatus,
     PipelineStatus,
     WorkerStatus,
@@ -17,6 +20,7 @@ Health: TypeAlias = Literal["blocked", "attention", "ready"]
 RANKS: dict[Health, int] = {"blocked": 0, "attention": 1, "ready": 2}
 LAGGING_SECONDS = 60
 SHORT_RETENTION_SECONDS = 3600
+GROWING_LOG_BYTES = 10**9
 _COMMAND = re.compile(r".*(?:[Rr]un|with): (pumphouse [^\n]+)$", re.S)
 _QUOTED_NAME = re.compile(r'"[^"]*"')
 _TABLES_NAMED = 5
@@ -89,8 +93,10 @@ def _of_partition(
         yield cause("paused", "It is paused.", f"pumphouse resume {name}")
     elif state == "frozen":
         yield cause("frozen", f"{partition.id} is frozen.", f"pumphouse thaw {partition.id}")
-    elif (partition.lag_seconds or 0) > LAGGING_SECONDS:
+    elif (partition.lag_seconds or 0) > LAGGING_SECONDS and not partition.detached:
         yield cause("lagging", f"It is more than {LAGGING_SECONDS} s behind.", watch)
+    if partition.detached and partition.error_code != "gap":
+        yield cause(*_of_detached(partition, partition.detached), watch)
     if count := partition.dead_letters:
         holder = f"Sink {sink}" if sink else name
         text = f"{holder} has {count:,} dead {'letters' if count > 1 else 'letter'}."
@@ -120,6 +126,8 @@ def _of_partition(
             "promotion_hold", text, f"pumphouse evidence collect {name} --drill --output-dir DIR"
         )
     left, slowest = partition.retention_left_seconds, partition.retained_for
+    if warning := _growing_log(status, partition):
+        yield cause("log_growing", warning, watch)
     if left is not None and left < SHORT_RETENTION_SECONDS:
         text = f"In about {left / 60:.0f} min the source drops log that {slowest} needs."
         if left < 60:
@@ -129,6 +137,38 @@ def _of_partition(
     if said and (said.log_age_seconds or 0) > LOG_STALE_SECONDS:
         text = "The source's log cannot be measured, so it may be growing or gone."
         yield cause("log_unmeasured", text, "pumphouse check FILE")
+
+
+def _of_detached(partition: PartitionStatus, detached: Detached) -> tuple[str, str]:
+    """Return the code and the text for a sink that is detached."""
+    sink, size = partition.sink, detached.retained_bytes
+    kept = "" if size is None else f" The source keeps {_size(size)} of log for it."
+    if detached.falling_behind:
+        text = f"Sink {sink} is slower than the source, so it stays detached"
+        if partition.backfill:
+            text += " and its backfill cannot finish"
+        return "falling_behind", f"{text}.{kept}"
+    if detached.catching_up:
+        return "catching_up", f"Sink {sink} is catching up, apart from the others.{kept}"
+    return "detached", f"Sink {sink} is detached, so that the others go on.{kept}"
+
+
+def _growing_log(status: PipelineStatus, capture: PartitionStatus) -> str | None:
+    """Return a warning once the sinks lack more log than a healthy pipeline would."""
+    size = capture.lag_bytes
+    if not size or status.held or not (spec := status.spec):
+        return None
+    limit = spec.max_retained_bytes
+    if size < min(GROWING_LOG_BYTES, limit // 2 if limit else GROWING_LOG_BYTES):
+        return None
+    text = f"The source keeps {_size(size)} of log for sink {capture.retained_for}."
+    if limit:
+        return f"{text} At {spec.max_retained} the sink gives it up, and needs a backfill."
+    return f"{text} Set `max_retained` to limit that."
+
+
+def _size(size_bytes: int) -> str:
+    return ByteSize(size_bytes).human_readable(decimal=True, separator=" ")
 
 
 def _command_in(error: str) -> str | None:

@@ -46,6 +46,11 @@ class OwnerStatus:
     plans: tuple[SchemaPlan, ...] = ()
     #: A function's count, which its first shard reports.
     dead_letters: int = 0
+    #: From the main capture: how much log the source keeps for each detached sink.
+    retained_by_sink: dict[str, int] = field(default_factory=dict)
+    #: From a detached sink's own capture: see `Detached`.
+    catch_up_seconds: float | None = None
+    falling_behind: bool = False
 
     @cached_property
     def encoded(self) -> str:
@@ -132,6 +137,23 @@ class LastError:
 
 
 @dataclass(frozen=True)
+class Detached:
+    """A sink that has been taken off the main outbox, so that it holds no other sink up."""
+
+    since: datetime
+    cause: str
+    #: It has a capture of its own, which `worker` runs. False while the sink takes no changes.
+    catching_up: bool
+    worker: str | None = None
+    #: How much log the source keeps for it. None for a source that keeps none for us.
+    retained_bytes: int | None = None
+    #: About how long it needs to rejoin. None unless it is gaining on the source.
+    catch_up_seconds: float | None = None
+    #: It takes changes, and has not gained on the source for a while.
+    falling_behind: bool = False
+
+
+@dataclass(frozen=True)
 class PartitionStatus:
     """One partition's owner, state and figures. A figure that cannot be measured now is None."""
 
@@ -162,6 +184,8 @@ class PartitionStatus:
     last_error: LastError | None = None
     #: False while nobody measures the source's log, so that its size is unknown.
     log_measured: bool = False
+    #: Set for the delivery to a sink that is detached.
+    detached: Detached | None = None
 
 
 @dataclass(frozen=True)
@@ -225,7 +249,7 @@ class HistoryEvent:
     partition: str
     epoch: int
     #: "unreadable" stands in for the events of a pipeline whose group is down.
-    event: Literal["claimed", "ended", "acted", "unreadable"]
+    event: Literal["claimed", "ended", "detached", "rejoined", "acted", "unreadable"]
     worker: str
     cause: str
     #: The operator, for an action. Its `partition` is the pipeline's name.

@@ -3,6 +3,7 @@
 A figure that cannot be measured now becomes None here, so no view can show an old one as current.
 """
 
+import json
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -14,6 +15,7 @@ from pumphouse.monitoring.status import (
     LOG_STALE_SECONDS,
     OWNER,
     Backfill,
+    Detached,
     LastError,
     OwnerStatus,
     PartitionStatus,
@@ -30,7 +32,10 @@ _BEHIND_SECONDS = 5
 def pipeline_status(name: str, group: str, stored: Reply, now_ms: int) -> PipelineStatus:
     leases, committed = stored["leases"], stored["committed"]
     reports = {sink: REPORT.validate_json(text) for sink, text in stored["reports"].items()}
+    detached = {sink: json.loads(text) for sink, text in stored["detached"].items()}
     copying = {sink for sink in committed if reports.get(sink, SinkReport()).backfilling}
+    # A sink that has a gap needs no more of the log.
+    holders = {sink: at for sink, at in committed.items() if "gap" not in detached.get(sink, ())}
     capture = leases["capture"]
     capture_status = _owner_status(capture)
     capture_lag = _capture_lag(capture, capture_status, now_ms)
@@ -38,7 +43,10 @@ def pipeline_status(name: str, group: str, stored: Reply, now_ms: int) -> Pipeli
     lags = {
         sink: max(waiting_ms / 1000, capture_lag or 0)
         for sink, waiting_ms in stored["waiting_ms"].items()
+        if sink not in detached
     }
+    detached_lags = {sink: _detached_lag(leases[f"delivery/{sink}"], now_ms) for sink in detached}
+    lags |= {sink: lag for sink, lag in detached_lags.items() if lag is not None}
     held = (
         bool(stored["spec"])
         and parse_spec(stored["spec"]).require_promotion
@@ -49,7 +57,7 @@ def pipeline_status(name: str, group: str, stored: Reply, now_ms: int) -> Pipeli
         and capture_status.log_age_seconds <= LOG_STALE_SECONDS
     )
     log = capture_status if is_measured else None
-    worst_lag = max(lags.values(), default=capture_lag)
+    worst_lag = max((lags[sink] for sink in lags.keys() & holders), default=capture_lag)
     has_gap = capture_status.error_code == "gap"
     left_seconds = None if has_gap else _retention_left(capture, log, worst_lag, held)
     is_stopped = bool(stored["spec"]) and not _is_reading(capture, capture_status)
@@ -58,22 +66,29 @@ def pipeline_status(name: str, group: str, stored: Reply, now_ms: int) -> Pipeli
         partition = Partition(name, sink)
         lease = leases[partition.role]
         owner = said[str(partition)] = _owner_status(lease)
-        backfilling = bool(stored["spec"]) and (sink in copying if sink else bool(copying))
+        backfilling = bool(stored["spec"]) and (
+            sink in copying if sink else bool(copying - detached.keys())
+        )
         status = _partition_status(partition, group, lease, owner, backfilling)
         pending = stored["pending"].get(sink, 0)
-        if sink and is_stopped and not pending and status.state in ("running", "backfilling"):
+        is_fed = not is_stopped
+        if sink and sink in detached:
+            catch_up = leases.get(Partition(name, sink, is_catch_up=True).role)
+            status = _as_detached(status, detached[sink], catch_up, log)
+            is_fed = catch_up is not None
+        if sink and not (is_fed or pending) and status.state in ("running", "backfilling"):
             status = replace(status, state="waiting")
         partitions.append(
             replace(
                 status,
-                lag_seconds=lags.get(sink, capture_lag),
+                lag_seconds=lags.get(sink, None if sink in detached else capture_lag),
                 log_measured=is_measured,
                 retained_bytes=log.retained_bytes if log else None,
                 lag_bytes=log.lag_bytes if log else None,
                 retention_left_seconds=left_seconds,
                 batches_pending=pending,
-                retained_for=min(committed, key=committed.get, default=None),
-                outbox_bytes=int(stored["tail"]["bytes"]),
+                retained_for=min(holders, key=holders.__getitem__, default=None),
+                outbox_bytes=int(stored["own_bytes"].get(sink, stored["tail"]["bytes"])),
                 checkpoint=committed.get(sink) or None,
                 backfill=_backfill(reports.get(sink or "")),
                 dead_letters=reports.get(sink or "", SinkReport()).dead_letters,
@@ -133,6 +148,42 @@ def _partition_status(
         pinned_to=lease.get("pin"),
         last_error=_last_error(lease),
     )
+
+
+def _as_detached(
+    status: PartitionStatus, stored: Reply, catch_up: Reply | None, log: OwnerStatus | None
+) -> PartitionStatus:
+    """Return a detached sink's status, with its gap or its own capture's error if it has none."""
+    capture = _owner_status(catch_up or {})
+    status = replace(
+        status,
+        detached=Detached(
+            since=_time(stored["since_ms"]),
+            cause=stored["cause"],
+            catching_up=catch_up is not None,
+            worker=catch_up.get("owner") if catch_up else None,
+            retained_bytes=log.retained_by_sink.get(status.sink or "") if log else None,
+            catch_up_seconds=capture.catch_up_seconds,
+            falling_behind=capture.falling_behind,
+        ),
+    )
+    is_held = status.state in ("paused", "frozen")
+    if gap := stored.get("gap"):
+        error = f"{gap['cause']} {gap['remedy']}"
+        state = status.state if is_held else "blocked"
+        return replace(status, state=state, error=error, error_code=gap["code"])
+    # A table that is left out, or a full outbox, does not keep changes from the sink.
+    stops_changes = not _is_reading(catch_up or {}, capture) and capture.error_code != "outbox_full"
+    if capture.error and stops_changes and not (status.error or is_held):
+        return replace(
+            status, state=capture.state, error=capture.error, error_code=capture.error_code
+        )
+    return status
+
+
+def _detached_lag(lease: Reply, now_ms: int) -> float | None:
+    """Return the age of the oldest change that the sink was last known to lack."""
+    return (now_ms - int(lease["behind_ms"])) / 1000 if "behind_ms" in lease else None
 
 
 def _is_reading(capture: Reply, capture_status: OwnerStatus) -> bool:

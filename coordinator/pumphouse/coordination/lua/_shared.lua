@@ -5,11 +5,13 @@
 -- writes only after its last check.
 --
 -- Words that the scripts' contracts use:
---   role       a partition within its pipeline: capture, delivery/SINK or shard/N
+--   role       a partition within its pipeline: capture, delivery/SINK, catchup/SINK or shard/N
 --   epoch      one period of ownership of a partition, which has at most one claim
 --   claim      "holds the claim" means that check_claim passes
 --   refusal    {moved} or {frozen}, with the reason. Either closes the caller's session.
 --   placement  a number that rises each time that the pipeline moves to another group
+--   detached   a sink that no longer reads the main outbox, and so holds no other sink up. While it
+--              takes changes, the partition catchup/SINK captures them into an outbox of its own.
 --   run        one life of a Redis server. A restart or a failover starts another.
 local prefix = ARGV[1]
 local args = cjson.decode(ARGV[2])
@@ -27,7 +29,8 @@ local function keys_of(base)
     committed = base .. 'committed',  -- hash: sink -> checkpoint, or '' if it has reported none
     applied = base .. 'applied',      -- hash: sink -> position, its open transaction included
     reports = base .. 'reports',      -- hash: sink -> opaque report
-    checkpoint = base .. 'books:',         -- by role, the checkpoint of a sink that cannot keep it
+    detached = base .. 'detached',    -- hash: sink -> JSON of since_ms, cause and any gap
+    checkpoint = base .. 'books:',    -- by role, the checkpoint of a sink that cannot keep it
     queue = base .. 'queue',          -- hash: a function's totals, and the mark last released
     calls = base .. 'calls',          -- hash: key -> opaque call
     shard = base .. 'shard:',         -- for each shard, a sorted set of its queued keys
@@ -230,52 +233,146 @@ local function index_entry(member)
   return {through = through, id = id, bytes = tonumber(bytes), born_ms = tonumber(born_ms)}
 end
 
--- Up to `count` index members whose batches end after `position`.
-local function members_after(k, position, count)
-  return redis.call('ZRANGE', k.index, '(' .. position .. '!', '+', 'BYLEX', 'LIMIT', 0, count)
+-- The keys of a detached sink's own outbox. With no sink, those of the main outbox.
+local function outbox_of(k, sink)
+  local suffix = sink and ':' .. sink or ''
+  return {stream = k.outbox .. suffix, index = k.index .. suffix, tail = k.tail .. suffix, sink = sink}
 end
+
+local function outbox_read_by(k, sink)
+  return outbox_of(k, redis.call('HEXISTS', k.detached, sink) == 1 and sink or nil)
+end
+
+local function outbox_written_by(role) return outbox_of(keys, role:match('^catchup/(.*)')) end
+
+-- The fields of a hash by sink, for the sinks that read this outbox.
+local function for_readers(outbox, key)
+  if outbox.sink then return {[outbox.sink] = redis.call('HGET', key, outbox.sink) or nil} end
+  local by_sink = hash(key)
+  for _, sink in ipairs(redis.call('HKEYS', keys.detached)) do by_sink[sink] = nil end
+  return by_sink
+end
+
+local function is_catching_up(k, sink)
+  return redis.call('HEXISTS', k.lease .. 'catchup/' .. sink, 'digest') == 1
+end
+
+local function catch_up_roles(k)
+  local roles = {}
+  for _, sink in ipairs(redis.call('HKEYS', k.detached)) do
+    if is_catching_up(k, sink) then roles[#roles + 1] = 'catchup/' .. sink end
+  end
+  return roles
+end
+
+-- As `roles_of`, with the captures of the sinks that are catching up.
+local function leased_roles(k)
+  local roles = roles_of(k)
+  for _, role in ipairs(catch_up_roles(k)) do roles[#roles + 1] = role end
+  return roles
+end
+
+-- Tells the partition that writes this outbox that it has news.
+local function wake_writer(outbox)
+  wake(outbox.sink and args.pipeline .. '/catchup/' .. outbox.sink or args.pipeline)
+end
+
+-- Up to `count` index members whose batches end after `position`.
+local function members_after(outbox, position, count)
+  return redis.call('ZRANGE', outbox.index, '(' .. position .. '!', '+', 'BYLEX', 'LIMIT', 0, count)
+end
+
+local function count_after(outbox, position)
+  return redis.call('ZLEXCOUNT', outbox.index, '(' .. position .. '!', '+')
+end
+
+local function later(a, b) return before(a, b) and b or a end
 
 -- The furthest position ever staged, across resets. A sink may hold that much without saying so.
-local function furthest_staged()
-  local tail = hash(keys.tail)
-  local earlier, now = tail.furthest or '', tail.position or ''
-  return before(earlier, now) and now or earlier
+local function furthest_staged(outbox)
+  local earlier, now = unpack(redis.call('HMGET', outbox.tail, 'furthest', 'position'))
+  return later(earlier or '', now or '')
 end
 
--- Drops the batches that every sink has applied.
-local function trim()
-  local applied = oldest(hash(keys.applied))
+-- Drops the batches that all its readers have applied, until the outbox holds only `keep_bytes`.
+local function trim(outbox, keep_bytes)
+  local applied = oldest(for_readers(outbox, keys.applied))
   if not applied then return end
-  local range = '(' .. applied .. '!'
+  local excess = redis.call('HGET', outbox.tail, 'bytes') - (keep_bytes or 0)
   local bytes, last = 0, nil
-  for _, member in ipairs(redis.call('ZRANGE', keys.index, '-', range, 'BYLEX')) do
-    last = index_entry(member)
-    bytes = bytes + last.bytes
-  end
+  -- A page at a time, since the batches that are kept may be very many.
+  repeat
+    local from = last and '(' .. last.through .. '!' or '-'
+    local page = redis.call('ZRANGE', outbox.index, from, '(' .. applied .. '!', 'BYLEX', 'LIMIT', 0, 32)
+    for _, member in ipairs(page) do
+      if bytes >= excess then break end
+      last = index_entry(member)
+      bytes = bytes + last.bytes
+    end
+  until #page < 32 or bytes >= excess
   if not last then return end
   local reset, sequence = last.id:match('(%d+)-(%d+)')
-  redis.call('XTRIM', keys.outbox, 'MINID', reset .. '-' .. (sequence + 1))
-  redis.call('ZREMRANGEBYLEX', keys.index, '-', range)
-  redis.call('HINCRBY', keys.tail, 'bytes', -bytes)
+  redis.call('XTRIM', outbox.stream, 'MINID', reset .. '-' .. (sequence + 1))
+  redis.call('ZREMRANGEBYLEX', outbox.index, '-', '(' .. last.through .. '!')
+  redis.call('HINCRBY', outbox.tail, 'bytes', -bytes)
 end
 
-local function reset_outbox()
-  local furthest, reset = furthest_staged(), redis.call('HGET', keys.tail, 'reset')
-  redis.call('UNLINK', keys.outbox, keys.index, keys.tail)
-  redis.call('HSET', keys.tail, 'reset', reset + 1, 'sequence', 0, 'bytes', 0, 'furthest', furthest)
+local function reset_outbox(outbox)
+  local furthest, reset = furthest_staged(outbox), redis.call('HGET', outbox.tail, 'reset') or 0
+  redis.call('UNLINK', outbox.stream, outbox.index, outbox.tail)
+  redis.call('HSET', outbox.tail, 'reset', reset + 1, 'sequence', 0, 'bytes', 0, 'furthest', furthest)
   -- An open transaction may have died with its owner, so only checkpoints count from here.
-  set_fields(keys.applied, hash(keys.committed))
+  set_fields(keys.applied, for_readers(outbox, keys.committed))
+end
+
+-- Ends a detached sink's own capture and empties its outbox. The sink stays detached.
+local function stop_catch_up(sink, cause)
+  if not is_catching_up(keys, sink) then return end
+  end_epoch('catchup/' .. sink, cause)
+  redis.call('HDEL', keys.lease .. 'catchup/' .. sink, 'digest', 'pin', 'pin_until_ms', 'extension')
+  reset_outbox(outbox_of(keys, sink))
+end
+
+local function stop_every_catch_up(cause)
+  for _, sink in ipairs(redis.call('HKEYS', keys.detached)) do stop_catch_up(sink, cause) end
+end
+
+-- Blocks a detached sink with `gap`. With nil, has its own capture ask the source again.
+local function set_gap(sink, gap)
+  local stored = redis.call('HGET', keys.detached, sink)
+  if not stored then return end
+  local state = cjson.decode(stored)
+  state.gap = gap
+  redis.call('HSET', keys.detached, sink, cjson.encode(state))
+end
+
+-- Has a detached sink read the main outbox again.
+local function attach(sink, cause)
+  stop_catch_up(sink, cause)
+  local main = outbox_of(keys)
+  local furthest = later(furthest_staged(main), furthest_staged(outbox_of(keys, sink)))
+  redis.call('HSET', main.tail, 'furthest', furthest)
+  redis.call('HDEL', keys.detached, sink)
+  redis.call('HDEL', keys.lease .. 'delivery/' .. sink, 'behind_ms')
+  wake(args.pipeline)
+end
+
+local function delete_own_outbox(sink)
+  local own = outbox_of(keys, sink)
+  redis.call('UNLINK', own.stream, own.index, own.tail, keys.lease .. 'catchup/' .. sink)
 end
 
 local function drop_partition(role, cause)
   end_epoch(role, cause)
   -- The epoch stays behind, so that a sink added again under this name starts above it.
-  redis.call('HDEL', keys.lease .. role, 'digest', 'paused', 'frozen', 'pin')
+  redis.call('HDEL', keys.lease .. role, 'digest', 'paused', 'frozen', 'pin', 'origin', 'behind_ms')
   local sink = role:match('^delivery/(.*)')
   if sink then
     redis.call('SADD', keys.retired, role)
     redis.call('UNLINK', keys.checkpoint .. role)
-    for _, key in ipairs({keys.committed, keys.applied, keys.reports}) do
+    stop_catch_up(sink, cause)
+    delete_own_outbox(sink)
+    for _, key in ipairs({keys.committed, keys.applied, keys.reports, keys.detached}) do
       redis.call('HDEL', key, sink)
     end
   end
@@ -319,6 +416,7 @@ local function delete_pipeline()
   for _, roles in ipairs({roles_of(keys), redis.call('SMEMBERS', keys.retired)}) do
     for _, role in ipairs(roles) do redis.call('UNLINK', keys.lease .. role, keys.checkpoint .. role) end
   end
+  for _, sink in ipairs(redis.call('HKEYS', keys.committed)) do delete_own_outbox(sink) end
   for _, key in pairs(keys) do redis.call('UNLINK', key) end
   redis.call('ZREM', prefix .. 'pipelines', args.pipeline)
 end

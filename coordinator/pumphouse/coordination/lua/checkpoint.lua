@@ -2,33 +2,65 @@
 -- Records how far a sink is, which may be lower than before, and says where to read next. That is
 -- found by position, since a Redis that rolls back issues entry ids again.
 -- Checks:  the caller holds the claim.
--- Changes: the sink's positions, resume token and report. Trims the outbox, and wakes capture if
---          the report is new.
--- Returns: {reset, sequence, counts, bytes} for the next two reads, or a refusal.
+-- Changes: the sink's positions, resume token and report. Trims its outbox, and wakes that outbox's
+--          capture if the report is new. Gives a detached sink a capture of its own.
+-- Returns: {reset, sequence, counts, bytes} for the next two reads, with {detached, gap, skipped},
+--          or a refusal.
 local MAX_BATCHES = 512
-local refused = check_claim()
+local refused, lease = check_claim()
 if refused then return refused end
 
+local key, outbox = keys.lease .. args.role, outbox_read_by(keys, args.sink)
 redis.call('HSET', keys.committed, args.sink, args.committed)
-redis.call('HSET', keys.lease .. args.role, 'resume', args.resume)
+redis.call('HSET', key, 'resume', args.resume)
 redis.call('HSET', keys.applied, args.sink, args.applied)
 if args.report and args.report ~= redis.call('HGET', keys.reports, args.sink) then
   redis.call('HSET', keys.reports, args.sink, args.report)
-  wake(args.pipeline)
+  wake_writer(outbox)
 end
-trim()
+
+-- Starts the sink's own capture, unless something stands against that. Returns the gap, if any.
+local function catch_up()
+  -- A delivery that starts may have been told to backfill.
+  if args.starting then set_gap(args.sink, nil) end
+  local state = cjson.decode(redis.call('HGET', keys.detached, args.sink))
+  local capture = hash(keys.lease .. 'capture')
+  local is_halted = lease.paused or lease.freezing or capture.paused or capture.frozen or capture.freezing
+  if not (state.gap or is_halted or is_catching_up(keys, args.sink)) then
+    redis.call('HSETNX', keys.lease .. 'catchup/' .. args.sink, 'epoch', 1)
+    redis.call('HSET', keys.lease .. 'catchup/' .. args.sink,
+      'digest', capture.digest, 'cause', 'sink ' .. args.sink .. ' is catching up')
+    wake('')
+  end
+  return state.gap
+end
+
+local gap, keep_bytes = outbox.sink and catch_up(), 0
+if not outbox.sink and #catch_up_roles(keys) > 0 then
+  -- A sink that is catching up could never reach an outbox that is emptied at once.
+  keep_bytes = redis.call('HGET', keys.pipeline, 'limit') / 2
+end
+trim(outbox, keep_bytes)
 
 -- How many batches make up the next read, and the one after it.
-local reset, last = unpack(redis.call('HMGET', keys.tail, 'reset', 'sequence'))
+local reset, last = unpack(redis.call('HMGET', outbox.tail, 'reset', 'sequence'))
 local counts, read, bytes, readable = {0, 0}, 1, 0, 0
-for number, member in ipairs(members_after(keys, args.applied, MAX_BATCHES)) do
+for number, member in ipairs(members_after(outbox, args.applied, MAX_BATCHES)) do
   local entry = index_entry(member)
-  if number == 1 then last = entry.id:match('-(%d+)') - 1 end
+  if number == 1 then
+    last = entry.id:match('-(%d+)') - 1
+    if outbox.sink then redis.call('HSET', key, 'behind_ms', entry.born_ms) end
+  end
   if bytes > 0 and bytes + entry.bytes > args.max_bytes then read, bytes = read + 1, 0 end
   if read > 2 then break end
   counts[read], bytes = counts[read] + 1, bytes + entry.bytes
   readable = readable + entry.bytes
 end
+-- A sink that has skipped its backlog counts as having no checkpoint until it commits a new one.
+local skipped = lease.skipped_from == args.committed
+if lease.skipped_from and not skipped then redis.call('HDEL', key, 'skipped_from') end
+if skipped then redis.call('HSET', keys.committed, args.sink, '') end
 return cjson.encode({
   reset = tonumber(reset), sequence = tonumber(last), counts = counts, bytes = readable,
+  detached = outbox.sink ~= nil, gap = gap, skipped = skipped,
 })

@@ -18,6 +18,7 @@ local revision = tonumber(stored_id and redis.call('HGET', keys.pipeline, 'revis
 local is_behind = args.decided and (not stored_id or args.decided.revision > revision)
 if stored_id and args.only_if_older and not is_behind then return cjson.encode({unchanged = true}) end
 
+local capture_epoch = redis.call('HGET', keys.lease .. 'capture', 'epoch')
 if not stored_id then
   redis.call('UNLINK', keys.pipeline)
   redis.call('HSET', keys.pipeline, 'id', args.id, 'placement', args.placement, 'sync', 0)
@@ -55,7 +56,7 @@ local superseded = args.placement > tonumber(redis.call('HGET', keys.pipeline, '
 if superseded then redis.call('HSET', keys.pipeline, 'placement', args.placement) end
 -- What was staged under other filters must not be delivered.
 if stored_id and (redis.call('HGET', keys.pipeline, 'excluded') or '') ~= args.excluded then
-  reset_outbox()
+  reset_outbox(outbox_of(keys))
   for _, role in ipairs(roles_of(keys)) do end_epoch(role, 'its tables or excluded columns changed') end
 end
 redis.call('HSET', keys.pipeline, 'spec', args.spec, 'limit', args.limit, 'excluded', args.excluded)
@@ -69,10 +70,25 @@ for role, digest in pairs(args.digests) do
   end
   local sink = role:match('^delivery/(.*)')
   if sink then
-    redis.call('HSETNX', keys.committed, sink, '')
+    if redis.call('HSETNX', keys.committed, sink, '') == 1 then
+      -- Where it begins, if it is detached before it has a checkpoint.
+      local tail = hash(keys.tail)
+      local origin = tail.boundary and cjson.encode({tail.boundary, tail.resume})
+        or redis.call('HGET', keys.lease .. 'capture', 'origin')
+      if origin then redis.call('HSET', keys.lease .. role, 'origin', origin) end
+    end
     redis.call('HSETNX', keys.applied, sink, '')
   end
 end
-trim()
+if redis.call('HGET', keys.lease .. 'capture', 'epoch') ~= capture_epoch then
+  stop_every_catch_up('its settings changed')
+end
+local detached = redis.call('HKEYS', keys.detached)
+if #detached == redis.call('HLEN', keys.committed) then
+  -- Every attached sink was removed, and the main capture needs one.
+  for _, sink in ipairs(detached) do attach(sink, 'the other sinks were removed') end
+  if #detached > 0 then redis.call('HSET', keys.tail, 'wanted', 1) end
+end
+trim(outbox_of(keys))
 redis.call('ZADD', prefix .. 'pipelines', 0, args.pipeline)
 return '{}'

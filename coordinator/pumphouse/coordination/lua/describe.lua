@@ -8,8 +8,8 @@ for _, name in ipairs(args.names) do
   local k = keys_of(prefix .. '{' .. name .. '}:')
   local pipeline = hash(k.pipeline)
   if pipeline.id then
-    pipeline.leases, pipeline.waiting_ms, pipeline.pending = {}, {}, {}
-    for _, role in ipairs(roles_of(k)) do
+    pipeline.leases, pipeline.waiting_ms, pipeline.pending, pipeline.own_bytes = {}, {}, {}, {}
+    for _, role in ipairs(leased_roles(k)) do
       local lease = hash(k.lease .. role)
       if lease.owner and lapse(lease) then lease.owner, lease.status = nil, nil end
       lease.nonce, lease.completed, lease.pin = nil, nil, pin_of(lease)
@@ -17,12 +17,14 @@ for _, name in ipairs(args.names) do
       pipeline.leases[role] = lease
     end
     for sink, position in pairs(hash(k.applied)) do
-      local waiting = members_after(k, position, 1)[1]
+      local outbox = outbox_read_by(k, sink)
+      local waiting = members_after(outbox, position, 1)[1]
       if waiting then pipeline.waiting_ms[sink] = now_ms - index_entry(waiting).born_ms end
-      pipeline.pending[sink] = redis.call('ZLEXCOUNT', k.index, '(' .. position .. '!', '+')
+      pipeline.pending[sink] = count_after(outbox, position)
+      if outbox.sink then pipeline.own_bytes[sink] = redis.call('HGET', outbox.tail, 'bytes') end
     end
     pipeline.tail, pipeline.committed = hash(k.tail), hash(k.committed)
-    pipeline.reports = hash(k.reports)
+    pipeline.reports, pipeline.detached = hash(k.reports), hash(k.detached)
     described[name] = pipeline
   end
 end

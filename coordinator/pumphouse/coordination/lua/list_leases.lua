@@ -10,7 +10,7 @@ for _, name in ipairs(redis.call('ZUNION', 2, prefix .. 'pipelines', prefix .. '
   local needs = redis.call('HGET', k.pipeline, 'needs')
   if (needs or redis.call('HSTRLEN', k.pipeline, 'spec') > 0)
     and redis.call('HEXISTS', k.pipeline, 'moving_to') == 0 then
-    for _, role in ipairs(roles_of(k)) do
+    for _, role in ipairs(leased_roles(k)) do
       local lease = hash(k.lease .. role)
       if not lease.frozen then
         partitions[name .. '/' .. role] = {

@@ -21,6 +21,11 @@ set_fields(keys.committed, args.frozen.committed)
 set_fields(keys.applied, args.frozen.committed)
 set_fields(keys.reports, args.frozen.reports)
 redis.call('HSET', keys.tail, 'reset', 1, 'sequence', 0, 'bytes', 0, 'furthest', args.frozen.furthest)
+for sink, state in pairs(args.frozen.detached or {}) do
+  redis.call('HSET', keys.detached, sink, state)
+  redis.call('HSET', outbox_of(keys, sink).tail, 'furthest', args.frozen.furthest)
+  reset_outbox(outbox_of(keys, sink))
+end
 redis.call('HSET', keys.pipeline, 'id', from.id, 'placement', placement, 'spec', from.spec,
   'limit', from.limit, 'sync', from.sync, 'excluded', from.excluded or '')
 set_fields(keys.pipeline, {revision = from.revision, reviewed = from.reviewed})

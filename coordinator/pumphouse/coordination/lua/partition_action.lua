@@ -28,6 +28,7 @@ elseif args.action == 'pin' then
   if args.worker then redis.call('HSET', key, 'pin', args.worker) end
 elseif args.action == 'originate' then
   redis.call('HSET', key, 'origin', args.origin)
+  for _, sink in ipairs(redis.call('HKEYS', keys.detached)) do attach(sink, 'a new era began') end
 elseif args.action == 'measure' then
   redis.call('HSET', key, 'measured_at', args.at)
 elseif args.action == 'checked' then
@@ -41,6 +42,13 @@ elseif args.action == 'revoke' and this_epoch then
 elseif args.action == 'rescue' and this_epoch and lease.cut_off then
   end_epoch(args.role, args.cause)
   redis.call('HSET', key, 'pin', args.worker, 'pin_until_ms', now_ms + args.pin_ms)
+end
+-- A sink's own capture starts again by itself, once the sink and the main capture both run.
+local sink, is_revoked = args.role:match('^delivery/(.*)'), args.action == 'revoke' and this_epoch
+if sink and (is_revoked or args.action == 'resume' or args.action == 'thaw') then set_gap(sink, nil) end
+if is_revoked or args.action == 'pause' or args.action == 'freeze' then
+  if sink then stop_catch_up(sink, 'its sink was stopped') end
+  if args.role == 'capture' then stop_every_catch_up('the main capture was stopped') end
 end
 wake('')
 return '{}'

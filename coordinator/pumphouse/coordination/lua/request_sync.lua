@@ -11,4 +11,5 @@ if redis.call('HEXISTS', keys.pipeline, 'moving_to') == 1 then return cjson.enco
 local sync = math.max(last + 1, now_ms)
 redis.call('HSET', keys.pipeline, 'sync', sync)
 wake(args.pipeline)
+for _, role in ipairs(catch_up_roles(keys)) do wake(args.pipeline .. '/' .. role) end
 return cjson.encode({sync = sync})

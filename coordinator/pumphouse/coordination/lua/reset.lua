@@ -7,7 +7,8 @@
 -- Returns: {}, or a refusal.
 local refused = check_claim()
 if refused then return refused end
-if tonumber(redis.call('HGET', keys.tail, 'reset')) ~= args.reset then return '{}' end
+local outbox = outbox_written_by(args.role)
+if tonumber(redis.call('HGET', outbox.tail, 'reset')) ~= args.reset then return '{}' end
 
-reset_outbox()
+reset_outbox(outbox)
 return '{}'

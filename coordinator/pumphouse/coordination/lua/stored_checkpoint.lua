@@ -19,7 +19,7 @@ if (position or '') ~= args.expected and position ~= args.fields.position then
 end
 set_fields(key, args.fields)
 for _, field in ipairs(args.dropped) do redis.call('HDEL', key, field) end
-local tail = hash(keys.tail)
+local tail = hash(outbox_read_by(keys, args.role:match('^delivery/(.*)')).tail)
 if tail.run == run_id() and before(tail.run_after, args.fields.position) then
   run = run_id()
   redis.call('HSET', key, 'run', run)
