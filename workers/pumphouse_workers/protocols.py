@@ -108,7 +108,7 @@ class ConnectorContext:
 
     pipeline: str
     pipeline_id: str
-    #: The sink's name. None for a source.
+    #: The sink's name. For a source: the detached sink that it is read for, if any.
     sink: str | None
     token: Token
     #: Raises unless the lease is still held. To evict a former owner, list its connections, then
@@ -168,6 +168,10 @@ class Retention:
     window_seconds: float | None = None
     #: The earliest position that it can be read from. Only `SourceConnector.tend` need say.
     earliest: Position | None = None
+    #: How much is kept for each detached sink.
+    by_sink: Mapping[str, int] = field(default_factory=dict)
+    #: The sinks for which it keeps none, since each has a gap of its own.
+    gaps: Mapping[str, Blocked] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -184,6 +188,24 @@ class StartPoints:
     origin: ResumePoint | None = None
     #: The checkpoint that each delivery started from. It may have moved on before capture saw it.
     started_from: Sequence[ResumePoint] = ()
+    #: The sinks that this capture feeds, each with its checkpoint if it has reported one.
+    sinks: Mapping[str, ResumePoint | None] = field(default_factory=dict)
+    #: Those of them that it must feed even if that holds the others back.
+    must_stay: Collection[str] = ()
+    #: For the main capture: the same for the detached sinks, which others feed.
+    detached: Mapping[str, ResumePoint | None] = field(default_factory=dict)
+
+
+class NeedsOwnCapture(Exception):
+    """Raised by `Source.start`, to have some sinks detached before it is called again.
+
+    It must leave one sink, and must not have opened the log yet.
+    """
+
+    def __init__(self, causes: Mapping[str, str]) -> None:
+        super().__init__(", ".join(causes))
+        #: Why, by sink. Each is a clause for the history, such as "it needs older changes".
+        self.causes = causes
 
 
 class Source(ABC):
@@ -245,14 +267,30 @@ class Source(ABC):
         """How long `read` has heard nothing, while a healthy source would have said something."""
         return 0
 
+    @property
+    def starts_earliest(self) -> bool:
+        """False if `start` left out log that the source still keeps for some sink."""
+        return True
+
+    @property
+    def wants_restart(self) -> bool:
+        """True if it should be closed and opened again, once that repeats no work."""
+        return False
+
     def interrupt(self) -> None:
         """From another thread: make the `read` that is waiting, or the next one, return now."""
 
     def keep_alive(self) -> None:
         """Keep the connection open. Called instead of `read` while the outbox is full."""
 
+    def keep_log_for(self, detached: Mapping[str, ResumePoint | None]) -> None:
+        """Take note of the detached sinks' checkpoints, whose log must stay. None is unknown.
+
+        Called before each `acknowledge`.
+        """
+
     def acknowledge(self, boundary: Position) -> None:
-        """Let the source drop its log up to here, since every sink has committed that far."""
+        """Let the source drop its log up to here, since every sink that it feeds is that far."""
 
     def check_reached(self, position: Position) -> None:
         """Raise `Blocked` if the source's log has never come this far."""
@@ -367,6 +405,21 @@ class SourceConnector(Connector):
     def tend(self, pipeline_id: str) -> Retention | None:
         """Measure the log of a paused or blocked pipeline, and keep it from harming the source."""
         return None
+
+    def limit_log(
+        self,
+        pipeline_id: str,
+        max_bytes: int,
+        read_checkpoints: Callable[[], Mapping[str, ResumePoint | None]],
+    ) -> Collection[str]:
+        """Give up the log of each sink that is more than `max_bytes` behind, and return those.
+
+        Raises `Blocked` if that is every sink. `read_checkpoints` raises once the lease is lost.
+        """
+        return ()
+
+    def clear_gap(self, pipeline_id: str, sink: str) -> None:
+        """Forget that one sink has a gap, since it is about to be backfilled."""
 
     def has_gap(self, pipeline_id: str, checkpoints: Sequence[ResumePoint]) -> bool:
         """Return whether the log is of another history than these checkpoints. Changes nothing."""

@@ -11,3 +11,9 @@ def history_lost(pipeline: str, cause: str, recheck: bool = False) -> Blocked:
         f"To copy every table again in place, run: pumphouse backfill {pipeline}",
         recheck=recheck,
     )
+
+
+def sink_gap(pipeline: str, sink: str, cause: str) -> Blocked:
+    """Return the `gap` error of one sink, where the others have none."""
+    remedy = f"To copy its tables again in place, run: pumphouse backfill {pipeline} --sink {sink}"
+    return Blocked("gap", cause, remedy)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from psycopg import sql
 
+from pumphouse.coordination.keys import own_id
 from pumphouse.errors import Transient
 from pumphouse_workers.drivers.postgres.sessions import Connection, eviction_lock
 
@@ -13,6 +14,14 @@ _PATIENCE_SECONDS = 5
 
 def application_name(pipeline_id: str, sink: str | None) -> str:
     return f"pumphouse:{pipeline_id}:{f'to-{sink}' if sink else 'capture'}"
+
+
+def capture_name(pipeline_id: str, detached_sink: str | None) -> str:
+    """Return the application name of the main capture, or of a detached sink's own."""
+    if detached_sink is None:
+        return application_name(pipeline_id, None)
+    # The server cuts a name off at 63 bytes, and two sinks' names may differ only after that.
+    return f"pumphouse:{pipeline_id}:catchup-{own_id(detached_sink)}"
 
 
 def evict(connection: Connection, name: str, confirm: Callable[[], None]) -> None:

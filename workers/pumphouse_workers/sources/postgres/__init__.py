@@ -1,6 +1,6 @@
 """The PostgreSQL source: pgoutput over psycopg 3. It needs no superuser."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -31,10 +31,10 @@ from pumphouse_workers.sources.postgres.publication import (
     INSTALL_LOCK,
     Publication,
     installations,
-    records,
 )
 from pumphouse_workers.sources.postgres.replication import Replication
 from pumphouse_workers.sources.postgres.restores import was_restored
+from pumphouse_workers.sources.postgres.retained_log import Checkpoints, describe_log, give_up_log
 from pumphouse_workers.sources.postgres.source import SETTINGS, PostgresSource
 from pumphouse_workers.verify.protocols import RowReader
 
@@ -100,18 +100,34 @@ class PostgresSourceConnector(SourceConnector):
             publication = Publication(connection, pipeline_id)
             # A published table that has lost its key makes the application's writes fail.
             publication.reconcile(CatalogReader(connection), self._spec.patterns, adding=False)
-            slot, record = publication.slot(), records(connection).get(pipeline_id)
+            slots, record = publication.slots, publication.record()
             if record is None:
                 raise history_lost(
                     "PIPELINE", f"Publication {publication.name} is gone from the source."
                 )
-            if slot is None or slot.lost:
-                raise history_lost(
-                    record.pipeline, continuity.slot_fault(publication) or "The slot was replaced."
-                )
-            return replace(
-                slot.retention, earliest=positions.boundary(record.era, slot.confirmed_lsn or 0)
-            )
+            # Capture puts its own copy in the place of a main slot that was lost.
+            slot = slots.usable(slots.main) or slots.usable(slots.ahead(record.era))
+            if slot is None:
+                cause = record.gap or continuity.slot_fault(slots) or "The slot was replaced."
+                raise history_lost(record.pipeline, cause)
+            earliest = positions.boundary(record.era, slot.confirmed_lsn)
+            return replace(describe_log(slot, record, {}), earliest=earliest)
+
+    @explained("source")
+    def limit_log(
+        self, pipeline_id: str, max_bytes: int, read_checkpoints: Callable[[], Checkpoints]
+    ) -> set[str]:
+        with connect(self._url, "source", settings=SETTINGS) as connection:
+            return give_up_log(connection, pipeline_id, max_bytes, read_checkpoints)
+
+    @explained("source")
+    def clear_gap(self, pipeline_id: str, sink: str) -> None:
+        with (
+            connect(self._url, "source", settings=SETTINGS) as connection,
+            Publication(connection, pipeline_id).amending() as record,
+        ):
+            if record:
+                record.forget_sinks([sink])
 
     @explained("source")
     def read_decisions(self, pipeline: str, sink: str) -> list[Decisions]:

@@ -6,8 +6,9 @@ Each `*_fault` function returns the cause of a gap as a sentence, or None if it 
 from pumphouse import positions
 from pumphouse.positions import Position
 from pumphouse_workers.drivers.postgres.connection import Connection, one
-from pumphouse_workers.sources.postgres.publication import Publication, Record
+from pumphouse_workers.sources.postgres.publication import Record
 from pumphouse_workers.sources.postgres.replication import Replication
+from pumphouse_workers.sources.postgres.slots import Slots
 
 
 def log_fault(
@@ -16,7 +17,7 @@ def log_fault(
     """Check the recorded gap, the server's timeline and the furthest sink's position."""
     return (
         record.gap
-        or _history_fault(replication, record, furthest)
+        or fork_fault(fork_position(replication, record), furthest)
         or position_fault(connection, record, furthest)
     )
 
@@ -26,25 +27,37 @@ def server_started(connection: Connection) -> str:
     return str(one(connection, "select extract(epoch from pg_postmaster_start_time())::text"))
 
 
-def slot_fault(publication: Publication) -> str | None:
-    """Check that the replication slot exists and has not been invalidated."""
-    slot = publication.slot()
+def current_timeline(connection: Connection) -> int:
+    return int(one(connection, "select left(pg_walfile_name(pg_current_wal_lsn()), 8)"), 16)
+
+
+def slot_fault(slots: Slots) -> str | None:
+    """Check that the main slot exists and has not been invalidated."""
+    slot = slots.read(slots.main)
     if slot is None:
-        return f"Replication slot {publication.name} is gone from the source."
-    return f"Replication slot {publication.name} has been invalidated." if slot.lost else None
+        return f"Replication slot {slots.main} is gone from the source."
+    return f"Replication slot {slots.main} has been invalidated." if slot.lost else None
 
 
-def _history_fault(replication: Replication, record: Record, furthest: Position) -> str | None:
-    """Check the system id and timeline. A promoted standby passes if it had all that a sink has."""
+def fork_position(replication: Replication, record: Record) -> Position | None:
+    """Return where the server left the recorded timeline, or "" if it is still on it.
+
+    None if it has another history altogether.
+    """
     system_id, timeline = replication.identify()
-    if (system_id, timeline) == (record.system_id, record.timeline):
+    if system_id != record.system_id:
         return None
-    fork_lsn = (
-        replication.fork(timeline, record.timeline) if system_id == record.system_id else None
-    )
-    if fork_lsn is None:
+    if timeline == record.timeline:
+        return ""
+    fork_lsn = replication.fork(timeline, record.timeline)
+    return None if fork_lsn is None else positions.boundary(record.era, fork_lsn)
+
+
+def fork_fault(fork: Position | None, position: Position) -> str | None:
+    """Check a position against a `fork_position`. A promoted standby must have had all of it."""
+    if fork is None:
         return "The source has another history: it was restored, upgraded or replaced."
-    if furthest > positions.boundary(record.era, fork_lsn):
+    if fork and position > fork:
         return "The source was promoted or restored without changes that a sink may already have."
     return None
 

@@ -1,10 +1,9 @@
 """Creates and drops a pipeline's publication and replication slot, for `apply` and `remove`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing, suppress
 
 import psycopg
-from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_fixed
 
 from pumphouse import positions
 from pumphouse.errors import Blocked
@@ -12,7 +11,6 @@ from pumphouse.names import TablePattern
 from pumphouse.positions import Position, ResumePoint
 from pumphouse_workers.drivers.postgres.connection import Connection
 from pumphouse_workers.drivers.postgres.errors import explained
-from pumphouse_workers.drivers.postgres.eviction import application_name, evict
 from pumphouse_workers.protocols import Installation, Installer
 from pumphouse_workers.sources.postgres import continuity
 from pumphouse_workers.sources.postgres.catalog import CatalogReader
@@ -23,6 +21,7 @@ from pumphouse_workers.sources.postgres.publication import (
     records,
 )
 from pumphouse_workers.sources.postgres.replication import Replication
+from pumphouse_workers.sources.postgres.retained_log import evict_and_drop
 from pumphouse_workers.transforms.column_rules import merged
 
 _OLDEST_WRITER = """
@@ -50,6 +49,7 @@ class PostgresInstaller(Installer):
         if record and record.ready:
             bindings = merged(record.bindings, installation.bindings)
             update = {"sinks": installation.sinks, "bindings": bindings}
+            record.forget_sinks(record.sinks.keys() - installation.sinks.keys())
             publication.write_record(record.model_copy(update=update))
             publication.reconcile(CatalogReader(self._connection), self._patterns)
             return
@@ -75,27 +75,33 @@ class PostgresInstaller(Installer):
         bindings = merged(former.bindings, installation.bindings)
         update = {"era": era, "gap": "", "sinks": installation.sinks, "bindings": bindings}
         renewed = self._mark_ready(former.model_copy(update=update))
+        renewed.sink_gaps, renewed.unverified = {}, {}
         # Store the new era first, so that the new slot is never mistaken for the old one.
         if record:
             publication.write_record(renewed)
         else:
-            self._evict_and_drop(installation.pipeline_id, publication.drop)
+            evict_and_drop(self._connection, installation.pipeline_id, publication.drop)
             publication.create(renewed)
         publication.reconcile(CatalogReader(self._connection), self._patterns)
-        self._evict_and_drop(installation.pipeline_id, publication.drop_slot)
+        evict_and_drop(self._connection, installation.pipeline_id, publication.slots.drop_all)
         self._create_slot(publication)
         return ResumePoint(positions.boundary(era, 0))
 
     @explained("source")
     def uninstall(self, pipeline_id: str) -> None:
-        self._evict_and_drop(pipeline_id, Publication(self._connection, pipeline_id).drop)
+        evict_and_drop(
+            self._connection, pipeline_id, Publication(self._connection, pipeline_id).drop
+        )
 
     def _gap_cause(
         self, publication: Publication, record: Record, furthest: Position
     ) -> str | None:
         """Return why the slot cannot continue from the furthest sink, or None if it can."""
+        # The main capture puts its own copy in the place of a main slot that was lost.
+        slots = publication.slots
+        slot_fault = None if slots.usable(slots.ahead(record.era)) else continuity.slot_fault(slots)
         with closing(Replication(self._url, "pumphouse")) as replication:
-            return continuity.slot_fault(publication) or continuity.log_fault(
+            return slot_fault or continuity.log_fault(
                 self._connection, replication, record, furthest
             )
 
@@ -124,7 +130,7 @@ class PostgresInstaller(Installer):
 
     def _create_slot(self, publication: Publication) -> None:
         try:
-            publication.create_slot()
+            publication.slots.create_main()
         except psycopg.errors.LockNotAvailable:
             row = self._connection.execute(_OLDEST_WRITER).fetchone()
             writer = "process {} (user {}, application {!r})".format(*row) if row else "a writer"
@@ -133,18 +139,6 @@ class PostgresInstaller(Installer):
                 f"A new slot must wait for every open write transaction, and {writer} has one.",
                 "Let it finish or end it, then run this again.",
             ) from None
-
-    def _evict_and_drop(self, pipeline_id: str, drop: Callable[[], None]) -> None:
-        """End the capture's connections and call `drop`, since a slot in use cannot be dropped."""
-        for attempt in Retrying(
-            retry=retry_if_exception_type(psycopg.errors.ObjectInUse),
-            stop=stop_after_attempt(20),
-            wait=wait_fixed(0.1),
-            reraise=True,
-        ):
-            with attempt:
-                evict(self._connection, application_name(pipeline_id, None), lambda: None)
-                drop()
 
 
 def _new_record(pipeline: str, installation: Installation) -> Record:

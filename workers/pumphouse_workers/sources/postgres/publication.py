@@ -1,8 +1,7 @@
 """A pipeline's publication and replication slot, which are all that it keeps at the source."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from psycopg import Rollback, errors, sql
 from pydantic import BaseModel, ValidationError
@@ -10,15 +9,16 @@ from pydantic import BaseModel, ValidationError
 from pumphouse.errors import Blocked, PumphouseError, Transient
 from pumphouse.formats import Added, Format, JsonCodec
 from pumphouse.names import TablePattern
-from pumphouse_workers.drivers.postgres.connection import Connection, one, quoted
-from pumphouse_workers.protocols import Installation, Retention
+from pumphouse.positions import Position
+from pumphouse_workers.drivers.postgres.connection import Connection, quoted
+from pumphouse_workers.protocols import Installation
 from pumphouse_workers.sources.postgres import preflight
 from pumphouse_workers.sources.postgres.catalog import CatalogReader, SourceTable
+from pumphouse_workers.sources.postgres.slots import PREFIX, Slots
 from pumphouse_workers.transforms.column_rules import Bindings
 
 #: The advisory lock that every writer of a `Record` holds.
 INSTALL_LOCK = int.from_bytes(b"pumphous")
-_PREFIX = "pumphouse_"
 _WRITERS_WAIT_MS = 200
 
 
@@ -43,6 +43,17 @@ class Record(BaseModel):
     gap: str = ""
     #: When the server had started, as of the last time that every sink's checkpoint was known.
     server_started: str = ""
+    #: Why each of these sinks has a gap, which the others have not. No log is kept for them.
+    sink_gaps: dict[str, str] = {}
+    #: The sinks that could not be asked after a restart, which may have been a restore. Each has
+    #: the position at which the source's history has since forked, or "" on the same timeline.
+    unverified: dict[str, Position] = {}
+
+    def forget_sinks(self, names: Iterable[str]) -> None:
+        """Drop the gaps and the doubts that are recorded for these sinks."""
+        for name in list(names):
+            self.sink_gaps.pop(name, None)
+            self.unverified.pop(name, None)
 
 
 RECORD = JsonCodec[Record](
@@ -62,6 +73,8 @@ RECORD = JsonCodec[Record](
                 Added("decisions"),
                 Added("gap"),
                 Added("server_started"),
+                Added("sink_gaps"),
+                Added("unverified"),
             ),
             "Binding": ("columns", "rules"),
         },
@@ -73,28 +86,19 @@ class _Versioned(BaseModel):
     format: int
 
 
-@dataclass(frozen=True)
-class Slot:
-    """The state of a replication slot. It is `lost` once the server has invalidated it."""
-
-    confirmed_lsn: int | None
-    lost: bool
-    retention: Retention
-
-
 def records(connection: Connection) -> dict[str, Record]:
     """Return the record of every pipeline in this database, by pipeline id."""
     found = {}
     for name, comment in connection.execute(
         "select pubname, obj_description(oid, 'pg_publication') from pg_publication"
         " where starts_with(pubname, $1)",
-        [_PREFIX],
+        [PREFIX],
     ):
         try:
             _Versioned.model_validate_json(comment or "")
         except ValidationError:
             continue
-        found[name.removeprefix(_PREFIX)] = RECORD.validate_json(comment)
+        found[name.removeprefix(PREFIX)] = RECORD.validate_json(comment)
     return found
 
 
@@ -108,15 +112,16 @@ def installations(connection: Connection, pipeline: str) -> list[Installation]:
 
 
 class Publication:
-    """Reads and changes one pipeline's publication, its record and its replication slot."""
+    """Reads and changes one pipeline's publication, and its record."""
 
     def __init__(self, connection: Connection, pipeline_id: str) -> None:
         self._connection = connection
-        #: The slot has the same name.
-        self.name = _PREFIX + pipeline_id
+        self.slots = Slots(connection, pipeline_id)
+        #: The main slot has the same name.
+        self.name = PREFIX + pipeline_id
 
     def record(self) -> Record | None:
-        return records(self._connection).get(self.name.removeprefix(_PREFIX))
+        return records(self._connection).get(self.name.removeprefix(PREFIX))
 
     @contextmanager
     def amending(self) -> Iterator[Record | None]:
@@ -195,7 +200,7 @@ class Publication:
             return fit, problems
         server = preflight.Server.read(self._connection)
         # A slot that is made later waits out the writers by itself.
-        locking = server.misses_publication_changes and self.slot() is not None
+        locking = server.misses_publication_changes and self.slots.read(self.slots.main) is not None
         # The application's writes to these may be failing, so they go without that wait.
         unsafe = {each.oid for each in matching} - {each.oid for each in fit}
         for verb, table in [
@@ -247,32 +252,9 @@ class Publication:
         self._connection.execute(f"set local lock_timeout = {_WRITERS_WAIT_MS}")
         self._connection.execute(f"lock table {table.only} in share mode")
 
-    def slot(self) -> Slot | None:
-        row = self._connection.execute(
-            "select (confirmed_flush_lsn - '0/0')::int8,"
-            " wal_status is not distinct from 'lost'"
-            " or to_jsonb(s) ->> 'invalidation_reason' is not null,"
-            " (pg_current_wal_lsn() - restart_lsn)::int8,"
-            " (pg_current_wal_lsn() - confirmed_flush_lsn)::int8, safe_wal_size"
-            " from pg_replication_slots s"
-            " where slot_name = $1 and database = current_database()",
-            [self.name],
-        ).fetchone()
-        return Slot(row[0], row[1], Retention(*row[2:])) if row else None
-
-    def create_slot(self) -> None:
-        """Create the replication slot. From PostgreSQL 17 it is a failover slot, for standbys."""
-        failover = ", failover => true" if self._connection.info.server_version >= 170000 else ""
-        create = f"select pg_create_logical_replication_slot($1, 'pgoutput'{failover})"
-        one(self._connection, create, self.name)
-
-    def drop_slot(self) -> None:
-        if self.slot():
-            one(self._connection, "select pg_drop_replication_slot($1)", self.name)
-
     def drop(self) -> None:
         """Drop the replication slot and the publication. The slot goes first, as it retains WAL."""
-        self.drop_slot()
+        self.slots.drop_all()
         self._connection.execute(f"drop publication if exists {quoted(self.name)}")
 
 

@@ -54,11 +54,20 @@ class Replication:
         found = re.search(rb"(?m)^%d\t(\w+)/(\w+)" % ancestor, result.get_value(0, 1) or b"")
         return int(found[1], 16) << 32 | int(found[2], 16) if found else None
 
-    def start(self, name: str, lsn: int) -> None:
-        """Start streaming. `name` is that of both the replication slot and the publication."""
+    def copy_slot(self, source: str, name: str) -> None:
+        """Make a temporary copy of a slot, which the server drops when this connection ends."""
+        self._connection.execute(
+            f"select pg_copy_logical_replication_slot('{source}', '{name}', true)"
+        )
+
+    def enable_failover(self, slot: str) -> None:
+        self._connection.execute(f"ALTER_REPLICATION_SLOT {slot} (FAILOVER true)")
+
+    def start(self, slot: str, publication: str, lsn: int) -> None:
+        """Start streaming from that LSN, or from the slot's own if that is later."""
         command = (
-            f"START_REPLICATION SLOT {name} LOGICAL {lsn >> 32:X}/{lsn & 0xFFFFFFFF:X}"
-            f" (proto_version '1', publication_names '{name}', messages 'true')"
+            f"START_REPLICATION SLOT {slot} LOGICAL {lsn >> 32:X}/{lsn & 0xFFFFFFFF:X}"
+            f" (proto_version '1', publication_names '{publication}', messages 'true')"
         )
         result = self._pgconn.exec_(command.encode())
         if result.status != ExecStatus.COPY_BOTH:

@@ -21,7 +21,7 @@ from pumphouse_workers.sources.postgres.replication import Replication
 def was_restored(connection: Connection, url: str, pipeline_id: str, point: ResumePoint) -> bool:
     """Return whether the slot's stream disagrees with the resume point. Acknowledges nothing."""
     publication = Publication(connection, pipeline_id)
-    record, slot = publication.record(), publication.slot()
+    record, slot = publication.record(), publication.slots.read(publication.slots.main)
     if record is None or slot is None or slot.lost:
         return False
     if (
@@ -32,14 +32,14 @@ def was_restored(connection: Connection, url: str, pipeline_id: str, point: Resu
         # Either the server has not restarted since capture last checked, or `renew` will see the
         # gap without a resume token.
         return False
-    start_lsn = max(first_lsn_needed(point), slot.confirmed_lsn or 0)
+    start_lsn = max(first_lsn_needed(point), slot.confirmed_lsn)
     schemas = LogSchemas(connection, publication.name)
     decoder = Decoder(
         positions.boundary(record.era, start_lsn), Markers(pipeline_id).prefix, schemas
     )
     with closing(Replication(url, "pumphouse")) as replication:
         try:
-            replication.start(publication.name, start_lsn)
+            replication.start(publication.slots.main, publication.name, start_lsn)
             while not decoder.commits.check([point]):
                 decoder.feed(replication.receive(1, MAX_BATCH_BYTES))
         except errors.ObjectInUse:

@@ -1,7 +1,7 @@
 """The PostgreSQL `Source`, which joins the replication stream, the catalog and backfill chunks."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -9,14 +9,14 @@ from psycopg import errors
 
 from pumphouse import positions
 from pumphouse.changes import Batch
-from pumphouse.errors import Blocked, PumphouseError, Transient
+from pumphouse.errors import PumphouseError, Transient
 from pumphouse.positions import Position, ResumePoint
 from pumphouse.progress import Copy
 from pumphouse.specs import SourceSpec
 from pumphouse.tables import Catalog
 from pumphouse_workers.drivers.postgres.connection import Connection, connect, one, query
 from pumphouse_workers.drivers.postgres.errors import explained
-from pumphouse_workers.drivers.postgres.eviction import application_name, evict
+from pumphouse_workers.drivers.postgres.eviction import capture_name, evict
 from pumphouse_workers.protocols import ConnectorContext, Retention, Source, StartPoints
 from pumphouse_workers.sources.batch_builder import MAX_BATCH_BYTES
 from pumphouse_workers.sources.gap import history_lost
@@ -31,9 +31,9 @@ from pumphouse_workers.sources.postgres.markers import Markers
 from pumphouse_workers.sources.postgres.publication import (
     Publication,
     Record,
-    Slot,
 )
 from pumphouse_workers.sources.postgres.replication import Replication
+from pumphouse_workers.sources.postgres.stream_slot import CatchUpSlot, MainCaptureSlot, StreamSlot
 from pumphouse_workers.transforms.column_rules import Bindings, merged
 
 _IDLE_PROGRESS_SECONDS = 5.0
@@ -57,13 +57,14 @@ class PostgresSource(Source):
 
     _replication: Replication
     _record: Record
+    _slot: StreamSlot
     _decoder: Decoder
 
     def __init__(self, spec: SourceSpec, url: str, context: ConnectorContext) -> None:
         self._patterns = spec.patterns
         self._url = url
         self._context = context
-        self._name = application_name(context.pipeline_id, None)
+        self._name = capture_name(context.pipeline_id, context.sink)
         self._resources = ExitStack()
         self._connection = self._connect()
         self._resources.callback(self._connection.close)
@@ -74,6 +75,9 @@ class PostgresSource(Source):
         self._tables: dict[str, tuple[SourceTable, int]] = {}
         self._announced: tuple[bytes, Catalog] | None = None
         self._acknowledged: Position = ""
+        self._starts_earliest = True
+        #: The sinks whose checkpoints the stream has yet to reach, since it started.
+        self._unverified: set[str] = set()
         self._limit = AcknowledgementLimit(self._connection)
         self._examined: tuple[Catalog, list[PumphouseError]] | None = None
         self._stamp: object = None
@@ -95,6 +99,14 @@ class PostgresSource(Source):
     def is_injecting(self) -> bool:
         return self._announced is not None or not self._copier.ready
 
+    @property
+    def starts_earliest(self) -> bool:
+        return self._starts_earliest
+
+    @property
+    def wants_restart(self) -> bool:
+        return self._slot.wants_restart
+
     @explained("source")
     def start(self, start_points: StartPoints) -> Position | None:
         if one(self._connection, "select pg_is_in_recovery()"):
@@ -103,47 +115,46 @@ class PostgresSource(Source):
             cause = f"Publication {self._publication.name} is gone from the source."
             raise history_lost(self._context.pipeline, cause)
         self._record, started = record, continuity.server_started(self._connection)
-        if (
-            start_points.boundary is None
-            and start_points.furthest is None
-            and started != record.server_started
-        ):
-            # The restart may have been a restore, and only the sinks' checkpoints can show that.
+        self._slot = slot = self._stream_slot(record, started)
+        if not slot.is_ready(start_points):
             return None
+        self._resources.callback(slot.close)
         evict(self._connection, self._name, self._context.confirm)
-        self._replication = Replication(self._url, self._name)
+        self._replication = self._replicate()
         self._resources.callback(self._replication.close)
-        self._follow_history(start_points.furthest, started)
+        slot.open(self._replication, start_points)
 
-        era, asked_lsn = record.era, 0
-        if start_points.boundary and positions.era_of(start_points.boundary.position) == era:
-            asked_lsn = first_lsn_needed(start_points.boundary)
-        self._replication.start(self._publication.name, asked_lsn)
+        asked_lsn = self._first_lsn(start_points)
+        self._replication.start(slot.name, self._publication.name, asked_lsn)
         # Asking for too early a start is no error. Now that the slot is ours, it cannot move.
-        confirmed_lsn = self._usable_slot().confirmed_lsn or 0
-        self._acknowledged = positions.boundary(era, confirmed_lsn)
-        start = positions.boundary(era, max(asked_lsn, confirmed_lsn))
+        confirmed_lsn = slot.confirmed_lsn()
+        self._acknowledged = positions.boundary(record.era, confirmed_lsn)
+        self._starts_earliest = slot.is_earliest and asked_lsn <= confirmed_lsn
+        start = positions.boundary(record.era, max(asked_lsn, confirmed_lsn))
         schemas = LogSchemas(self._connection, self._publication.name)
         self._decoder = Decoder(start, self._markers.prefix, schemas, started)
+        self._unverified = set(start_points.sinks)
         self.check_history(start_points)
         return start
 
-    def _follow_history(self, furthest: Position | None, started: str) -> None:
-        """Raise if the WAL does not continue from the sinks. Record a promotion or restart."""
-        known = self._record
-        self._usable_slot()
-        if fault := continuity.log_fault(
-            self._connection, self._replication, known, furthest or ""
-        ):
-            raise self._record_gap(fault)
-        _, timeline = self._replication.identify()
-        if furthest is None and timeline != known.timeline:
-            cause = "The source was promoted, and not every sink has reported its checkpoint yet."
-            raise Transient("awaiting_sinks", cause)
-        if furthest is not None and (timeline, started) != (known.timeline, known.server_started):
-            with self._publication.amending() as record:
-                if record:
-                    record.timeline, record.server_started = timeline, started
+    def _stream_slot(self, record: Record, started: str) -> StreamSlot:
+        if self._context.sink:
+            return CatchUpSlot(self._connection, self._context, record, started)
+        return MainCaptureSlot(
+            self._connection, self._context, record, started, self._connect, self._replicate
+        )
+
+    def _first_lsn(self, start_points: StartPoints) -> int:
+        """Return where to ask the stream to start. 0 is wherever the slot is."""
+        if start_points.boundary:
+            points = [start_points.boundary]
+        elif (self._context.sink or start_points.detached) and all(start_points.sinks.values()):
+            # The slot may be far behind these sinks, for the sake of another.
+            points = list(start_points.checkpoints)
+        else:
+            return 0
+        is_current = all(positions.era_of(each.position) == self._record.era for each in points)
+        return min(map(first_lsn_needed, points)) if is_current else 0
 
     @explained("source")
     def check_history(self, start_points: StartPoints) -> None:
@@ -158,12 +169,15 @@ class PostgresSource(Source):
     def _check_resume_points(self, points: Iterable[ResumePoint] = ()) -> None:
         """Raise `Blocked` if a resume token, given now or earlier, disagrees with the stream."""
         try:
-            self._decoder.commits.check(points)
+            has_reached_all = self._decoder.commits.check(points)
         except OtherHistory:
             cause = (
                 "The source's log differs from what was read before, so the source was restored."
             )
-            raise self._record_gap(cause) from None
+            raise self._slot.record_gap(cause) from None
+        if has_reached_all and self._unverified:
+            self._slot.verified(self._unverified)
+            self._unverified = set()
 
     @explained("source")
     def read(self, timeout_seconds: float) -> list[Batch]:
@@ -171,7 +185,9 @@ class PostgresSource(Source):
         if messages and self.lag_seconds > _BEHIND_SECONDS:
             messages += self._top_up(MAX_BATCH_BYTES - sum(map(len, messages)))
         if _PUBLICATION_SKIPPED in self._replication.warnings:
-            raise self._record_gap(f"Publication {self._publication.name} was missing for a time.")
+            raise self._slot.record_gap(
+                f"Publication {self._publication.name} was missing for a time."
+            )
         decoded = self._decoder.feed(messages)
         self._check_resume_points()
         if not decoded and time.monotonic() >= self._idle_at:
@@ -206,22 +222,28 @@ class PostgresSource(Source):
         self._replication.keep_alive()
 
     @explained("source")
+    def keep_log_for(self, detached: Mapping[str, ResumePoint | None]) -> None:
+        self._slot.keep_log_for(detached)
+
+    @explained("source")
     def acknowledge(self, boundary: Position) -> None:
-        if boundary <= self._acknowledged or not self._decoder.commits.has_checked(boundary):
+        if positions.era_of(boundary) != self._record.era:
             return
-        lsn = self._limit.up_to(positions.offset_of(boundary))
-        if lsn > positions.offset_of(self._acknowledged):
-            self._replication.confirm(lsn)
-            self._acknowledged = positions.boundary(self._record.era, lsn)
+        if boundary > self._acknowledged and self._decoder.commits.has_checked(boundary):
+            lsn = self._limit.up_to(self._slot.limit(positions.offset_of(boundary)))
+            if lsn > positions.offset_of(self._acknowledged):
+                self._replication.confirm(lsn)
+                self._acknowledged = positions.boundary(self._record.era, lsn)
+        self._slot.acknowledged(positions.offset_of(min(boundary, self._acknowledged)))
 
     @explained("source")
     def check_reached(self, position: Position) -> None:
         if fault := continuity.position_fault(self._connection, self._record, position):
-            raise self._record_gap(fault)
+            raise self._slot.record_gap(fault)
 
     @explained("source")
     def retention(self) -> Retention:
-        return self._usable_slot().retention
+        return self._slot.retention()
 
     def load_bindings(self) -> Bindings:
         return self._record.bindings
@@ -256,7 +278,9 @@ class PostgresSource(Source):
         except errors.LockNotAvailable:
             return None
         except errors.UndefinedObject:
-            raise self._record_gap(f"Publication {self._publication.name} was dropped.") from None
+            raise self._slot.record_gap(
+                f"Publication {self._publication.name} was dropped."
+            ) from None
         members = self._publication.members()
         self._tables = {
             table.qualified: (table, members[table.oid]) for table in tables if table.oid in members
@@ -279,24 +303,5 @@ class PostgresSource(Source):
     def _connect(self) -> Connection:
         return connect(self._url, "source", self._name, SETTINGS)
 
-    def _usable_slot(self) -> Slot:
-        """Return the replication slot. Raises if it is missing, invalidated or just replaced."""
-        slot = self._publication.slot()
-        if slot and not slot.lost:
-            return slot
-        # `backfill` replaces the slot under the record's lock, so look again under that lock.
-        with self._publication.amending():
-            fault = continuity.slot_fault(self._publication)
-            error = (
-                self._record_gap(fault)
-                if fault
-                else Transient("slot_replaced", "The slot was replaced.")
-            )
-        raise error
-
-    def _record_gap(self, cause: str) -> Blocked:
-        """Return the `gap` error, and store its cause, since the evidence may not last."""
-        with self._publication.amending() as record:
-            if record and record.era == self._record.era:
-                record.gap = record.gap or cause
-        return history_lost(self._context.pipeline, cause)
+    def _replicate(self) -> Replication:
+        return Replication(self._url, self._name)
