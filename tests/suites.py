@@ -33,6 +33,7 @@ CORE = (
     "pipelines/test_publishing.py",  # The source's writes never fail.
     "pipelines/test_true_status.py",  # Status is true.
     "pipelines/test_durable_decisions.py",  # Decisions outlive Redis.
+    "pipelines/test_detached_sinks.py",  # One sink's trouble stops no other.
 )
 
 #: Tests in those files that start MariaDB without a fixture, and so are extended.

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from pumphouse.admin import Admin
 from pumphouse.cluster import Cluster
-from pumphouse.errors import BadInput, suggest
+from pumphouse.errors import LOG_ERRORS, BadInput, suggest
 from pumphouse.monitoring.status import PipelineStatus
 from pumphouse.names import TablePattern
 from pumphouse.positions import ResumePoint
@@ -19,9 +19,6 @@ from pumphouse_ops.operations import apply, pause_resume, records
 from pumphouse_ops.operations.check import check_one
 from pumphouse_workers import connectors
 from pumphouse_workers.runtime import decision_stores
-
-#: Errors in the source's log itself, which only a new replication slot gets past.
-_LOG_ERRORS = ("gap", "row_too_large", "source_bad_text", "log_unreadable")
 
 
 def chosen_tables(tables: Sequence[Table], patterns: Sequence[str]) -> list[Table]:
@@ -77,18 +74,22 @@ def backfill(
     if not patterns:
         checkpoints = [each.position for each in checked.sinks.values() if each.position]
         checkpoints += [each.checkpoint for each in pipeline.partitions if each.checkpoint]
+        others = {name: each for name, each in checked.sinks.items() if name not in sinks}
+        if len(sinks) < len(spec.sinks):
+            # One sink's gap is no reason to start anew, which would give the others one.
+            checkpoints = checkpoints and [max(checkpoints)]
         installation = apply.installation_of(pipeline.id, checked)
         for each in checked.source.installed:
             if each.pipeline_id == pipeline.id:
                 # A sink that is down just now is still one of the pipeline's.
                 installation = replace(each, sinks=each.sinks | installation.sinks)
-        stuck = pipeline.partitions[0].error_code in _LOG_ERRORS
+        stuck = pipeline.partitions[0].error_code in LOG_ERRORS
         source = connectors.for_source(spec.source, secrets)
         if not stuck:
             # No worker may have looked at the source since it was restored.
             resume_points = [
                 ResumePoint(sink.position, sink.resume)
-                for sink in checked.sinks.values()
+                for sink in (others or checked.sinks).values()
                 if sink.position
             ]
             stuck = source.has_gap(pipeline.id, resume_points)

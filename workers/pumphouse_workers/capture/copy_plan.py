@@ -45,6 +45,10 @@ class CopyPlan:
                 _StagedChunk(batch.through, name, chunk.copy_id, chunk.start, chunk.end)
             )
 
+    def forget_announcement(self) -> None:
+        """Have the catalog announced again."""
+        self._announced = None
+
     def needs_catalog(self, catalog: Catalog, outbox: OutboxState) -> bool:
         """Return whether the catalog is new, or a sink passed its announcement and lacks it."""
         current = (catalog.digest, catalog.sync)

@@ -8,13 +8,14 @@ from pumphouse.changes import Batch
 from pumphouse.coordination.outbox import StagedBatch
 from pumphouse.errors import Blocked, OutboxBroken, PumphouseError, Transient
 from pumphouse.monitoring.status import OwnerStatus
-from pumphouse.positions import Position, ResumePoint
+from pumphouse.positions import Position
 from pumphouse.session import Claim, Session
 from pumphouse.tables import Catalog
 from pumphouse_workers.capture.copy_plan import CopyPlan
 from pumphouse_workers.capture.lag import CaptureLag
 from pumphouse_workers.capture.retention import RetentionMeter
-from pumphouse_workers.protocols import Source, StartPoints
+from pumphouse_workers.capture.role import CaptureRole
+from pumphouse_workers.protocols import NeedsOwnCapture, Source
 from pumphouse_workers.runtime import garbage
 from pumphouse_workers.runtime.runner_control import RunnerControl
 from pumphouse_workers.runtime.throttle import turn
@@ -46,6 +47,8 @@ class Capture:
     It needs nothing from the previous owner. After a takeover, `_start` gives the source the
     outbox's last transaction boundary and the sinks' checkpoints, and `_stage` skips whatever the
     outbox already has.
+
+    Its `CaptureRole` decides which sinks it feeds: all that keep up, or one that is detached.
     """
 
     def __init__(
@@ -54,8 +57,10 @@ class Capture:
         claim: Claim,
         source: Source,
         control: RunnerControl,
+        role: CaptureRole,
         check_decisions: Callable[[str], None],
     ) -> None:
+        self._role = role
         self._check_decisions = check_decisions
         self._spec = claim.spec
         self._reviewed = claim.reviewed
@@ -81,13 +86,17 @@ class Capture:
         self._retention = RetentionMeter()
         self._poll_at = self._examine_at = self._copy_at = self._changed_at = 0.0
         self._measure_at = 0.0
+        #: Since when capture has waited for room, or since the last poll if that was later.
+        self._full_since: float | None = None
 
     def run(self) -> None:
-        """Pump until told to stop, or until an outbox reset needs the source to be reopened."""
+        """Pump until told to stop, or until the source has to be reopened. May raise `Restart`."""
         self._start()
         self._control.interrupt = self._source.interrupt
         self._lag = CaptureLag(time.monotonic())
         while self._should_continue():
+            if self._source.wants_restart and not self._session.has_unfinished_work:
+                return
             self._advance_backfills()
             batches = self._read()
             self._note_lag(batches)
@@ -135,9 +144,12 @@ class Capture:
         if self._outbox.reset_wanted:
             self._reset()
         deadline = time.monotonic() + _REPORTS_SECONDS
-        while (start := self._source.start(self._start_points())) is None:
+        while (start := self._try_start()) is None:
             if time.monotonic() > deadline or self._control.stopping:
                 silent = self._outbox.checkpoints.keys() - self._outbox.reports.keys()
+                if self._outbox.reports and not self._control.stopping:
+                    cause = "it has not reported its checkpoint"
+                    self._role.detach(self._outbox, dict.fromkeys(silent, cause))
                 raise Transient(
                     "awaiting_sinks",
                     f"It cannot start until it has the checkpoint of sink {min(silent)}.",
@@ -151,14 +163,13 @@ class Capture:
         bindings = self._source.load_bindings() if self._spec.column_rules else {}
         self._rules = ColumnRules(self._spec, bindings, HeldTables(self._spec, self._reviewed))
 
-    def _start_points(self) -> StartPoints:
-        outbox = self._outbox
-        checkpoints = [
-            ResumePoint(at, outbox.resumes[sink]) for sink, at in outbox.checkpoints.items() if at
-        ]
-        boundary = ResumePoint(outbox.boundary, outbox.resume) if outbox.boundary else None
-        started_from = [each.started_from for each in outbox.reports.values() if each.started_from]
-        return StartPoints(boundary, outbox.furthest, checkpoints, outbox.origin, started_from)
+    def _try_start(self) -> Position | None:
+        self._role.before_start(self._outbox)
+        try:
+            return self._source.start(self._role.start_points(self._outbox))
+        except NeedsOwnCapture as needed:
+            self._role.detach(self._outbox, needed.causes)
+            raise Transient("sinks_changed", "Its sinks changed while it was starting.") from None
 
     def _reset(self) -> None:
         self._session.reset(self._outbox.reset)
@@ -174,8 +185,12 @@ class Capture:
 
     def _poll(self) -> None:
         """Read the sinks' progress, acknowledge the source, run periodic checks, and report."""
-        self._outbox = self._session.poll()
+        former_sinks = self._outbox.checkpoints.keys()
+        self._outbox = self._session.poll(needs_room=self._unstaged is not None)
         self._poll_at = time.monotonic() + _POLL_SECONDS
+        if self._outbox.checkpoints.keys() - former_sinks:
+            # A sink that has rejoined may have missed a catalog in between.
+            self._plan.forget_announcement()
         if self._outbox.tail not in (None, self._tail):
             self._reset()
             raise OutboxBroken
@@ -184,6 +199,7 @@ class Capture:
             self._check_decisions(self._outbox.unchecked_run)
         self._check_reached()
         held = self._spec.require_promotion and not self._outbox.promoted
+        self._source.keep_log_for(self._outbox.detached)
         if self._outbox.oldest_checkpoint and not held:
             self._source.acknowledge(self._outbox.oldest_checkpoint)
         if time.monotonic() >= self._examine_at or self._outbox.sync != self._examined_sync:
@@ -191,10 +207,19 @@ class Capture:
         if time.monotonic() >= self._measure_at:
             self._measure_at = time.monotonic() + _EXAMINE_SECONDS
             self._retention.note(self._source.retention())
+        self._role.review(self._outbox, self._take_full_seconds(), self._retention.latest)
         self._report()
-        if self._outbox.oldest_checkpoint == self._tail and not self._copy_waits:
+        is_idle = self._outbox.oldest_checkpoint == self._tail and not self._outbox.main_boundary
+        if is_idle and not self._copy_waits:
             # Nothing is on its way, and a request or a report would wake us.
             self._poll_at = max(self._poll_at, min(self._examine_at, self._measure_at))
+
+    def _take_full_seconds(self) -> float:
+        """Return how long capture has waited for room since the last call."""
+        if self._full_since is None:
+            return 0
+        since, self._full_since = self._full_since, time.monotonic()
+        return self._full_since - since
 
     def _check_reached(self) -> None:
         """Have the source raise if its log lacks a position that the outbox or a sink has."""
@@ -203,7 +228,7 @@ class Capture:
         if furthest > self._reached:
             self._source.check_reached(furthest)
             self._reached = furthest
-        self._source.check_history(self._start_points())
+        self._source.check_history(self._role.start_points(self._outbox))
 
     def _examine(self) -> None:
         """Read the source's catalog again, and note the tables that cannot be captured."""
@@ -257,7 +282,7 @@ class Capture:
             status = replace(
                 status, state="retrying", error=self._copy_waits[0], error_code="copy_waits"
             )
-        self._control.report(self._session, status)
+        self._control.report(self._session, self._role.amend(status))
 
     def _backpressure_error(self) -> Transient | None:
         """Return why capture is held back, once that has lasted long enough to matter."""
@@ -311,6 +336,7 @@ class Capture:
         wait_seconds = 0.005
         while not self._try_stage(staged):
             self._unstaged = self._unstaged or (staged, time.monotonic())
+            self._full_since = self._full_since or time.monotonic()
             while True:
                 self._source.keep_alive()
                 self._control.sleep(wait_seconds)
@@ -320,7 +346,7 @@ class Capture:
                     return False
                 if self._outbox.has_room(staged):
                     break
-        self._tail, self._unstaged = batch.through, None
+        self._tail, self._unstaged, self._full_since = batch.through, None, None
         if batch.transactions:
             self._changed_at = time.monotonic()
         self._poll_at = min(self._poll_at, time.monotonic() + _POLL_SECONDS)
@@ -335,7 +361,7 @@ class Capture:
         age_seconds = self._source.age_seconds if staged.changes else self._source.lag_seconds
         age_seconds += self._lag.extra_seconds(time.monotonic())
         try:
-            was_staged = self._session.stage(staged, age_seconds)
+            was_staged = self._session.stage(staged, age_seconds, self._source.starts_earliest)
         except OutboxBroken:
             self._reset()
             raise

@@ -23,6 +23,10 @@ class RetentionMeter:
         #: Times, and the room that the log had left then.
         self._samples: deque[tuple[float, int]] = deque(maxlen=_SAMPLES)
 
+    @property
+    def latest(self) -> Retention | None:
+        return self._latest
+
     def note(self, retention: Retention | None) -> None:
         self._latest, self._measured_at, self._gap = retention, time.monotonic(), None
         if retention and retention.spare_bytes is not None:
@@ -52,6 +56,7 @@ class RetentionMeter:
             status,
             retained_bytes=latest.retained_bytes,
             lag_bytes=latest.unacknowledged_bytes,
+            retained_by_sink=dict(latest.by_sink),
             retention_window_seconds=latest.window_seconds,
             retention_left_seconds=self._left_seconds(latest),
             log_age_seconds=round(time.monotonic() - self._measured_at, 1),

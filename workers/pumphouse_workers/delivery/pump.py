@@ -12,11 +12,11 @@ from pumphouse.coordination.outbox import Entry
 from pumphouse.errors import Blocked
 from pumphouse.monitoring.status import OwnerStatus
 from pumphouse.positions import Position, ResumePoint
-from pumphouse.progress import LostCheckpoint, SinkReport
+from pumphouse.progress import Backlog, LostCheckpoint, SinkReport
 from pumphouse.session import Session
 from pumphouse.specs import SinkSpec
 from pumphouse.tables import Table
-from pumphouse_workers.delivery.continuity import Verdict
+from pumphouse_workers.delivery.continuity import Verdict, judge
 from pumphouse_workers.delivery.relayed import RelayedStrategy
 from pumphouse_workers.delivery.strategy import DeliveryStrategy
 from pumphouse_workers.protocols import Sink, SinkCapabilities, SourceCapabilities
@@ -112,6 +112,7 @@ class Delivery:
             self._committed, self._applied, self._report, self._read_bytes, self._committed_resume
         )
         self._report = None
+        self._session.check_gap()
 
     def _look_past_waiting_copies(self) -> None:
         """Ask for chunks of more tables, if those that were asked for bring none."""
@@ -137,10 +138,21 @@ class Delivery:
     def _read_bytes(self) -> int:
         return min(self._capabilities.read_bytes, _READ_BYTES_IN_ALL // len(_deliveries))
 
+    @property
+    def _backlog(self) -> Backlog:
+        if self._capabilities.takes_events:
+            return "wanted" if self._tracker.copies_everything else "needed"
+        return "needed" if self._tracker.needs_every_change else "unneeded"
+
     def _renew_report(self) -> None:
         self._dead_letters = self._sink.dead_letters
+        backlog = self._backlog
         self._report = replace(
-            self._tracker.report(), dead_letters=self._dead_letters, started_from=self._started_from
+            self._tracker.report(),
+            dead_letters=self._dead_letters,
+            # After a gap, the old checkpoint may not be in the source's log.
+            started_from=self._started_from if backlog == "needed" else None,
+            backlog=backlog,
         )
         if self._capabilities.takes_events:
             # An event sink has no target that could be left behind.
@@ -181,6 +193,10 @@ class Delivery:
     def _judge(self, entry: Entry) -> Verdict:
         if self._applied is None:
             return Verdict.TAKE
+        if self._session.has_skipped_backlog and self._backlog != "needed":
+            self._started_from = None
+            self._joined &= entry.batch.after <= self._applied
+            return judge(entry.batch, self._applied, if_missing=Verdict.TAKE)
         applied = ResumePoint(self._applied, self._resume)
         return self._strategy.judge(
             entry, applied, self._tracker, self._session.checkpoint_may_be_old

@@ -16,7 +16,6 @@ from pumphouse.fencing import FencedOut
 from pumphouse.monitoring.status import OwnerStatus, State
 from pumphouse.schema import AwaitingApproval
 from pumphouse.session import Claim, Session
-from pumphouse_workers import connectors
 from pumphouse_workers.capture.retention import RetentionMeter
 from pumphouse_workers.protocols import Retention
 from pumphouse_workers.runtime.pumps import Pumps
@@ -159,7 +158,7 @@ class PartitionRunner:
         pumps = Pumps(session, claim, self._group, self.control, self._worker_context)
         while not self.control.stopping:
             if claim.paused:
-                self._hold_idle(session, claim, "paused", None)
+                self._hold_idle(session, pumps, "paused", None)
                 continue
             try:
                 Retrying(
@@ -170,7 +169,7 @@ class PartitionRunner:
                 )(self._pump, session, pumps)
             except Blocked as error:
                 self._log.error("Blocked: %s", error)
-                self._hold_idle(session, claim, "blocked", error)
+                self._hold_idle(session, pumps, "blocked", error)
 
     def _pump(self, session: Session, pumps: Pumps) -> None:
         """Run the pump once, and turn fencing and unexpected errors into our own kinds."""
@@ -219,7 +218,7 @@ class PartitionRunner:
                 self.control.report(session, OwnerStatus("retrying", str(error), error.code))
 
     def _hold_idle(
-        self, session: Session, claim: Claim, state: State, error: Blocked | None
+        self, session: Session, pumps: Pumps, state: State, error: Blocked | None
     ) -> None:
         """Keep the lease while paused or blocked, to report why and how much log is retained."""
         status = OwnerStatus(state, str(error), error.code) if error else OwnerStatus(state)
@@ -231,8 +230,7 @@ class PartitionRunner:
 
         def measure_log() -> Retention | None:
             with logging_unexpected(self._log):
-                source = connectors.for_source(claim.spec.source, self._settings.secrets)
-                return source.tend(session.pipeline_id)
+                return pumps.measure_idle_log()
             return None
 
         while not self.control.stopping and time.monotonic() < until:

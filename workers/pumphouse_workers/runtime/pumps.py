@@ -1,18 +1,25 @@
 """Starts the right pump for each kind of partition."""
 
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from pumphouse.coordination.group import Group
 from pumphouse.coordination.keys import PartitionKind
+from pumphouse.errors import Blocked, Transient
 from pumphouse.functions.queues import parse_queue
 from pumphouse.session import Claim, Session
 from pumphouse_workers import connectors
+from pumphouse_workers.capture.catch_up_role import CatchUpRole
+from pumphouse_workers.capture.log_limit import LogLimit
+from pumphouse_workers.capture.main_role import MainRole
 from pumphouse_workers.capture.pump import Capture
+from pumphouse_workers.capture.role import CaptureRole, Restart
 from pumphouse_workers.delivery.pump import Delivery
 from pumphouse_workers.functions.shard import ShardPump
 from pumphouse_workers.kafka_connect.pump import watch
+from pumphouse_workers.protocols import Retention, SourceConnector
 from pumphouse_workers.runtime import decision_stores
 from pumphouse_workers.runtime.connector_context import connector_context
 from pumphouse_workers.runtime.runner_control import RunnerControl
@@ -40,20 +47,49 @@ class Pumps:
     def run(self) -> None:
         """Connect, and pump until told to stop or until the pump must be started again."""
         by_kind: dict[PartitionKind, Callable[[], None]] = {
-            "capture": self._capture,
+            "capture": self._capture_main,
+            "catchup": self._catch_up,
             "delivery": self._deliver,
             "function": self._run_calls,
             "connector": self._watch_connector,
         }
         by_kind[self.session.partition.kind]()
 
-    def _capture(self) -> None:
+    def measure_idle_log(self) -> Retention | None:
+        """Measure and limit the source's log, for a capture that is paused or blocked."""
+        connector = self._source_connector()
+        log = connector.tend(self.session.pipeline_id)
+        self._log_limit.enforce(connector, log)
+        return log
+
+    @cached_property
+    def _log_limit(self) -> LogLimit:
+        return LogLimit(self.session, self.claim.spec.max_retained_bytes, self._check_decisions)
+
+    def _source_connector(self) -> SourceConnector:
+        return connectors.for_source(self.claim.spec.source, self.worker.settings.secrets)
+
+    def _capture_main(self) -> None:
+        connector = self._source_connector()
+        self._capture(connector, MainRole(self.session, connector, self._log_limit))
+
+    def _catch_up(self) -> None:
+        connector = self._source_connector()
+        self._capture(connector, CatchUpRole(self.session, connector, self.control))
+
+    def _capture(self, connector: SourceConnector, role: CaptureRole) -> None:
         self._check_decisions(self.claim.unchecked_run)
-        spec = self.claim.spec
         context = connector_context(self.session, self.control, self.worker.queues)
-        connector = connectors.for_source(spec.source, self.worker.settings.secrets)
-        with closing(connector.open(replace(context, column_rules=spec.column_rules))) as source:
-            Capture(self.session, self.claim, source, self.control, self._check_decisions).run()
+        context = replace(context, column_rules=self.claim.spec.column_rules)
+        with suppress(Restart):
+            try:
+                with closing(connector.open(context)) as source:
+                    Capture(
+                        self.session, self.claim, source, self.control, role, self._check_decisions
+                    ).run()
+            except (Blocked, Transient) as error:
+                role.recover(error)
+                raise
 
     def _deliver(self) -> None:
         self._check_decisions(self.claim.unchecked_run)
@@ -85,7 +121,7 @@ class Pumps:
         if redis_run in ("", *self._checked_runs):
             return
         partition, admin = self.session.partition, self.worker.admin
-        own = partition.sink or decision_stores.SOURCE
+        own = partition.sink if partition.kind == "delivery" else decision_stores.SOURCE
         decision_stores.catch_up(admin, partition.pipeline, self.worker.settings.secrets, own)
         # If Redis was behind, this epoch is over.
         self.session.renew()

@@ -111,8 +111,9 @@ class Reachability:
         return time.monotonic() - began < _SUSPECT_SECONDS
 
     def _probe(self, partition_id: str, spec: PipelineSpec) -> None:
-        sink, secrets = Partition.parse(partition_id).sink, self._settings.secrets
-        if sink is None:
+        partition, secrets = Partition.parse(partition_id), self._settings.secrets
+        sink = partition.sink
+        if sink is None or partition.is_catch_up:
             connectors.for_source(spec.source, secrets).probe()
         elif sink in spec.sinks:
             connectors.for_sink(spec.sinks[sink], secrets).probe()

@@ -1,0 +1,87 @@
+"""The role of a pipeline's main capture: it detaches the sinks that hold the others up."""
+
+import time
+from collections.abc import Mapping
+
+from pumphouse.coordination.outbox import OutboxState
+from pumphouse.errors import PumphouseError
+from pumphouse.positions import ResumePoint
+from pumphouse.session import Session
+from pumphouse_workers.capture.distance import distance
+from pumphouse_workers.capture.laggards import Laggards
+from pumphouse_workers.capture.log_limit import LogLimit
+from pumphouse_workers.capture.role import CaptureRole, Restart
+from pumphouse_workers.protocols import Retention, SourceConnector
+from pumphouse_workers.runtime.runner_control import log_of
+
+#: With this much log kept for a stopped sink, each takeover would have to decode all of it again.
+_GROWING_LOG_BYTES = 64 * 2**20
+#: A relayed source repeats what it reads again, and the other sinks are spared more than this.
+_MAX_REPEATED_RECORDS = 10_000
+
+
+class MainRole(CaptureRole):
+    """Feeds every sink that keeps up."""
+
+    def __init__(self, session: Session, connector: SourceConnector, limit: LogLimit) -> None:
+        self._session = session
+        self._connector = connector
+        self._source = connector.capabilities
+        self._limit = limit
+        self._laggards = Laggards()
+
+    def before_start(self, outbox: OutboxState) -> None:
+        points = outbox.resume_points
+        if not self._source.relayed or outbox.boundary or outbox.furthest is None:
+            return
+        known = [each for each in points.values() if each]
+        causes = {
+            sink: "the other sinks are far ahead of it"
+            for sink, point in points.items()
+            if point
+            and any((distance(self._source, point, e) or 0) > _MAX_REPEATED_RECORDS for e in known)
+        }
+        if causes:
+            self.detach(outbox, causes)
+
+    def detach(self, outbox: OutboxState, causes: Mapping[str, str]) -> None:
+        if self._detach(outbox, causes):
+            raise Restart
+
+    def review(self, outbox: OutboxState, full_seconds: float, log: Retention | None) -> None:
+        self._limit.enforce(self._connector, log)
+        causes = self._laggards.find(outbox.readers, time.monotonic(), full_seconds, _grows(log))
+        if not (causes and self._detach(outbox, causes)):
+            return
+        now = self._session.poll()
+        if not self._source.relayed and (now.oldest_checkpoint or "") > (now.tail or "~"):
+            # The others have all that it would read next, as after it went back for that sink.
+            self._session.reset(now.reset)
+            raise Restart
+
+    def recover(self, error: PumphouseError) -> None:
+        if error.code != "gap" or self._source.has_slot:
+            return
+        # It started from the oldest checkpoint, and the source may still have the later ones.
+        outbox = self._session.poll()
+        known = {sink: at for sink, at in outbox.checkpoints.items() if at}
+        if outbox.boundary is None and known:
+            furthest = max(known.values())
+            cause = "the source may no longer have the changes that it needs"
+            self.detach(outbox, {sink: cause for sink, at in known.items() if at < furthest})
+
+    def _detach(self, outbox: OutboxState, causes: Mapping[str, str]) -> bool:
+        known = [each for each in outbox.resume_points.values() if each]
+        boundary = ResumePoint(outbox.boundary, outbox.resume) if outbox.boundary else None
+        detached = self._session.detach(causes, min(known, default=boundary or outbox.origin))
+        for sink in sorted(detached):
+            log_of(self._session).warning("Detached sink %s, because %s", sink, causes[sink])
+        return bool(detached)
+
+
+def _grows(log: Retention | None) -> bool:
+    if log is None or log.unacknowledged_bytes is None:
+        return False
+    # The server's own limit may be nearer.
+    room = _GROWING_LOG_BYTES if log.spare_bytes is None else log.spare_bytes
+    return log.unacknowledged_bytes > min(_GROWING_LOG_BYTES, room)
