@@ -218,7 +218,7 @@ class Admin:
         """Move the partition to a worker, and keep it there while that worker can hold it."""
         self._act_on(partition, "pin", worker=worker)
 
-    def originate(self, name: str, origin: ResumePoint) -> None:
+    def set_origin(self, name: str, origin: ResumePoint) -> None:
         """Set where capture starts again, for a source that keeps no position of its own."""
         self._act_on(str(Partition(name)), "originate", origin=json.dumps(origin))
 

@@ -141,7 +141,7 @@ def test_automatic_restarts_stop_at_their_bound_and_with_a_lost_journal(make_rig
 def test_a_journal_that_has_dropped_part_of_the_last_hour_stops_automation():
     spec, kept = ConnectorSpec(url="", mode="manage", restart_failed_tasks=True), ConnectorRecord()
     for _ in range(commands.JOURNAL_LENGTH):
-        commands.vouch(kept, "Ada", 10_000)
+        commands.approve_automation(kept, "Ada", 10_000)
     kept.write(kept.journal[-1])
     commands.advance(
         spec, kept, Seen(at=10_001, state="RUNNING", tasks=[Task(id=0, state="FAILED")]), 10_001

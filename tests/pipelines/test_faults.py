@@ -18,13 +18,13 @@ def test_a_server_that_restarts_is_resumed_without_a_person(make_rig, role):
     rig = make_rig(**{role: server})
     bank.create(rig.source.url, 100)
     rig.start(workers=2)
-    with bank.Teller(rig.source.url, 100, 200) as teller, Auditor(rig.sink.url) as auditor:
+    with bank.TransferWriter(rig.source.url, 100, 200) as writer, Auditor(rig.sink.url) as auditor:
         for crash in (False, True):
-            auditor.until_it_has(teller)
+            auditor.until_it_has(writer)
             server.stop(crash)
             rig.until_state("shop/capture" if role == "source" else DELIVERY, "retrying")
             server.start()
-        auditor.until_it_has(teller)
+        auditor.until_it_has(writer)
     rig.assert_copied()
 
 

@@ -30,12 +30,12 @@ def kill_owner(rig, partition):
 def test_balances_add_up_at_every_read_through_repeated_kills(rig, kills):
     bank.create(rig.source.url, ACCOUNTS)
     choose = random.Random(kills)
-    with bank.Teller(rig.source.url, ACCOUNTS, 300) as teller:
+    with bank.TransferWriter(rig.source.url, ACCOUNTS, 300) as writer:
         rig.start(workers=3)
         with Auditor(rig.sink.url) as auditor:
             for _ in range(kills):
                 kill_owner(rig, choose.choice(PARTITIONS))
-                auditor.until_it_has(teller, choose.choice([0, 5, 100]))
+                auditor.until_it_has(writer, choose.choice([0, 5, 100]))
     rig.assert_copied()
 
 
@@ -92,19 +92,22 @@ def test_a_crash_at_each_step_loses_and_repeats_nothing(rig, point):
     worker, armed = crashing_worker(rig, point)
     rig.apply()
     rig.wait()
-    with bank.Teller(rig.source.url, ACCOUNTS, 300) as teller, Auditor(rig.sink.url) as auditor:
-        auditor.until_it_has(teller)
+    with (
+        bank.TransferWriter(rig.source.url, ACCOUNTS, 300) as writer,
+        Auditor(rig.sink.url) as auditor,
+    ):
+        auditor.until_it_has(writer)
         armed.touch()
         assert worker.wait(60) == -signal.SIGKILL
         rig.start_worker()
-        auditor.until_it_has(teller)
+        auditor.until_it_has(writer)
     rig.assert_copied()
 
 
 @pytest.mark.parametrize("point", ["after read_chunk", "after write_chunk", "after end_copy"])
 def test_a_crash_at_each_step_of_a_backfill_loses_and_repeats_nothing(rig, point):
     bank.create(rig.source.url, 3000)
-    with bank.Teller(rig.source.url, 3000, 300):
+    with bank.TransferWriter(rig.source.url, 3000, 300):
         worker, armed = crashing_worker(rig, point)
         armed.touch()
         rig.apply()
@@ -118,11 +121,14 @@ def test_a_commit_whose_reply_is_lost_is_not_repeated(rig):
     bank.create(rig.source.url, ACCOUNTS)
     with Proxy(rig.sink.server.port) as proxy:
         rig.start(sinks={"replica": proxy.url(rig.sink.url)})
-        with bank.Teller(rig.source.url, ACCOUNTS, 300) as teller, Auditor(rig.sink.url) as auditor:
-            auditor.until_it_has(teller)
+        with (
+            bank.TransferWriter(rig.source.url, ACCOUNTS, 300) as writer,
+            Auditor(rig.sink.url) as auditor,
+        ):
+            auditor.until_it_has(writer)
             proxy.lose_reply_to(b"COMMIT\0")
             eventually(lambda: proxy.lost_replies)
-            auditor.until_it_has(teller)
+            auditor.until_it_has(writer)
         rig.assert_copied()
 
 

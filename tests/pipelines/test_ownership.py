@@ -31,14 +31,14 @@ def causes(rig):
 def test_a_rolling_restart_hands_everything_over_and_loses_nothing(rig):
     bank.create(rig.source.url, 100)
     rig.start(workers=2)
-    with bank.Teller(rig.source.url, 100, 200) as teller, Auditor(rig.sink.url) as auditor:
+    with bank.TransferWriter(rig.source.url, 100, 200) as writer, Auditor(rig.sink.url) as auditor:
         for name in list(rig.workers):
             balanced(rig)
             rig.workers[name].terminate()
             assert rig.workers.pop(name).wait(30) == 0
             assert f"{name} was told to stop" in causes(rig)
             rig.start_workers()
-            auditor.until_it_has(teller)
+            auditor.until_it_has(writer)
     rig.assert_copied()
 
 
@@ -128,17 +128,17 @@ def test_a_frozen_owner_is_evicted_does_no_harm_and_rejoins(rig, partition):
     rig.start(workers=2)
     balanced(rig)
     name = rig.partition(partition).owner
-    with bank.Teller(rig.source.url, 20, 200) as teller, Auditor(rig.sink.url) as auditor:
+    with bank.TransferWriter(rig.source.url, 20, 200) as writer, Auditor(rig.sink.url) as auditor:
         # The delivery is caught in a transaction that has written rows, and so holds their locks.
         with rig.sink.connect() as holder:
             holder.execute("lock table pumphouse.checkpoints in share mode")
             eventually(lambda: rig.sink.run("select from pg_locks where not granted"))
             rig.workers[name].send_signal(signal.SIGSTOP)
-        auditor.until_it_has(teller, 100)
+        auditor.until_it_has(writer, 100)
         assert rig.partition(partition).owner != name
         rig.workers[name].send_signal(signal.SIGCONT)
         balanced(rig)
-        auditor.until_it_has(teller)
+        auditor.until_it_has(writer)
     rig.assert_copied()
 
 
@@ -172,7 +172,7 @@ def test_an_outage_of_the_sink_itself_moves_nothing(make_rig):
     epoch = rig.partition(DELIVERY).epoch
     rig.sink.server.stop()
     rig.source.run("insert into items values (2)")
-    eventually(lambda: rig.admin.find("shop").said[DELIVERY].cut_off)
+    eventually(lambda: rig.admin.find("shop").owner_statuses[DELIVERY].cut_off)
     rig.cli("wait", "shop", "--timeout", "1", expect=1)
     assert rig.partition(DELIVERY).epoch == epoch
 

@@ -27,17 +27,17 @@ def add_far(rig, far):
 def test_a_pipeline_moves_between_groups_while_it_runs(rig, far):
     bank.create(rig.source.url, 100)
     rig.start(workers=2)
-    with bank.Teller(rig.source.url, 100, 200) as teller, Auditor(rig.sink.url) as auditor:
+    with bank.TransferWriter(rig.source.url, 100, 200) as writer, Auditor(rig.sink.url) as auditor:
         add_far(rig, far)
         assert {each["group"] for each in rig.json("status")["partitions"]} == {"far"}
         listed = rig.json("group", "list")["groups"]
         assert {each["name"]: each["pipelines"] for each in listed} == {"home": [], "far": ["shop"]}
         assert far.password not in rig.cli("group", "list").stdout + str(listed)
         assert "still has shop" in rig.cli("group", "remove", "far", expect=1).stderr
-        auditor.until_it_has(teller)
+        auditor.until_it_has(writer)
         rig.cli("move", "shop", "--group", "home")
         rig.cli("group", "remove", "far")
-        auditor.until_it_has(teller)
+        auditor.until_it_has(writer)
     rig.assert_copied()
 
 

@@ -33,7 +33,7 @@ def test_it_raises_no_false_alarm_while_both_sides_change(any_rig):
             [f"insert into {table} values ({key})", f"delete from {table} where {column} = {key}"]
         )
 
-    with bank.Teller(rig.source.url, 5, 200), writing(rig.source, churn, writers=1):
+    with bank.TransferWriter(rig.source.url, 5, 200), writing(rig.source, churn, writers=1):
         for _ in range(3):
             assert len(verify(rig)) == 5
 

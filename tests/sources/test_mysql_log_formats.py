@@ -69,4 +69,8 @@ def test_rds_must_keep_its_log(rig):
         assert "RDS drops" in apply(rig, origin, expect=1).stderr
         origin.run(rig.cli("check", rig.file, "--sql", expect=1).stdout)
         start(rig, origin)
-        eventually(lambda: rig.admin.find("shop").said[CAPTURE].retention_window_seconds == 604_800)
+        eventually(
+            lambda: (
+                rig.admin.find("shop").owner_statuses[CAPTURE].retention_window_seconds == 604_800
+            )
+        )

@@ -13,7 +13,7 @@ class Auditor(Reader):
         assert counts and counts == sorted(counts) and not self.unreadable
         assert [each for each in self.reads if not each.add_up] == []
 
-    def until_it_has(self, teller, more=20):
+    def until_it_has(self, writer, more=20):
         """Wait until the copy has `more` transfers beyond those committed so far."""
-        target = teller.confirmed + more
+        target = writer.confirmed + more
         eventually(lambda: self.reads and self.reads[-1].transfers >= target)

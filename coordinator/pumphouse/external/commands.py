@@ -145,7 +145,7 @@ def approve(record: ConnectorRecord, fingerprint: str, by: str, now: float) -> N
     record.move("queued", f"Approved by {by}.", now)
 
 
-def vouch(record: ConnectorRecord, by: str, now: float) -> None:
+def approve_automation(record: ConnectorRecord, by: str, now: float) -> None:
     """Record that an operator accepts the journal as complete, so automation may resume."""
     record.write(
         Entry(

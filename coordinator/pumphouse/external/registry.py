@@ -118,7 +118,7 @@ class Registry:
         ours = {*pipelines, *self._admin.names()} if everyone else set()
         check_owners(ours, everyone, self.connectors() | dict(connectors))
 
-    def run(self) -> str:
+    def redis_run_id(self) -> str:
         """Return the id of this run of Redis, which changes with any restart or failover."""
         return str(self._home.command("INFO", "server")["run_id"])
 

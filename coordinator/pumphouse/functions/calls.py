@@ -81,7 +81,7 @@ class Queue:
     halts: bool = False
 
     @property
-    def is_a_sinks(self) -> bool:
+    def belongs_to_sink(self) -> bool:
         """True if the queue belongs to a function sink."""
         return self.name != self.function
 
@@ -129,6 +129,6 @@ class CallStore(Protocol):
     def clear(self) -> None: ...
 
 
-def afresh(call: Call) -> Call:
+def as_pending(call: Call) -> Call:
     """Return the call as pending, with its failures forgotten."""
     return call._replace(state="pending", failures=0, not_before=0, batch_limit=0)

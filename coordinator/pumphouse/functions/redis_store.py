@@ -79,7 +79,11 @@ class RedisCallStore:
     def _run(self, script: str, entries: Sequence[object], **arguments: Any) -> Reply:
         queue = self._queue
         # A sink releases its calls as it goes, so their size need not be counted.
-        arguments |= {"pipeline": queue.name, "queue": queue.id, "weighed": not queue.is_a_sinks}
+        arguments |= {
+            "pipeline": queue.name,
+            "queue": queue.id,
+            "weighed": not queue.belongs_to_sink,
+        }
         # Redis's msgpack predates the type for bytes.
         return self._scripts.run(script, arguments, msgpack.packb(entries, use_bin_type=False))
 

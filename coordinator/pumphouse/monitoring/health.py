@@ -133,8 +133,8 @@ def _of_partition(
         if left < 60:
             text = f"The source drops log that {slowest} needs at any moment, or already has."
         yield cause("retention_short", text, watch)
-    said = status.said.get(partition.id)
-    if said and (said.log_age_seconds or 0) > LOG_STALE_SECONDS:
+    owner_status = status.owner_statuses.get(partition.id)
+    if owner_status and (owner_status.log_age_seconds or 0) > LOG_STALE_SECONDS:
         text = "The source's log cannot be measured, so it may be growing or gone."
         yield cause("log_unmeasured", text, "pumphouse check FILE")
 
@@ -181,7 +181,7 @@ def _dropped_at_source(status: PipelineStatus, sink: str, retired: Sequence[str]
     """Return those of a sink's retired tables that the pipeline's file still asks for."""
     spec = status.spec if retired else None
     # A table that capture has to leave out is retired too, and capture's error names it.
-    if spec is None or status.said[status.partitions[0].id].checked_sync is not None:
+    if spec is None or status.owner_statuses[status.partitions[0].id].checked_sync is not None:
         return []
 
     def matches(patterns: Sequence[TablePattern], table: str) -> bool:

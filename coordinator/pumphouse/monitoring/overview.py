@@ -247,9 +247,9 @@ def _view(
         slow_stage=_slow_stage(partitions),
         dead_letters=None if None in dead_letters else sum(filter(None, dead_letters)),
         schema_changes={
-            each.sink: list(status.said[each.id].plans)
+            each.sink: list(status.owner_statuses[each.id].plans)
             for each in deliveries
-            if each.sink and status.said[each.id].plans
+            if each.sink and status.owner_statuses[each.id].plans
         },
     )
     if status.kind == "runtime":
@@ -304,7 +304,10 @@ def _endpoint(spec: EndpointSpec) -> Endpoint:
 def _freshness(status: PipelineStatus, lag_seconds: float | None) -> float | None:
     """Return how long ago every sink was up to date. None while one lacks any of a table."""
     reports = [status.reports.get(each.sink) for each in status.partitions if each.sink]
-    if status.read_seconds is None or status.said[status.partitions[0].id].checked_sync is not None:
+    if (
+        status.read_seconds is None
+        or status.owner_statuses[status.partitions[0].id].checked_sync is not None
+    ):
         return None
     if status.stored_spec and any(not e or e.backfilling or e.incomplete for e in reports):
         return None

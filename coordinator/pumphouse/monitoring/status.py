@@ -201,7 +201,7 @@ class PipelineStatus:
     partitions: list[PartitionStatus]
     reports: dict[str, SinkReport]
     #: What each owner last reported, by partition id.
-    said: dict[str, OwnerStatus]
+    owner_statuses: dict[str, OwnerStatus]
     stored_spec: str
     #: Set if its group is down, in which case little else is known.
     unreachable: PumphouseError | None = None

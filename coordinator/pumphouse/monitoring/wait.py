@@ -48,7 +48,7 @@ def wait_until_synced(
 
 def _caught_up(pipeline: PipelineStatus, sync: int) -> bool:
     for partition in pipeline.partitions:
-        checked_sync = pipeline.said[partition.id].checked_sync
+        checked_sync = pipeline.owner_statuses[partition.id].checked_sync
         if partition.state == "blocked" and (checked_sync is None or checked_sync >= sync):
             raise PumphouseError(
                 partition.error_code or "blocked", f"{partition.id} is blocked. {partition.error}"

@@ -133,7 +133,7 @@ def approve(
         connector.approve(fingerprint, check_person(by))
         _await(connector, name, fingerprint, timeout)
     else:
-        connector.vouch(check_person(by))
+        connector.approve_automation(check_person(by))
         say("Automatic restarts are allowed.")
 
 

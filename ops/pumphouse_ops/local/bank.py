@@ -74,7 +74,7 @@ def contents(url: str) -> dict[str, tuple[int, str]]:
         return {table: connection.execute(checksum.format(table)).fetchall()[0] for table in TABLES}
 
 
-class Teller:
+class TransferWriter:
     """Makes transfers on a thread, inside a `with` block. Reconnects if the server restarts."""
 
     def __init__(self, url: str, accounts: int, per_second: float, seed: int = 0) -> None:

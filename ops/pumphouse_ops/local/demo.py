@@ -50,7 +50,7 @@ class _Demo:
         self._reads = self._torn_reads = 0
 
     def run(self, seconds: float) -> bool:
-        with bank.Teller(self._source_url, _ACCOUNTS, _TRANSFERS_PER_SECOND) as teller:
+        with bank.TransferWriter(self._source_url, _ACCOUNTS, _TRANSFERS_PER_SECOND) as writer:
             self._heading(f"Copying {_ACCOUNTS:,} accounts while money moves between them")
             self._local.apply(_PIPELINE)
             self._local.wait(_PIPELINE)
@@ -59,20 +59,20 @@ class _Demo:
                     f"  {partition.id} is held by {partition.owner} at epoch {partition.epoch}"
                 )
             for index in range(2):
-                self._watch(teller, seconds / 3)
-                self._kill_owner(index, teller)
-            self._watch(teller, seconds / 3)
+                self._watch(writer, seconds / 3)
+                self._kill_owner(index, writer)
+            self._watch(writer, seconds / 3)
         self._local.wait(_PIPELINE)
         return self._compare()
 
-    def _watch(self, teller: bank.Teller, seconds: float) -> None:
+    def _watch(self, writer: bank.TransferWriter, seconds: float) -> None:
         """Show the number of transfers at the source and in the copy, live, for `seconds`."""
         ends_at = time.monotonic() + seconds
         with Live(console=self._console, transient=True) as live:
             while True:
                 copied = self._copied()
                 line = (
-                    f"  transfers at the source {teller.confirmed:>7,}   in the copy {copied:>7,}"
+                    f"  transfers at the source {writer.confirmed:>7,}   in the copy {copied:>7,}"
                 )
                 live.update(line)
                 if time.monotonic() >= ends_at:
@@ -80,7 +80,7 @@ class _Demo:
                 time.sleep(0.05)
         self._console.print(line)
 
-    def _kill_owner(self, index: int, teller: bank.Teller) -> None:
+    def _kill_owner(self, index: int, writer: bank.TransferWriter) -> None:
         """Kill the owner of one partition, and report how soon rows flow again."""
         until(lambda: self._local.partitions()[index].state == "running")
         before = self._local.partitions()[index]
@@ -90,7 +90,7 @@ class _Demo:
         process.kill()
         process.wait()
         # The transfer after the next was begun after the kill, so only a successor can copy it.
-        target = teller.confirmed + 2
+        target = writer.confirmed + 2
         until(lambda: self._copied() >= target)
         stall_ms = (time.monotonic() - killed_at) * 1000
         after = self._local.partitions()[index]

@@ -104,7 +104,7 @@ def backfill(
         # The source's record may have been made anew, or restored from before a decision.
         decision_stores.catch_up(admin, pipeline.name, secrets)
         decision_stores.save(admin, pipeline.name, secrets)
-        admin.originate(pipeline.name, origin)
+        admin.set_origin(pipeline.name, origin)
         restart(admin, pipeline.name, None, "capture starts from a new position")
     return origin is not None
 
@@ -115,7 +115,7 @@ def plans(pipeline: PipelineStatus, only_sink: str | None) -> list[tuple[str, Sc
         (partition.sink, plan)
         for partition in pause_resume.partitions_of([pipeline], only_sink)
         if partition.sink and partition.state == "blocked"
-        for plan in pipeline.said[partition.id].plans
+        for plan in pipeline.owner_statuses[partition.id].plans
     ]
 
 

@@ -52,9 +52,9 @@ class ManagedConnector:
     def approve(self, fingerprint: str, by: str) -> None:
         self._change(lambda each: commands.approve(each, fingerprint, by, time.time()))
 
-    def vouch(self, by: str) -> None:
+    def approve_automation(self, by: str) -> None:
         """Allow automatic restarts, although the journal is too short to count earlier ones."""
-        self._change(lambda each: commands.vouch(each, by, time.time()))
+        self._change(lambda each: commands.approve_automation(each, by, time.time()))
 
     def outcome(self, fingerprint: str, timeout_seconds: float) -> Command:
         """Wait until the command has ended or needs approval, and return it."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from pumphouse.errors import PumphouseError
-from pumphouse.functions.calls import QUEUED, Call, CallStore, afresh
+from pumphouse.functions.calls import QUEUED, Call, CallStore, as_pending
 from pumphouse.polling import attempts
 from pumphouse_workers.dead_letters.store import DeadLetter
 
@@ -42,7 +42,7 @@ class FailedCalls:
 
     def retry(self, timeout_seconds: float) -> list[DeadLetter]:
         """Queue each call again, behind its entity's other calls. Return those that fail again."""
-        self.store.revive(list(map(afresh, self.calls)))
+        self.store.revive(list(map(as_pending, self.calls)))
         for _ in attempts(timeout_seconds, 0.1):
             calls = self._current_calls()
             if not any(call.state in QUEUED for call in calls):

@@ -99,7 +99,11 @@ class ShardPump:
         A function sink does it for its own calls.
         """
         turn = self._turn
-        if turn.shard == 0 and not turn.queue.is_a_sinks and time.monotonic() >= self._release_at:
+        if (
+            turn.shard == 0
+            and not turn.queue.belongs_to_sink
+            and time.monotonic() >= self._release_at
+        ):
             self._release_at = time.monotonic() + _LOOK_SECONDS / 2
             self._store.release(time_mark(time.time()))
             self._dead_letters = self._store.counts().failed

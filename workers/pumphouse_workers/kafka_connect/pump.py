@@ -43,7 +43,7 @@ def watch(
         record = worker_context.registry.change(
             session.partition.pipeline,
             ConnectorRecord,
-            partial(_advance, spec, seen, worker_context.registry.run()),
+            partial(_advance, spec, seen, worker_context.registry.redis_run_id()),
             session,
         )
         control.report(session, OwnerStatus("running"))

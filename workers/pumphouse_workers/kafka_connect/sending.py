@@ -18,7 +18,7 @@ def run_job(cluster: Cluster, argument: Any) -> None:
     service, change = session.partition.pipeline, cluster.registry.change
     spec = ConnectorSpec.model_validate_json(cluster.registry.find(service, "connector").service)
     client = ConnectClient(spec, cluster.secrets)
-    seen, run = client.look(), cluster.registry.run()
+    seen, run = client.look(), cluster.registry.redis_run_id()
     if command := change(
         service,
         ConnectorRecord,

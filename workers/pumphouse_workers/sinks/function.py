@@ -7,7 +7,14 @@ from dataclasses import replace
 from pumphouse.changes import Row, key_text
 from pumphouse.coordination.keys import Service, check_function_name
 from pumphouse.errors import BadInput, Blocked, RowRefused, Transient
-from pumphouse.functions.calls import MAX_PENDING_CALLS, MAX_READ_BYTES, Call, Counts, Queue, afresh
+from pumphouse.functions.calls import (
+    MAX_PENDING_CALLS,
+    MAX_READ_BYTES,
+    Call,
+    Counts,
+    Queue,
+    as_pending,
+)
 from pumphouse.secrets import Secrets
 from pumphouse.specs import DEFAULT_TARGET, SinkSpec
 from pumphouse.tables import Table
@@ -84,7 +91,7 @@ class Calls(Transport):
             for call in self._store.failed()
             if call.state == "halted" or call.entity == _WHOLE_TABLE
         ]
-        self._store.revive(list(map(afresh, blocking)))
+        self._store.revive(list(map(as_pending, blocking)))
 
     def target_of(self, table: Table) -> str:
         return self._queue.function
