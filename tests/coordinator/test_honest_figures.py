@@ -18,6 +18,7 @@ def described(said, **lease):
     capture = {"epoch": 1, "owner": "w", "status": said.encoded, "read_ms": NOW_MS} | lease
     stored = {"id": "1", "spec": "", "placement": 1, "sync": 0, "tail": {"bytes": 0}}
     stored |= {key: {} for key in ("committed", "reports", "waiting_ms", "pending")}
+    stored |= {"detached": {}, "own_bytes": {}}
     return pipeline_status("shop", "home", stored | {"leases": {"capture": capture}}, NOW_MS)
 
 
