@@ -33,6 +33,7 @@ bench: .venv/.test
 	$(BIN)/python -m bench latency
 	$(BIN)/python -m bench many
 	$(BIN)/python -m bench failover
+	$(BIN)/python -m bench detached
 	$(BIN)/python -m bench scale
 
 lint: .venv/.lint

@@ -5,6 +5,7 @@ import typer
 from bench import (
     backfill,
     binlog,
+    detached,
     drain,
     failover,
     functions,
@@ -76,6 +77,21 @@ def _many(pipelines: int = 50, changes_each: int = 60_000) -> None:
 @app.command("failover", help=failover.__doc__)
 def _failover(trials: int = 20) -> None:
     failover.run(trials)
+
+
+@app.command("detached", help=detached.__doc__)
+def _detached(
+    parts: Annotated[
+        list[str] | None, typer.Argument(help=f"{', '.join(detached.PARTS)}. By default, all.")
+    ] = None,
+    rounds: Annotated[int, typer.Option(min=1)] = 3,
+    changes: Annotated[int, typer.Option(min=10_000)] = BACKLOGS["standard"].changes,
+    kills: Annotated[int, typer.Option(min=1)] = 5,
+    wal_mib: Annotated[int, typer.Option(min=1)] = 1024,
+) -> None:
+    if unknown := set(parts or ()) - set(detached.PARTS):
+        raise typer.BadParameter(f"{min(unknown)!r} is not one of {', '.join(detached.PARTS)}.")
+    detached.run(parts or detached.PARTS, rounds, changes, kills, wal_mib)
 
 
 @app.command("scale", help=scale.__doc__)

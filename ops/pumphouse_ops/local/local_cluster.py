@@ -94,12 +94,17 @@ class LocalPostgresCluster(LocalCluster):
         source_url: str = "",
         sink_url: str = "",
         sink: Mapping[str, object] | None = None,
+        more_sinks: Mapping[str, str] | None = None,
     ) -> None:
-        """Check and apply a pipeline that copies the schema `public` to a sink named `copy`."""
+        """Check and apply a pipeline that copies the schema `public` to a sink named `copy`.
+
+        `more_sinks` has the URLs of any other sinks, by name.
+        """
+        others = {other: {"url": url} for other, url in (more_sinks or {}).items()}
         spec = PipelineSpec.model_validate(
             {
                 "source": {"url": source_url or self.source.url(), "tables": ["public.*"]},
-                "sinks": {"copy": sink or {"url": sink_url or self.sink.url()}},
+                "sinks": {"copy": sink or {"url": sink_url or self.sink.url()}, **others},
             }
         )
         checked = check_one(name, spec, Secrets())
