@@ -1,25 +1,12 @@
 """A sink that falls behind is detached, catches up by itself, and rejoins."""
 
-from contextlib import ExitStack
-
 import pytest
 
 from pumphouse_ops.local.servers import Postgres, Redis
-from tests.support.detaching import HEALTHY, TROUBLED, TwoSinks
+from tests.support.detaching import HEALTHY, TROUBLED
 from tests.support.rig import SERVER_SETTINGS, eventually
 
 FIRST_ROW = "select xmin::text from items where id = 1"
-
-
-@pytest.fixture
-def make_two(make_rig):
-    with ExitStack() as stack:
-        yield lambda **servers: TwoSinks(make_rig(**servers), stack)
-
-
-@pytest.fixture
-def two(make_two):
-    return make_two()
 
 
 def events(rig):

@@ -1,0 +1,233 @@
+"""What could go wrong while a sink is detached. docs/design.md has each hazard's rule."""
+
+from contextlib import ExitStack
+
+import pytest
+
+from pumphouse.positions import ResumePoint
+from pumphouse_ops.local.servers import Postgres, Redis, free_port
+from pumphouse_workers import connectors
+from tests.pipelines.test_source_failover import Standby, catch_up, promote
+from tests.support.detaching import HEALTHY, TROUBLED
+from tests.support.rig import SERVER_SETTINGS, eventually
+
+FIRST_ROW = "select xmin::text from items where id = 1"
+ONE_ROW = "insert into items (body) values ('')"
+
+
+def skip_segments(rig, count):
+    """Move the log on by 16 MiB at a time, with next to no writing."""
+    for _ in range(count):
+        rig.source.run(f"{ONE_ROW}; select pg_switch_wal()")
+    rig.source.run(ONE_ROW)
+
+
+def until_the_copy_is_far_ahead(two):
+    skip_segments(two.rig, 10)
+    spread = (
+        "select max(confirmed_flush_lsn) - min(confirmed_flush_lsn) from pg_replication_slots"
+        " where database = current_database()"
+    )
+    eventually(lambda: two.rig.source.value(spread) > 150e6)
+
+
+def test_a_stopped_sink_is_detached_for_the_log_that_it_keeps_though_the_outbox_has_room(make_two):
+    two = make_two(source=Postgres(SERVER_SETTINGS))
+    two.start(outbox_mib=64)
+    two.rig.cli("pause", "shop", "--sink", "other")
+    until_the_copy_is_far_ahead(two)
+    assert "log is growing" in two.rig.partition(TROUBLED).detached.cause
+    two.rig.cli("resume", "shop")
+    two.assert_rejoined()
+
+
+def test_a_sink_that_loses_commits_gets_them_from_the_main_slot_and_has_no_gap(two):
+    rig = two.rig
+    with Postgres(SERVER_SETTINGS) as server:
+        third = rig.database(server)
+        two.start(sinks=two.sinks | {"third": third.url})
+        rig.cli("pause", "shop", "--sink", "other")
+        two.write(1)
+        eventually(lambda: third.value("select count(*) from items") == 1000)
+        server.back_up()
+        two.write()
+        eventually(lambda: two.slots() == ["ahead", "main"])
+        two.write(1)
+        end = rig.source.value("select pg_current_wal_lsn()")
+        passed = (
+            "select confirmed_flush_lsn >= %s from pg_replication_slots"
+            " where slot_name ~ 'ahead' and database = current_database()"
+        )
+        eventually(lambda: rig.source.run(ONE_ROW) or rig.source.value(passed, end))
+        version = third.value(FIRST_ROW)
+        server.restore()
+        rig.source.run(ONE_ROW)
+        tables = rig.source.tables()
+        eventually(lambda: third.contents(tables) == rig.source.contents(tables))
+        assert third.value(FIRST_ROW) == version
+        rig.cli("resume", "shop")
+        two.assert_rejoined()
+
+
+def test_a_sink_whose_checkpoint_went_with_redis_still_gets_its_backlog(make_two, receiver):
+    two = make_two(source=Postgres(SERVER_SETTINGS), redis=Redis())
+    rig = two.rig
+    two.start(sinks={"replica": rig.sink.url, "other": {"url": receiver.url, "backfill": False}})
+    healthy_answer, receiver.answer = receiver.answer, lambda _: (503, {})
+    until_the_copy_is_far_ahead(two)
+    rig.stop_workers()
+    rig.redis.command("FLUSHALL")
+    receiver.answer = healthy_answer
+    rig.start(**two.options)
+    inserted = {each["after"]["id"] for each in receiver.changes if each["op"] == "insert"}
+    assert inserted == set(range(1, 12))
+    eventually(lambda: two.slots() == ["main"])
+
+
+def test_a_large_transaction_stays_whole_across_a_detachment(two):
+    rig = two.rig
+    two.start()
+    two.proxy.delay_seconds = 0.05
+    rig.source.run(
+        "insert into items (body) select repeat('x', 500) from generate_series(1, 30000)"
+    )
+    counts = set()
+
+    def has_all():
+        counts.add(two.other.value("select count(*) from items"))
+        if rig.partition(TROUBLED).detached:
+            counts.add("detached")
+            two.proxy.delay_seconds = 0
+        return 30000 in counts
+
+    eventually(has_all)
+    assert counts == {0, "detached", 30000}
+    two.assert_rejoined()
+
+
+def test_a_sink_is_backfilled_on_its_own_capture_and_tables_with_no_key_too(two):
+    rig = two.rig
+    rig.source.run("create table log (body text); alter table log replica identity full")
+    rig.source.run("insert into log select repeat('x', 500) from generate_series(1, 8000)")
+    two.start()
+    two.detach_other()
+    version = rig.sink.value(FIRST_ROW)
+    two.other.run("delete from log")
+    two.proxy.heal(reset=True)
+    rig.cli("backfill", "shop", "log", "--sink", "other")
+    two.assert_rejoined()
+    assert rig.sink.value(FIRST_ROW) == version
+
+
+def test_an_excluded_column_reaches_no_sink_through_its_own_capture(two):
+    rig = two.rig
+    rig.source.run("alter table items add secret text default 'hunter2'")
+    two.start(exclude=["items.secret"])
+    two.detach_other()
+    rig.source.run("alter table items rename secret to innocent")
+    two.write(1)
+    two.proxy.heal(reset=True)
+    rig.wait()
+    assert two.other.tables()["public.items"][1] == ["id", "body"]
+    tables = two.other.tables()
+    assert two.other.contents(tables) == rig.source.contents(tables)
+
+
+def test_a_pipeline_moves_to_another_group_with_its_detached_sink(two):
+    rig = two.rig
+    with Redis() as far:
+        two.start()
+        rig.cli("group", "add", "far", far.url)
+        two.detach_other()
+        rig.cli("move", "shop", "--group", "far")
+        two.write(2)
+        two.until_healthy_has_all()
+        assert rig.partition(TROUBLED).detached
+        two.proxy.heal(reset=True)
+        two.assert_rejoined()
+
+
+def test_a_worker_that_freezes_while_it_limits_the_log_gives_up_none_that_was_fine(make_rig):
+    rig = make_rig(source=Postgres(SERVER_SETTINGS))
+    rig.source.run("create table items (id serial primary key, body text)")
+    rig.start()
+    pipeline = rig.admin.find("shop")
+    checkpoints = {"replica": ResumePoint(rig.partition(HEALTHY).checkpoint)}
+
+    def read_then_freeze():
+        skip_segments(rig, 3)
+        return checkpoints
+
+    source = connectors.for_source(pipeline.spec.source, rig.cluster.secrets)
+    assert source.limit_log(pipeline.id, 16 * 10**6, read_then_freeze) == set()
+    rig.assert_copied()
+
+
+def lose_a_change_that_only_the_other_sink_has(two, lose):
+    """Also loses Redis, so that only that sink knows, and it cannot be asked."""
+    rig = two.rig
+    rig.source.run("insert into items values (100, 'lost')")
+    eventually(lambda: two.other.value("select count(*) from items where id = 100"))
+    rig.stop_workers()
+    two.proxy.redirect(free_port())
+    two.proxy.heal(reset=True)
+    rig.redis.command("FLUSHALL")
+    lose()
+    rig.start_worker()
+    rig.apply(**two.options)
+    rig.cli("resume", "shop")
+    # The new log soon passes that sink's checkpoint.
+    rig.source.run("insert into items select n, 'new' from generate_series(101, 20000) n")
+    two.until_healthy_has_all()
+
+
+def assert_only_the_other_has_a_gap(two):
+    rig = two.rig
+    version = rig.sink.value(FIRST_ROW)
+    two.proxy.redirect(rig.sink.server.port)
+    assert rig.until_state(TROUBLED, "blocked").error_code == "gap"
+    assert two.other.value("select max(id) from items") == 100
+    rig.cli("backfill", "shop", "--sink", "other")
+    two.assert_rejoined()
+    assert rig.sink.value(FIRST_ROW) == version
+
+
+def test_a_sink_that_could_not_be_asked_about_a_restore_is_checked_when_it_returns(make_two):
+    two = make_two(source=Postgres(SERVER_SETTINGS), redis=Redis())
+    rig = two.rig
+    rig.source.run(ONE_ROW)
+    two.start()
+    rig.cli("pause", "shop", "--sink", "replica")
+    rig.source.server.back_up()
+    lose_a_change_that_only_the_other_sink_has(two, rig.source.server.restore)
+    assert_only_the_other_has_a_gap(two)
+
+
+@pytest.mark.parametrize("has_token", [True, False])
+def test_a_sink_that_could_not_be_asked_about_a_promotion_is_checked_when_it_returns(
+    make_two, postgres_18, has_token
+):
+    two = make_two(source=Postgres(SERVER_SETTINGS, postgres_18), redis=Redis())
+    rig, primary = two.rig, two.rig.source.server
+    with ExitStack() as stack:
+        standby = stack.enter_context(Standby(primary))
+        both = f":{primary.port},127.0.0.1:{standby.port}"
+        rig.source.run(ONE_ROW)
+        two.start(source=rig.source.url.replace(f":{primary.port}", both))
+        catch_up(rig, standby, with_slot=True)
+        rig.cli("pause", "shop", "--sink", "replica")
+        catch_up(rig, standby, with_slot=True)
+        standby.stop()
+
+        def fail_over():
+            if not has_token:
+                # As the first release left it, so that only the timeline shows what happened.
+                two.other.run("update pumphouse.checkpoints set resume = ''")
+            primary.stop(crash=True)
+            standby.start()
+            promote(rig, standby)
+
+        lose_a_change_that_only_the_other_sink_has(two, fail_over)
+        assert_only_the_other_has_a_gap(two)
+        failover_slots = "select slot_name from pg_replication_slots where failover"
+        assert rig.source.run(failover_slots) == [(f"pumphouse_{rig.admin.find('shop').id}",)]
