@@ -1,5 +1,7 @@
 """When a sink is detached, and how long it is thought to need."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -25,6 +27,8 @@ def detached_after(readers, full_share=1.0, log_grows=False):
 
 def test_a_stopped_sink_is_detached_before_the_others_run_out_of_work():
     assert detached_after({"a": BUSY, "b": DOWN}) == (2, {"b"})
+    for known in (replace(DOWN, is_paused=True), replace(DOWN, failing_seconds=60)):
+        assert detached_after({"a": BUSY, "b": known}) == (0, {"b"})
 
 
 def test_a_slow_sink_is_detached_within_ten_seconds_of_holding_another_up():

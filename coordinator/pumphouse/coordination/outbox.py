@@ -143,6 +143,10 @@ class ReaderState:
     is_stopped: bool
     #: It has lately failed to get a capture of its own, so detaching it would not help it.
     must_stay: bool = False
+    #: An operator has paused or frozen it.
+    is_paused: bool = False
+    #: How long it has had errors, through any number of owners.
+    failing_seconds: float = 0
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ class Laggards:
             held_seconds[sink] = max(0, self._held_seconds.get(sink, 0) + waited - forgiven)
             if least_pending is None or not reader.pending:
                 continue
-            if now - self._stopped_at.get(sink, now) >= STOPPED_SECONDS:
+            if self._is_down(sink, reader, now):
                 if full_seconds and holds_the_outbox:
                     found[sink] = "it takes no changes, and the outbox is full"
                 elif log_grows:
@@ -57,3 +57,10 @@ class Laggards:
                 found[sink] = "it is slower than the other sinks, and the outbox is full"
         self._held_seconds = {s: seconds for s, seconds in held_seconds.items() if s not in found}
         return found
+
+    def _is_down(self, sink: str, reader: ReaderState, now: float) -> bool:
+        """Return whether the sink is stopped, and not just for a moment."""
+        if not reader.is_stopped:
+            return False
+        seconds = max(now - self._stopped_at[sink], reader.failing_seconds)
+        return reader.is_paused or seconds >= STOPPED_SECONDS

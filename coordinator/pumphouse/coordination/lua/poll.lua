@@ -18,6 +18,8 @@ for sink, applied in pairs(for_readers(outbox, keys.applied)) do
     pending = count_after(outbox, applied),
     is_stopped = not delivery.owner or lapse(delivery) ~= nil or delivery.paused ~= nil
       or cjson.decode(delivery.status or '{}').error ~= nil,
+    is_paused = delivery.paused ~= nil or delivery.frozen ~= nil,
+    failing_seconds = (now_ms - (delivery.failing_ms or now_ms)) / 1000,
     must_stay = tonumber(delivery.stay_until_ms or 0) > now_ms,
   }
   if outbox.sink then origin = delivery.origin end

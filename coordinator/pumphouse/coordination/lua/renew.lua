@@ -39,7 +39,9 @@ if args.status then
   if status.lag_seconds then
     redis.call('HSET', key, 'read_ms', now_ms - math.floor(status.lag_seconds * 1000))
   end
+  if status.state == 'running' then redis.call('HDEL', key, 'failing_ms') end
   if status.error then
+    redis.call('HSETNX', key, 'failing_ms', now_ms)
     redis.call('HSET', key, 'error', status.error, 'error_code', status.error_code or '', 'error_ms', now_ms)
   end
   if status.retention_window_seconds then
