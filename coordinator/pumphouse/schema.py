@@ -1,4 +1,4 @@
-"""Finds the changes between two shapes of a table, and classifies them. No I/O."""
+"""Finds the changes between two schemas of a table, and classifies them. No I/O."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -30,6 +30,8 @@ NULLABLE, NOT_NULL = "null", "not null"
 
 @dataclass(frozen=True)
 class SchemaChange:
+    """One change to a table's column, key or user-defined type, with its old and new state."""
+
     kind: Kind
     table: str
     #: A column's name, or that of a type whose definition changed.
@@ -39,7 +41,7 @@ class SchemaChange:
     variant: Variant = ""
     #: The same on every read of the log.
     id: str = ""
-    #: Where it first shows in the stream.
+    #: Where the change first shows in the stream.
     position: Position = ""
 
     def __str__(self) -> str:
@@ -50,14 +52,17 @@ class SchemaChange:
 
 @dataclass(frozen=True)
 class Assessment:
-    #: Following it loses nothing.
+    """What a schema change means for a sink."""
+
+    #: Applying the change loses no data.
     safe: bool
-    #: The rows at the sink are wrong until the table is copied again.
+    #: The rows at the sink are wrong until the table is backfilled.
     backfill: bool
     impact: str
 
 
 def classify(change: SchemaChange) -> Assessment:
+    """Return whether a change is safe, whether it needs a backfill, and its effect in words."""
     match change.kind, change.variant:
         case "add_column", "name_reused":
             return Assessment(True, True, "The dropped column of this name is set aside.")
@@ -89,10 +94,13 @@ def needs_approval(change: SchemaChange, policy: Policy) -> bool:
 
 
 def settle(former: Table, seen: Table) -> Table | None:
-    """A shape from the log, without what the log cannot be trusted for. None if it is a riddle.
+    """Return the schema `seen` in the log, with its unreliable details taken from `former`.
 
-    Its details come from a catalog that may be newer than its rows. So it may loosen a column,
-    and only a catalog at its own place in the stream may tighten one or change its default.
+    The log names the columns, but their details come from a catalog that may be newer than the
+    rows. So `seen` may make a column nullable. Only a `Catalog`, which has its own position in the
+    stream, may make one NOT NULL or change its default.
+
+    Returns None if the columns of `seen` cannot be matched with those of `former`.
     """
     by_name = {column.name: column for column in former.columns}
     by_id = {column.id: column for column in former.columns if column.id}
@@ -108,19 +116,22 @@ def settle(former: Table, seen: Table) -> Table | None:
         columns.append(column)
     ids = [each.id for each in columns]
     if ids != sorted(ids) and not all(each.id for each in seen.columns):
-        # Matched by name, and some have swapped theirs.
+        # The columns were matched by name, and some have swapped names.
         return None
     generated = former.generated if seen.generated is None else seen.generated
     key = seen.key
     if not key and not any(column.id for column in seen.columns):
-        # The table may be gone from the catalog, which is where a key is sometimes known from.
+        # Sometimes only the source's catalog knows the key, and the table may be gone from it.
         names = [column.name for column in columns]
         key = tuple(names.index(name) for name in former.key_names if name in names)
     return replace(seen, columns=tuple(columns), key=key, generated=generated)
 
 
 def align(former: Table, table: Table) -> Table:
-    """`former`, with ids that can be compared with `table`'s: by name, if it was made again."""
+    """Return `former` with column ids that can be compared with those of `table`.
+
+    Columns are matched by name if the table was created again, or if `former` lacks ids.
+    """
     if former.id == table.id and all(column.id for column in former.columns):
         return former
     ids = {column.name: column.id for column in table.columns}
@@ -134,16 +145,19 @@ def align(former: Table, table: Table) -> Table:
 def changes_between(
     former: Table, table: Table, version: int, position: Position
 ) -> list[SchemaChange]:
-    """`version` counts the table's earlier changes, so that a repeated one gets another id."""
+    """Return the changes from `former` to `table`, each with its id.
+
+    `version` counts the table's earlier changes, so that a repeated change gets another id.
+    """
     finders = (_column_changes, _generated_changes, _type_changes)
     found = [change for finder in finders for change in finder(former, table)]
     return [replace(change, id=_digest(version, change), position=position) for change in found]
 
 
 def null_arrived(table: str, column: str, position: Position) -> SchemaChange:
-    """The change that a NULL in a NOT NULL column shows, where no shape has shown it."""
+    """Return the change implied by a NULL in a column that the last schema had as NOT NULL."""
     change = SchemaChange("nullable_changed", table, column, NOT_NULL, NULLABLE)
-    # No table has this version, so the id is never that of a change between two shapes.
+    # No table has this version, so the id is never that of a change between two schemas.
     return replace(change, id=_digest(-1, change), position=position)
 
 
@@ -174,6 +188,7 @@ def _column_changes(former: Table, table: Table) -> Iterator[SchemaChange]:
 
 
 def key_changed(former: Table, table: Table) -> bool:
+    """Return whether the key is made of other columns. Their names and order do not count."""
     before, now = ({each.columns[index].id for index in each.key} for each in (former, table))
     return before != now
 
@@ -233,6 +248,7 @@ def _variant_of(was: UserType, now: UserType) -> Variant:
 
 
 def renamed_members(was: UserType, now: UserType) -> list[tuple[str, str]]:
+    """Return the old and new name of each renamed enum label or composite attribute."""
     names = {member.id: member.name for member in was.members}
     return [
         (names[member.id], member.name)
@@ -243,12 +259,12 @@ def renamed_members(was: UserType, now: UserType) -> list[tuple[str, str]]:
 
 @dataclass(frozen=True)
 class SchemaPlan:
-    """What a sink would do for one table, whose changes are followed all together or not at all."""
+    """What a sink would do for one table's changes. It applies all of them or none."""
 
     table: str
     target: str
     changes: list[SchemaChange]
-    #: The ids of those that wait for approval.
+    #: The ids of the changes that wait for approval.
     waiting: list[str]
     ddl: list[str]
     #: Why the dry run failed, or None if it passed.
@@ -257,6 +273,8 @@ class SchemaPlan:
 
 
 class AwaitingApproval(Blocked):
+    """Blocks a delivery until an operator approves the schema changes in `plans`."""
+
     def __init__(self, pipeline: str, plans: Sequence[SchemaPlan]) -> None:
         waiting = [each for plan in plans for each in plan.changes if each.id in plan.waiting]
         more = f", and {len(waiting) - 1} more" if len(waiting) > 1 else ""
@@ -271,12 +289,16 @@ class AwaitingApproval(Blocked):
 
 @dataclass(frozen=True)
 class AppliedChange:
+    """A schema change that a sink has applied, on its way to the schema log."""
+
     change: SchemaChange
     approved_by: str | None
 
 
 @dataclass(frozen=True)
 class LoggedChange:
+    """An entry in a sink's schema log."""
+
     applied_at: datetime
     approved_by: str | None
     change: SchemaChange

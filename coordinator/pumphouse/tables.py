@@ -1,4 +1,4 @@
-"""The shape of a source table, as it travels with its changes."""
+"""The schemas of source tables, as they travel with their changes."""
 
 import hashlib
 from collections.abc import Collection, Iterable
@@ -15,7 +15,10 @@ from pumphouse.names import names_in, qualified
 
 @dataclass(frozen=True)
 class Column:
+    """A column whose values come in a table's rows."""
+
     name: str
+    #: As PostgreSQL spells it, whatever the source. `ColumnType` parses it.
     type: str
     #: Stays the same through a rename. 0 where the source cannot tell.
     id: int = 0
@@ -23,7 +26,7 @@ class Column:
     default: str | None = None
     #: The value of the rows that were there when the column was added.
     old_value: str | None = None
-    #: Only where a generated column may depend on it.
+    #: Set only where a generated column may depend on it.
     collation: str | None = None
     #: The column rules that it has ever matched, under any of its names.
     rules: tuple[str, ...] = ()
@@ -61,6 +64,8 @@ class UserType:
 
 @dataclass(frozen=True)
 class Table:
+    """One version of a source table's schema."""
+
     schema: str
     name: str
     columns: tuple[Column, ...]
@@ -69,18 +74,18 @@ class Table:
     #: None where the source cannot tell.
     generated: tuple[GeneratedColumn, ...] | None = ()
     types: tuple[UserType, ...] = ()
-    #: Stays the same through a rename, and differs for a table that was made again.
+    #: Stays the same through a rename, and differs for a table that was created again.
     id: int = 0
     #: False if the old row of an update or a delete may hold nothing but the key.
     whole_old_rows: bool = False
     database: str = ""
     #: The kind of database, by Debezium's name for it.
     dialect: str = "postgresql"
-    #: Where that is not PostgreSQL: the schema that a name without one means.
+    #: For other databases than PostgreSQL: the schema that an unqualified name refers to.
     default_schema: str = ""
     #: Its rows are documents, whose fields column rules may name.
     has_documents: bool = False
-    #: Another tool captures it. It cannot be copied, and its changes may come again.
+    #: Another tool captures it. It cannot be backfilled, and its changes may be repeated.
     relayed: bool = False
 
     @cached_property
@@ -93,21 +98,26 @@ class Table:
 
     @cached_property
     def column_types(self) -> dict[str, str]:
-        """Of every column, the generated ones last."""
+        """Each column's type by its name, with the generated columns last."""
         stored = {column.name: column.type for column in self.columns}
         return stored | {column.name: column.type for column in self.generated or ()}
 
     @cached_property
     def encoded(self) -> bytes:
+        """The schema as it is stored in a batch."""
         return _TABLE.dump_json(self)
 
     def without(self, names: Collection[str]) -> "Table":
-        """Also without the generated columns that are computed from them. None may be a key."""
+        """Return the table without these columns and the generated columns that depend on them.
+
+        None of them may be in the key.
+        """
         kept = tuple(column for column in self.columns if column.name not in names)
         key = tuple(kept.index(self.columns[index]) for index in self.key)
         return replace(self, columns=kept, key=key, generated=self.generated_without(names))
 
     def generated_without(self, names: Collection[str]) -> tuple[GeneratedColumn, ...] | None:
+        """Return the generated columns that neither have these names nor depend on them."""
         return self.generated and tuple(
             each
             for each in self.generated
@@ -120,27 +130,32 @@ _TABLE = JsonCodec[Table](Table, stored.TABLE)
 
 @lru_cache(maxsize=4096)
 def decode_table(encoded: bytes) -> Table:
-    """Cached, since nearly every batch repeats the tables of the one before."""
+    """Decode a stored schema. Cached, since nearly every batch repeats those of the one before."""
     return _TABLE.validate_json(encoded)
 
 
 @dataclass(frozen=True)
 class Lineage:
-    """Shows changes to a table's rows that the log omits, such as a rewrite."""
+    """Reveals changes to a table's rows that the log omits, such as a table rewrite."""
 
-    #: At least one stays the same for as long as the log has missed nothing.
+    #: At least one mark stays the same for as long as the log has missed nothing.
     marks: tuple[str, ...]
-    #: One for each partition. None may go, and one may come only if it was born in the table.
+    #: One for each table partition. Adding or removing one forces a backfill.
     parts: tuple[str, ...] = ()
+    #: The same for partitions that were created in the table, whose rows are all in the log.
+    #: Adding one needs no backfill.
     born_parts: tuple[str, ...] = ()
 
     def continues(self, former: "Lineage") -> bool:
+        """Return whether the log has every change since `former`, so no backfill is needed."""
         before, now = {*former.parts, *former.born_parts}, {*self.parts, *self.born_parts}
         return bool(set(self.marks) & set(former.marks)) and set(self.parts) <= before <= now
 
 
 @dataclass(frozen=True)
 class CatalogEntry:
+    """One captured table in a `Catalog`."""
+
     table: Table
     lineage: Lineage
     estimated_rows: int = 0
@@ -148,17 +163,18 @@ class CatalogEntry:
 
 @dataclass(frozen=True)
 class Catalog:
-    """Every table that the pipeline captures, at one place in the stream."""
+    """Every table that the pipeline captures, as of one position in the stream."""
 
     entries: tuple[CatalogEntry, ...]
     #: The newest `wait` request that had been made when the source was examined.
     sync: int = 0
-    #: Set in one that column rules have altered, which is still known by the source's digest.
+    #: The original's digest, in a catalog that column rules have altered.
     source_digest: str = ""
-    #: Some table that matches cannot be captured just now, so one that is absent may still exist.
+    #: A matching table cannot be captured just now, so a table that is absent may still exist.
     incomplete: Annotated[bool, Field(exclude_if=not_)] = False
 
     def altered(self, entries: Iterable[CatalogEntry]) -> "Catalog":
+        """Return a catalog with other entries and the same digest."""
         return Catalog(tuple(entries), self.sync, self.digest, self.incomplete)
 
     @cached_property
@@ -172,6 +188,9 @@ class Catalog:
 
 
 def _digested(lineage: Lineage) -> str:
-    """Spelt out, since workers of different releases compare catalogs' digests."""
+    """Return the text to hash for a lineage.
+
+    It is spelt out, not taken from `repr`, since workers of different releases compare digests.
+    """
     marks, parts, born = lineage.marks, lineage.parts, lineage.born_parts
     return f"Lineage(marks={marks!r}, parts={parts!r}, born_parts={born!r})"

@@ -171,7 +171,7 @@ def test_versions_keep_the_order_of_positions_with_48_bit_ordinals(clickhouse):
     ordered += [offsets.position(1, 5), offsets.position(1, 5, 2**50), offsets.position(1, 6, 0)]
     versions = list(map(owner.version_of, ordered))
     assert versions == sorted(set(versions))
-    # Rows that are stored keep their place.
+    # Rows are already stored with these versions, so they must not change.
     assert versions[2] == (1 << 216 | 5 << 96) + 2**48 - 1
     assert versions[4] == 1 << 216 | 5 << 96 | 2**50 << 40
 

@@ -1,4 +1,4 @@
-"""Reads the text of values. Every source spells its types and values as PostgreSQL does."""
+"""Parses the text of values. Every source writes its values as PostgreSQL does."""
 
 import re
 from datetime import date
@@ -17,7 +17,7 @@ DAYS_IN_400_YEARS = 146_097
 
 
 def parse_array(text: str) -> list[Nested]:
-    """Lower bounds are dropped."""
+    """Return an array's elements as nested lists of text. Its lower bounds are dropped."""
     stack: list[list[Nested]] = [[]]
     for token in _ARRAY_TOKEN.findall(text, text.index("{")):
         if token == "{":
@@ -35,7 +35,10 @@ def parse_array(text: str) -> list[Nested]:
 
 
 def days(text: str) -> int:
-    """Since 1970, for a date or a timestamp of any year."""
+    """Return the days since 1970 for a date or timestamp of any year.
+
+    Raises ValueError for an infinite one.
+    """
     found = _DATE.match(text)
     if not found:
         raise ValueError("not a finite date")
@@ -45,7 +48,7 @@ def days(text: str) -> int:
 
 
 def clock_microseconds(text: str) -> int:
-    """Of the first time of day in the text, or 0."""
+    """Return the first time of day in the text as microseconds, or 0 if it has none."""
     found = _CLOCK.search(text)
     if not found:
         return 0
@@ -55,12 +58,12 @@ def clock_microseconds(text: str) -> int:
 
 
 def microseconds(text: str) -> int:
-    """Since 1970. A timestamp with a zone is always in UTC."""
+    """Return a timestamp as microseconds since 1970. One with a time zone is always in UTC."""
     return days(text) * DAY_MICROSECONDS + clock_microseconds(text)
 
 
 def float_text(shortest: str, single: bool) -> str:
-    """The same digits, laid out as PostgreSQL does."""
+    """Return a float's shortest text in PostgreSQL's notation, with the same digits."""
     number = Decimal(shortest)
     if not number.is_finite():
         return "NaN" if number.is_nan() else str(number)

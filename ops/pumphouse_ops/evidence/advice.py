@@ -82,5 +82,6 @@ BY_ENDING = {
 
 
 def next_action(blocker: str) -> str:
+    """Return the advice for a blocker, by its full code or else by the code's last part."""
     ending = blocker.partition(":")[0].rpartition(".")[2]
     return BY_BLOCKER.get(blocker) or BY_ENDING.get(ending, "See the report that raised it.")

@@ -22,6 +22,8 @@ class _SchemaChange(Input):
 
 
 class Fixture(Input):
+    """A window of change events, with the rows before it and the rows expected after it."""
+
     unique_key: Names = Field(min_length=1)
     snapshot_boundary: OptionalOffset = None
     window_start: OptionalOffset = None
@@ -57,6 +59,7 @@ class Fixture(Input):
 
 
 def _fault(event: Event) -> str | None:
+    """Return the blocker for an event that cannot be replayed, or None."""
     if event.operation not in _OPERATIONS:
         return f"cdc_event.unsupported_operation:{event.operation[:40]}"
     if event.operation != "delete" and not event.after:
@@ -65,6 +68,7 @@ def _fault(event: Event) -> str | None:
 
 
 def certify(stream: Stream, fixture: Fixture) -> Report:
+    """Replay a fixture's events, and report whether they give the expected rows."""
     key, events = fixture.unique_key, fixture.events
     faults = sorted(set(filter(None, map(_fault, events))))[:20]
     outcome = replay(key, fixture.initial_rows, (each for each in events if not _fault(each)))
@@ -108,12 +112,13 @@ def certify(stream: Stream, fixture: Fixture) -> Report:
 
 
 def row_hash(rows: dict[bytes, bytes]) -> str:
-    """Of the rows as one JSON list, in the order of their keys as text."""
+    """Return the SHA-256 of the rows as one JSON list, sorted by their keys as text."""
     ordered = sorted(rows, key=lambda key: (list(map(str, json.loads(key))), key))
     return hashlib.sha256(b"[%b]" % b",".join(map(rows.__getitem__, ordered))).hexdigest()
 
 
 def _window(fixture: Fixture) -> Sequence[Finding]:
+    """Check that the window follows the snapshot, contains every event, and is still in the log."""
     written = fixture.model_dump(
         include={"snapshot_boundary", "window_start", "window_end", "retention_min"}
     )
@@ -146,7 +151,10 @@ def _window(fixture: Fixture) -> Sequence[Finding]:
 
 
 def write(report: Report, folder: Path) -> tuple[Upstream, Report]:
-    """With the handoff report that it embeds, which is returned too."""
+    """Write a certification and the handoff report that it embeds.
+
+    Returns both as later reports see them, and the handoff report itself.
+    """
     inner = folder / "handoff"
     report.more["handoff_json_path"] = inner / f"{HANDOFF.file}.json"
     written = report.write(folder)

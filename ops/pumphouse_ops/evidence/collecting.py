@@ -1,4 +1,4 @@
-"""Makes the whole chain of reports from a live pipeline's measurements, and acts on its gate."""
+"""Writes all six reports for a live pipeline, and checks a gate before promotion."""
 
 import hashlib
 import time
@@ -20,7 +20,7 @@ from pumphouse_ops.evidence.report import APPLY, Live, Report, Stream, Written, 
 from pumphouse_ops.operations import records
 
 _GATE_SECONDS = 24 * 3600
-#: The pipeline has followed these only with an approval, and has copied their tables again.
+#: A live pipeline applies a breaking change only with an approval, and then backfills the table.
 LIVE_SCHEMA_POLICY = SchemaPolicy(
     allowed_compatibility_levels=["compatible", evolution.GOVERNED], allow_approved_narrowing=True
 )
@@ -32,9 +32,11 @@ class _Fault(Input):
 
 
 class ChaosReport(Input):
+    """The parts of a chaos run's report that can serve as recovery evidence."""
+
     outcome: str
     seed: int
-    #: Reports that lack it are all of PostgreSQL.
+    #: A report without this key is from a run on PostgreSQL.
     source: str = "postgres"
     violations: dict[str, str]
     sinks: list[str]
@@ -43,6 +45,8 @@ class ChaosReport(Input):
 
 @dataclass(frozen=True)
 class Rules:
+    """The limits and policies by which the reports judge a pipeline."""
+
     slo: Slo
     recovery: RecoveryPolicy
     schema: SchemaPolicy
@@ -57,7 +61,7 @@ def write_chain(
     began_at: float,
     folder: Path,
 ) -> list[Report]:
-    """For the route to `sinks`. The gate comes last."""
+    """Write and return every report for the route to `sinks`, with the promotion gate last."""
     spec = records.spec_of(pipeline)
     types = sorted({spec.sinks[each].type for each in sinks})
     stream = Stream(
@@ -98,7 +102,7 @@ def write_chain(
 
 
 def check_gate(written: Written, pipeline: PipelineStatus) -> None:
-    """Raises unless it may lift the pipeline's hold."""
+    """Raise unless this gate report may lift the pipeline's hold."""
     live, why = written.live, None
     if live is None:
         why = "was not measured on a live pipeline"
@@ -118,7 +122,7 @@ def check_gate(written: Written, pipeline: PipelineStatus) -> None:
 
 
 def _settings_digest(pipeline: PipelineStatus) -> str:
-    """Slow to compute, since a password may be written in them."""
+    """Hash the pipeline's settings. The hash is a slow one, since they may contain a password."""
     return hashlib.scrypt(
         pipeline.stored_spec.encode(), salt=pipeline.id.encode(), n=2**14, r=8, p=1, dklen=16
     ).hex()
@@ -174,7 +178,7 @@ def _certification(stream: Stream, measured: Measurements) -> Report:
         final_rows = compared.rows - kinds["missing"] + kinds["extra"]
         metrics |= {
             "expected_rows": compared.rows,
-            # Only so many keys are named.
+            # A comparison lists a limited number of keys, so beyond that the count is unknown.
             "final_rows": final_rows if compared.differing == kinds.total() else None,
             "deleted_keys_absent": not kinds["extra"],
         }
@@ -182,6 +186,7 @@ def _certification(stream: Stream, measured: Measurements) -> Report:
 
 
 def _equal(measured: Measurements) -> bool | None:
+    """Return whether the sinks match the source, or None if that was not fully measured."""
     compared = measured.comparison
     if compared is None or (compared.unmeasured and not compared.differing):
         return None
@@ -189,6 +194,7 @@ def _equal(measured: Measurements) -> bool | None:
 
 
 def _unbounded(measured: Measurements) -> bool:
+    """Return whether the source was asked, and is not going to drop any log that is needed."""
     return bool(measured.retention and measured.end) and measured.retention_left_seconds is None
 
 
@@ -210,6 +216,7 @@ def _metrics(measured: Measurements) -> Metrics:
 
 
 def _scenario(measured: Measurements, chaos: ChaosReport | None) -> Scenario:
+    """Describe the recovery in the drill if there was one, or else in a chaos run."""
     drill, compared = measured.drill, measured.comparison
     facts: dict[str, object] = {"scenario_id": "none"}
     if drill:

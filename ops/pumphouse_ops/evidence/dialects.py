@@ -48,6 +48,11 @@ _SIZE = re.compile(r" ?\((max|\d{1,9}(?:,-?\d{1,9})?)(?: (?:char|byte))?\)")
 
 
 def comparable(source: str, old: str, new: str) -> tuple[str, str]:
+    """Return an old and a new type, respelt so that `holds` gives the right answer for them.
+
+    Where PostgreSQL has no such pair, as for unsigned integers, another with the same answer stands
+    in.
+    """
     (was, was_range), (now, now_range) = _standard(source, old), _standard(source, new)
     if was_range and now_range:
         wider = now_range.start <= was_range.start and was_range.stop <= now_range.stop
@@ -65,6 +70,7 @@ def comparable(source: str, old: str, new: str) -> tuple[str, str]:
 
 
 def _standard(source: str, written: str) -> tuple[str, range | None]:
+    """Return a type in PostgreSQL's spelling, and its range of values if it is an integer."""
     text = re.sub(r" ?([(,)]) ?(?![a-z]{4})", r"\1", " ".join(written.lower().split()))
     found, is_mysql = _SIZE.search(text), source in ("mysql", "mariadb")
     is_sqlserver = source in ("mssql", "sqlserver")

@@ -20,6 +20,8 @@ GOVERNED = "governed_breaking"
 
 
 class Change(Input):
+    """A schema change, as an input file or a live pipeline describes it."""
+
     change_id: str = ""
     kind: Word = ""
     captured_at: str = ""
@@ -39,11 +41,13 @@ class Change(Input):
 
 
 class Plan(Input):
+    """How a sink would apply a schema change, and who has approved it."""
+
     sink_impact: str = ""
     compatibility_level: Word = ""
     target_ddl_preview: str = ""
     ddl_dry_run_passed: bool | None = None
-    #: For a change that the sink has already followed, which says more than a dry run.
+    #: Set if the sink has already applied the change, which proves more than a dry run.
     applied_at: datetime | None = Field(default=None, strict=False)
     backfill_required: bool | None = None
     backfill_plan: str = ""
@@ -62,6 +66,8 @@ class Changes(Input):
 
 
 class SchemaPolicy(Policy):
+    """What the schema evolution report demands of each change."""
+
     allowed_compatibility_levels: list[Word] = ["compatible", "backward_compatible"]
     require_ddl_dry_run: bool = True
     require_breaking_approval: bool = True
@@ -81,7 +87,7 @@ _BLOCKERS = (
 
 
 def load(path: Path) -> list[Planned]:
-    """One change with its plan, or a list of them as `changes`."""
+    """Read a file that has one change with its plan, or a list of them under `changes`."""
     value = inputs.parse(path, inputs.read(path))
     if isinstance(value, dict) and "changes" in map(str.lower, value):
         if "change" in map(str.lower, value):
@@ -91,7 +97,7 @@ def load(path: Path) -> list[Planned]:
 
 
 def assess(upstream: Upstream, changes: Sequence[Planned] | None, policy: SchemaPolicy) -> Report:
-    """`changes` is None if the schema was not watched."""
+    """Return the schema evolution report. `changes` is None if the schema was not watched."""
     source = upstream[APPLY].stream.source
     verdicts = [
         (each.change.change_id, _judge(source, each.change, each.plan, policy))
@@ -118,7 +124,7 @@ def assess(upstream: Upstream, changes: Sequence[Planned] | None, policy: Schema
 
 
 def _judge(source: str, change: Change, plan: Plan, policy: SchemaPolicy) -> Sequence[object]:
-    """Whether each of `_BLOCKERS` is clear. The classifier's word beats the plan's."""
+    """Return whether each of `_BLOCKERS` is clear. The classifier overrules the plan's claims."""
     assessed = {each.kind: schema.classify(each) for each in _schema_changes(source, change)}
     breaking = change.breaking or not all(each.safe for each in assessed.values())
     # Our own sinks stay nullable where they must. Nothing says that another tool's would.
@@ -153,7 +159,10 @@ def _is_offset(written: str | int) -> bool:
 
 
 def _schema_changes(source: str, change: Change) -> Iterator[SchemaChange]:
-    """A type or a nullability that changes along the way counts, whatever the kind says."""
+    """Yield the changes that a pipeline would see.
+
+    A type or a nullability that changes too is included, whatever the change's `kind` says.
+    """
     old, new = change.old_type, change.new_type
     if not change.standard_types:
         old, new = dialects.comparable(source, old, new)
@@ -173,15 +182,19 @@ def _schema_changes(source: str, change: Change) -> Iterator[SchemaChange]:
 
 
 def _variant(change: Change) -> schema.Variant:
-    """Only if its types, which then list an enum's or a composite's members, bear it out."""
+    """Return the claimed variant if the types bear it out, and otherwise "redefined".
+
+    With a variant, the types list an enum's labels or a composite's attributes.
+    """
     old, new = change.old_type.split(", "), change.new_type.split(", ")
     renamed = change.variant == "label_renamed" and len(old) == len(new) > 1
     return change.variant if renamed or set(old) <= set(new) or not change.variant else "redefined"
 
 
 def of_waiting(plan: SchemaPlan) -> list[Planned]:
+    """Describe the changes in a plan that waits for approval, with the DDL's values redacted."""
     ddl = "".join(f"{statement};\n" for statement in plan.ddl) or "-- The sink needs no statement."
-    # A default is the value of every row that was there.
+    # Redact literals, since a default is the value of every existing row.
     ddl = re.sub(
         r"""("[^"]*")|'(?:[^']|'')*'|(?<=default )-?[0-9.]+""", lambda found: found[1] or "'…'", ddl
     )
@@ -190,7 +203,10 @@ def of_waiting(plan: SchemaPlan) -> list[Planned]:
 
 
 def of_applied(logged: LoggedChange, target: str) -> Planned:
-    """A breaking change that nobody approved was let through by the sink's own setting."""
+    """Describe a change that a sink has applied.
+
+    If it is breaking and nobody approved it, the sink's own setting is named as the approver.
+    """
     unasked = [] if schema.classify(logged.change).safe else ['schema_changes = "all"']
     facts = {
         "applied_at": logged.applied_at,
@@ -200,7 +216,7 @@ def of_applied(logged: LoggedChange, target: str) -> Planned:
 
 
 def _planned(change: SchemaChange, target: str, facts: Mapping[str, Any]) -> Planned:
-    """A default may be a secret, so only types are named."""
+    """Describe a pipeline's change for the report. Defaults are left out: one may be a secret."""
     assessed = schema.classify(change)
     typed = change.kind in ("add_column", "drop_column", "alter_type")
     nullable = change.kind == "nullable_changed"
@@ -228,7 +244,7 @@ def _planned(change: SchemaChange, target: str, facts: Mapping[str, Any]) -> Pla
             backfill_required=assessed.backfill,
             backfill_plan="The pipeline copies the table again." if assessed.backfill else "",
             type_widening_safe=assessed.safe or change.kind != "alter_type",
-            # A delivery's checkpoint passes a change only in the commit that follows it.
+            # A delivery's checkpoint passes a change only in the commit that applies it.
             offset_schema_ordering_safe=True,
             **facts,
         ),

@@ -22,6 +22,7 @@ _GATES = {
 
 
 def assess(upstream: Upstream) -> Report:
+    """Return the gate report. It counts as live only if all five come from one measurement."""
     findings = [
         finding(
             f"cdc_{name}_gate.not_passed", upstream[kind].is_green, report=upstream[kind].json_path

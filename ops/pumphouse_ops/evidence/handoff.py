@@ -31,6 +31,7 @@ class _Artifact(Input):
 
 
 def assess(stream: Stream, paths: Mapping[str, Path]) -> Report:
+    """Return the handoff report for the artifact files, which are given by name."""
     findings, entries, lives = [], [], set()
     for name in ARTIFACTS:
         path = paths.get(name)
@@ -60,6 +61,7 @@ def assess(stream: Stream, paths: Mapping[str, Path]) -> Report:
 
 
 def _judge(name: str, stream: Stream, path: Path, content: bytes) -> tuple[list[str], Live | None]:
+    """Return an artifact's blockers, and the live measurement that it came from, if any."""
     fault = "invalid_json"
     try:
         value = inputs.parse(path, content)

@@ -22,7 +22,7 @@ _OFFSET = re.compile(r"([0-9a-f]{1,8})/([0-9a-f]{1,8})|0x([0-9a-f]{1,100})|([0-9
 
 
 class Input(Spec):
-    """Other tools' files may have keys of their own, but not one that looks misspelt."""
+    """The base of input models. Other tools' keys are ignored, unless they look misspelt."""
 
     model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
 
@@ -36,10 +36,13 @@ class Input(Spec):
 
 
 class Policy(Input):
+    """The base of policy files, in which every unknown key is an error."""
+
     model_config = ConfigDict(extra="forbid")
 
 
 def offset_number(written: str | int) -> int:
+    """Return an offset's value, from an LSN such as 16/B374D848, or from hex or decimal."""
     found = _OFFSET.fullmatch(str(written).strip().lower())
     if not found:
         raise ValueError("write a position as 16/B374D848, as 0x1F or in decimal")
@@ -85,6 +88,7 @@ def read(path: Path) -> bytes:
 
 
 def parse(path: Path, content: bytes) -> Any:
+    """Parse JSON strictly. Raises `BadInput` for a repeated key, a NaN or too deep a nesting."""
     try:
         text = content.decode("utf-8-sig")
         depths = accumulate(map(_STEPS.__getitem__, _ALL_BUT_BRACKETS.sub("", text)))
@@ -125,7 +129,10 @@ def _object(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _number(text: str) -> Any:
-    """One with more digits than a float holds must not pass for its neighbour."""
+    """Parse a number. One with more digits than a float holds is kept exactly, as an object.
+
+    Otherwise it would compare equal to the nearest float.
+    """
     value = float(text)
     if repr(value) == text or Decimal(repr(value)) == Decimal(text):
         return value

@@ -30,8 +30,10 @@ _ACKNOWLEDGE_SECONDS = 15
 
 @dataclass(frozen=True)
 class Drill:
+    """The result of a recovery drill, in which every partition's lease is revoked."""
+
     began_at: str
-    #: The oldest checkpoint before and after. The second is None if it did not go on.
+    #: The oldest checkpoint before and after. `after` is None if the pipeline did not resume.
     before: Position | None
     after: Position | None
     moves: list[str]
@@ -40,6 +42,8 @@ class Drill:
 
 @dataclass(frozen=True)
 class Watch:
+    """The worst lag and freshness that were seen over a period, and the changes delivered in it."""
+
     lag_seconds: float | None
     freshness_seconds: float | None
     changes: int
@@ -49,17 +53,21 @@ class Watch:
 
 @dataclass(frozen=True)
 class Comparison:
+    """The totals from comparing the sinks' tables with the source's."""
+
     tables: int
     rows: int
     differing: int
-    #: Rows that changed too often to compare, beyond those that may.
+    #: Rows that changed too often to compare, beyond the number that is allowed.
     unmeasured: int
-    #: Of the keys that were named: missing, extra and different.
+    #: How many of the listed keys were missing, extra and different.
     kinds: Counter[str]
 
 
 @dataclass
 class Measurements:
+    """All that was measured of a live pipeline. None means that it could not be measured."""
+
     warnings: list[str] = field(default_factory=list)
     drill: Drill | None = None
     watch: Watch | None = None
@@ -67,7 +75,7 @@ class Measurements:
     #: The oldest checkpoint at the start, and once all that was committed since has arrived.
     start: Position | None = None
     end: Position | None = None
-    #: What the source could be read from, just before `start` was read.
+    #: The earliest position that the source had, just before `start` was read.
     earliest: Position | None = None
     retention: Retention | None = None
     retention_left_seconds: float | None = None
@@ -80,6 +88,8 @@ class Measurements:
 
 
 class Meter:
+    """Takes one pipeline's measurements."""
+
     def __init__(
         self, cluster: Cluster, pipeline: PipelineStatus, timeout_seconds: float, max_changing: int
     ) -> None:
@@ -109,10 +119,11 @@ class Meter:
 
     @contextmanager
     def _measuring(self, what: str) -> Iterator[None]:
+        """Turn an error in the block into a warning, so that the rest is still measured."""
         try:
             yield
         except PumphouseError as error:
-            # Not its text, since that of a refused row or a changed default may name a value.
+            # Only the code, since the text for a refused row or a changed default may have a value.
             self.found.warnings.append(
                 f"{what} was not measured to the end ({error.code}). "
                 f"See: pumphouse status {self._name}"
@@ -128,6 +139,7 @@ class Meter:
         Verifier(self._cluster, self._pipeline()).catch_up(self._timeout_seconds)
 
     def _read_retention(self) -> Position | None:
+        """Record the source's log retention, and return the earliest position that it still has."""
         source = connectors.for_source(self._spec.source, self._cluster.secrets)
         try:
             retention = source.tend(self._id)
@@ -148,12 +160,12 @@ class Meter:
             return None
         earliest, checkpoint = retention.earliest, self._view().checkpoint
         if checkpoint and not positions.era_of(earliest):
-            # A source that remembers nothing does not know the era.
+            # A source that stores no state of ours does not know the era.
             return positions.in_era_of(checkpoint, earliest)
         return earliest
 
     def _drill(self) -> None:
-        """Ends each ownership with no warning, and has another worker take over."""
+        """Revoke each partition's lease with no warning, and have another worker take over."""
         before, admin = self._pipeline(), self._admin
         takers = [each.id for each in admin.workers() if each.takes_partitions]
         began_at, after, moves = datetime.now(UTC).isoformat(timespec="seconds"), None, []
@@ -196,7 +208,10 @@ class Meter:
         self.found.dead_letters = dead_letters
 
     def _check_offsets(self) -> None:
-        """By what the sinks themselves hold, which is read after the source's own position."""
+        """Check that the source's acknowledged position has advanced, and has passed no sink.
+
+        The checkpoints are read from the sinks themselves, after the source's position.
+        """
         found = self.found
         unacknowledged = (
             self._pipeline().held or not connectors.source_capabilities(self._spec.source).has_slot

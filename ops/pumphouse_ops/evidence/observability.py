@@ -8,6 +8,8 @@ _CAUGHT_UP_SECONDS = 1
 
 
 class Metrics(Input):
+    """What was observed of a stream. None means that it was not measured."""
+
     captured_at: str | None = None
     lag_seconds: Amount | None = None
     freshness_seconds: Amount | None = None
@@ -24,6 +26,8 @@ class Metrics(Input):
 
 
 class Slo(Policy):
+    """The service levels that a stream must keep."""
+
     max_lag_seconds: Amount = 300
     max_freshness_seconds: Amount = 600
     min_retention_remaining_seconds: Amount = 1800
@@ -33,6 +37,7 @@ class Slo(Policy):
 
 
 def at_most(low: float | None, high: float | None) -> bool | None:
+    """Return whether `low <= high`, or None if either was not measured."""
     return None if low is None or high is None else low <= high
 
 

@@ -11,7 +11,7 @@ from pumphouse_ops.evidence.report import Report, summary
 
 
 def html(reports: Sequence[Report]) -> str:
-    """The last is the gate."""
+    """Return the page for these reports, of which the last must be the gate."""
     gate = reports[-1]
     own = dict.fromkeys(
         blocker for report in reports[:-1] for each in report.findings for blocker in each.blockers

@@ -26,6 +26,8 @@ _Kind = Literal[
 
 
 class Scenario(Input):
+    """A fault, and what was observed of the recovery from it."""
+
     scenario_id: str
     kind: Annotated[_Kind, ANY_CASE]
     injected_at: str | None = None
@@ -49,6 +51,8 @@ class Scenario(Input):
 
 
 class RecoveryPolicy(Policy):
+    """What the recovery report demands."""
+
     min_recovery_margin_seconds: Amount = 900
 
 
@@ -56,7 +60,7 @@ def assess(upstream: Upstream, seen: Scenario, policy: RecoveryPolicy) -> Report
     def facts(*names: str) -> dict[str, object]:
         return seen.model_dump(include=set(names))
 
-    # A fault of another kind need not speak of these two, once it has been seen through.
+    # A scenario that ran to its end may omit these two, unless they are the fault that it tests.
     was_completed = seen.resume_completed is not None
     partial, poison = seen.partial_sink_commit_detected, seen.poison_events
     if partial is None and was_completed and seen.kind != "partial_sink_commit":

@@ -32,6 +32,8 @@ _TABLE = Table("", "fixture", (Column("key", "json"), Column("row", "json")), ke
 
 
 class Event(Input):
+    """One change in a fixture."""
+
     operation: Word
     position: Offset
     sequence: int = 0
@@ -45,12 +47,14 @@ class Event(Input):
 
     @property
     def old_row(self) -> Record:
-        """Has the key that the row had before."""
+        """A record that has the key that the row had before this event."""
         return self.after | self.key | self.before
 
 
 @dataclass
 class Outcome:
+    """The rows after a replay, and counts of what it did."""
+
     #: Each as JSON, by its key's JSON.
     rows: dict[bytes, bytes]
     applied: Counter[str] = field(default_factory=Counter)
@@ -70,6 +74,7 @@ def by_key(records: Iterable[Record], unique_key: Sequence[str]) -> dict[bytes, 
 def replay(
     unique_key: Sequence[str], initial: Iterable[Record], events: Iterable[Event]
 ) -> Outcome:
+    """Apply the events to the initial rows in commit order, skipping repeats."""
     outcome = Outcome(by_key(initial, unique_key))
     effect = NetEffect(_TABLE, _changes(unique_key, _taken(events, outcome), outcome))
     for key in effect.deletes:
@@ -80,7 +85,10 @@ def replay(
 
 
 def _taken(events: Iterable[Event], outcome: Outcome) -> Iterator[Event]:
-    """In commit order. An event that comes again has the same position, as on a re-read."""
+    """Yield the events in commit order, without repeats.
+
+    A repeated event is given its first position again, as when a source's log is read twice.
+    """
     numbers: dict[bytes, int] = {}
     applied = positions.boundary(1, 0)
     for event in sorted(events, key=lambda each: (offset_number(each.position), each.sequence)):
@@ -97,7 +105,7 @@ def _taken(events: Iterable[Event], outcome: Outcome) -> Iterator[Event]:
 def _changes(
     unique_key: Sequence[str], events: Iterable[Event], outcome: Outcome
 ) -> Iterator[Change]:
-    """As a source would log them, which inserts only a key that is not there."""
+    """Yield the events as a source would log them: an insert only for a key that is not there."""
     present = set(outcome.rows)
     for event in events:
         new = b"" if event.operation == "delete" else key_json(event.key | event.after, unique_key)

@@ -20,7 +20,9 @@ _Name = Annotated[Word, Field(min_length=1)]
 
 @dataclass(frozen=True)
 class Kind:
-    #: The start of its blockers.
+    """One of the six kinds of report."""
+
+    #: The prefix of its blockers' codes.
     name: str
     file: str
     title: str
@@ -39,6 +41,8 @@ GATE = Kind("cdc_promotion_gate", "cdc_promotion_gate", "Promotion gate")
 
 
 class Stream(Input):
+    """The source, the sink and the datasets that a report is about."""
+
     source: _Name
     sink: _Name
     strategy: _Name
@@ -78,7 +82,7 @@ class Live(Input):
 
 
 class Written(Input):
-    """A report, as a later one sees it."""
+    """A report that has been written, with the fields that later reports read."""
 
     schema_version: str
     stream: Stream
@@ -107,13 +111,18 @@ Upstream = Mapping[Kind, Written]
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check. It has passed if it has no blockers."""
+
     name: str
     blockers: Sequence[str]
     details: Mapping[str, Any]
 
 
 def finding(blocker: str, holds: bool | None, /, **details: Any) -> Finding:
-    """`holds` is None for what was not measured, which is never green."""
+    """Return a finding that has `blocker` unless `holds` is true.
+
+    `holds` is None for what was not measured, which blocks with the code `NAME.missing`.
+    """
     name = blocker.partition(".")[0]
     if holds is None:
         return Finding(name, [f"{name}.missing"], details)
@@ -121,6 +130,7 @@ def finding(blocker: str, holds: bool | None, /, **details: Any) -> Finding:
 
 
 def inherited(kind: Kind, upstream: Upstream) -> Iterator[str]:
+    """Yield the blockers that a report takes on from the reports before it."""
     for each, report in upstream.items():
         if not report.is_green:
             yield from (f"{each.name}.not_passed", *report.blockers)
@@ -130,12 +140,14 @@ def inherited(kind: Kind, upstream: Upstream) -> Iterator[str]:
 
 @dataclass
 class Report:
+    """A report's findings, which it writes as JSON, Markdown and one artifact for each finding."""
+
     kind: Kind
     stream: Stream
     findings: Sequence[Finding]
-    #: Its own part of the JSON.
+    #: The JSON keys that only this kind of report has.
     more: dict[str, Any] = field(default_factory=dict)
-    #: Beside those of the findings.
+    #: Blockers that come from no finding, such as inherited ones.
     other_blockers: Sequence[str] = ()
     warnings: list[str] = field(default_factory=list)
     upstream: Upstream = field(default_factory=dict)
@@ -145,6 +157,7 @@ class Report:
     def after(
         cls, kind: Kind, upstream: Upstream, findings: Sequence[Finding], **more: Any
     ) -> "Report":
+        """Return a report that builds on earlier ones, and inherits their stream and blockers."""
         return cls(
             kind,
             upstream[APPLY].stream,
@@ -219,6 +232,7 @@ class Report:
 
 
 def summary(result: Finding) -> str:
+    """Return a finding's details on one line."""
     details = sorted(to_jsonable_python(result.details).items())
     return ", ".join(f"{name} {json.dumps(value, sort_keys=True)}" for name, value in details)
 
@@ -240,6 +254,6 @@ def save(path: Path, text: str) -> None:
 
 
 def _plain(text: str) -> str:
-    """So that Markdown shows it as it is."""
+    """Escape text so that Markdown shows it as it is."""
     text = re.sub(r"[\\`*<>\[\]|&~]|(?<![\w])_", r"\\\g<0>", text)
     return "".join(each if each.isprintable() else " " for each in text)

@@ -1,4 +1,4 @@
-"""What a `schema` event says: how rows in a table's former columns become rows in its new ones."""
+"""The content of a `schema` event: how to turn rows with the old columns into rows with the new."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,8 @@ from pumphouse.tables import Table
 
 @dataclass(frozen=True)
 class ColumnChanges:
+    """The columns that were added, renamed and dropped between two schemas of a table."""
+
     #: Indexes into the new table's columns.
     added: list[int]
     #: New names by old ones. They take effect together, so two columns can swap theirs.
@@ -19,7 +21,7 @@ class ColumnChanges:
 
     @classmethod
     def between(cls, former: Table, table: Table) -> "ColumnChanges":
-        """The two tables' column ids must be comparable, as after `schema.align`."""
+        """Compare two schemas, whose column ids must be comparable, as after `schema.align`."""
         before = {column.id: column.name for column in former.columns}
         now = {column.id: column.name for column in table.columns}
         return cls(
@@ -30,7 +32,7 @@ class ColumnChanges:
 
 
 def old_values(table: Table) -> Row:
-    """Returns each column's value in the rows that were there when it was added."""
+    """Return a row with each column's value in the rows that existed when it was added."""
     return row_of(
         NULL if each.old_value is None else each.old_value.encode() for each in table.columns
     )

@@ -1,4 +1,4 @@
-"""Debezium's envelope, as Kafka Connect's JSON converter writes it."""
+"""Encodes events in Debezium's envelope, as Kafka Connect's JSON converter writes it."""
 
 import json
 import re
@@ -21,7 +21,7 @@ _OPS = {"read": "r", "insert": "c", "update": "u", "delete": "d", "truncate": "t
 
 
 def _fields(**types: str) -> list[dict[str, Any]]:
-    """A type that ends with ? is optional."""
+    """Return the schemas of fields, given as name=type. A type that ends with ? is optional."""
     return [
         {"type": base.rstrip("?"), "optional": base.endswith("?"), "field": name}
         for name, base in types.items()
@@ -33,6 +33,7 @@ def _struct(name: str, fields: Iterable[dict[str, Any]], **more: object) -> dict
 
 
 def _head(schema: dict[str, Any]) -> bytes:
+    """Return all that comes before the payload in a message that includes its schema."""
     return b'{"schema":%b,"payload":' % json.dumps(schema, separators=(",", ":")).encode()
 
 
@@ -86,7 +87,11 @@ MESSAGE_HEAD = _head(
 
 
 class Layout:
-    """How one table's events are written. A head is all that comes before a payload."""
+    """Encodes the events of one table schema.
+
+    `key_head` and `value_head` are all that comes before the payload in a message that includes its
+    schema.
+    """
 
     def __init__(self, pipeline: str, table: Table) -> None:
         self._pipeline = pipeline
@@ -110,9 +115,11 @@ class Layout:
         self.value_head = _head(_struct(f"{stem}.Envelope", [*rows, *_TAIL], version=2))
 
     def key(self, row: Row) -> str | None:
+        """Return the JSON of a row's key, or None if there is no row or no key."""
         return self._object(row, self._table.key) if row and self._table.key else None
 
     def payload(self, event: Event) -> str:
+        """Return an event's envelope. Raises `RowRefused` if the format cannot hold a value."""
         now, every = time.time_ns(), range(len(self._fields))
         source = self._source(event, now // 1000)
         if event.op in MESSAGE_OPS:

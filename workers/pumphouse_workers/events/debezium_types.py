@@ -1,4 +1,4 @@
-"""Each type's schema and value, as Debezium's PostgreSQL connector gives them by default."""
+"""Each column type's schema and values, as in Debezium's PostgreSQL connector by default."""
 
 import re
 import struct
@@ -27,13 +27,15 @@ _EXACT = Context(prec=MAX_PREC)
 
 @dataclass(frozen=True)
 class Field:
+    """A column type's Kafka Connect schema, and the encoder of its values."""
+
     schema: dict[str, Any]
     #: Raises ValueError for a value that the format cannot hold.
     encode: Encoder
 
     @property
     def filler(self) -> str:
-        """For a NOT NULL column of an old row that holds only the key."""
+        """The JSON for a NOT NULL column of an old row that has only its key."""
         if self.schema["type"] == "struct":
             return self.encode("(0,0)" if self.schema["name"].endswith("Point") else "0")
         if self.schema["type"] == "bytes" and self.schema.get("name", "").endswith("Decimal"):
@@ -43,7 +45,7 @@ class Field:
 
     @property
     def unavailable(self) -> str:
-        """For a large value that an update left alone."""
+        """Debezium's placeholder for a TOAST value that an update left unchanged."""
         match self.schema.get("items", {}).get("type"), self.schema["type"]:
             case None, "struct":
                 return f'{{"scale":0,"value":{binary(UNAVAILABLE.encode())}}}'
@@ -67,7 +69,7 @@ def field_of(column_type: ColumnType) -> Field:
 
 
 def _scalar(column_type: ColumnType) -> Field:
-    coarse = column_type.precision is not None and column_type.precision <= 3
+    in_milliseconds = column_type.precision is not None and column_type.precision <= 3
     match column_type.name:
         case "numeric" if column_type.precision:
             sizes = {
@@ -75,9 +77,9 @@ def _scalar(column_type: ColumnType) -> Field:
                 "connect.decimal.precision": str(column_type.precision),
             }
             return Field(_decimal_schema(sizes), partial(_decimal, column_type.scale))
-        case "timestamp without time zone" if coarse:
+        case "timestamp without time zone" if in_milliseconds:
             return Field(_named("int64", "time.Timestamp"), lambda t: str(_timestamp(t) // 1000))
-        case "time without time zone" if coarse:
+        case "time without time zone" if in_milliseconds:
             return Field(_named("int32", "time.Time"), lambda t: str(clock_microseconds(t) // 1000))
         case "enum":
             return Field(

@@ -1,4 +1,7 @@
-"""Pumphouse's own event format. JSON is written as text, so that no number passes a float."""
+"""Encodes events in Pumphouse's own format.
+
+The JSON is built as text, so that no number loses digits by passing through a float.
+"""
 
 import base64
 import json
@@ -24,7 +27,7 @@ def boolean(text: str) -> str:
 
 
 def floating(text: str) -> str:
-    """JSON has no NaN and no Infinity."""
+    """Return a float's JSON. NaN and the infinities become strings, since JSON lacks them."""
     return text if text[-1].isdigit() else f'"{text}"'
 
 
@@ -43,7 +46,7 @@ def _timestamp(text: str) -> str:
 
 
 def _document(text: str) -> str:
-    """In JSON that is valid, a line break can only be white space."""
+    """Return a JSON value on one line. In valid JSON, a line break can only be white space."""
     return text.replace("\n", " ").replace("\r", " ")
 
 
@@ -73,6 +76,8 @@ _ENCODERS: dict[str, Encoder] = {
 
 
 class _Layout:
+    """Encodes the rows of one table schema."""
+
     def __init__(self, table: Table) -> None:
         self.name = string(table.qualified)
         self.names = [string(column.name) for column in table.columns]
@@ -84,6 +89,7 @@ class _Layout:
             self._encoders.append(partial(_array, encoder) if column_type.array else encoder)
 
     def object(self, row: Row, indexes: Iterable[int]) -> str:
+        """Return these columns of a row as a JSON object, without unchanged TOAST values."""
         values, names, encoders = values_of(row), self.names, self._encoders
         members = [
             f"{names[at]}:{'null' if value == NULL else encoders[at](value.decode())}"
@@ -106,7 +112,7 @@ def _json_timestamp(unix_microseconds: int | None) -> str:
 
 
 def columns(former: Table, table: Table, values: Callable[[Row, list[int]], str]) -> str:
-    """Returns a `schema` event's `columns`. `values` writes some of a row's as a JSON object."""
+    """Return a `schema` event's `columns`. `values` encodes part of a row as a JSON object."""
     changes = ColumnChanges.between(former, table)
     return (
         f'{{"added":{values(old_values(table), changes.added)},'
@@ -115,7 +121,7 @@ def columns(former: Table, table: Table, values: Callable[[Row, list[int]], str]
 
 
 def encode(pipeline: str, event: Event) -> tuple[str | None, str]:
-    """Its key, if it has one, and the whole change."""
+    """Return the JSON of an event's key (None if it has none) and of the whole event."""
     table, old, new = event.table, event.old, event.new
     layout = _layout(table.encoded)
     key = layout.object(new or old, table.key) if table.key and (new or old) else None

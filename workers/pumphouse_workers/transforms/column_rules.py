@@ -1,4 +1,4 @@
-"""Finds the columns that `exclude_columns` and `mask` name, and takes the excluded ones out.
+"""Finds the columns that `exclude_columns` and `mask` name, and removes the excluded ones.
 
 A rule binds to a column's id when it first matches, so it follows the column through any rename.
 """
@@ -21,7 +21,7 @@ DOCUMENTS_OF = "the documents of "
 
 @dataclass(frozen=True)
 class Binding:
-    """What is remembered of one table."""
+    """The columns of one table that column rules have matched."""
 
     #: Each column's id by its name, as last seen.
     columns: dict[str, int]
@@ -34,7 +34,10 @@ Bindings: TypeAlias = dict[int, Binding]
 
 
 def merged(stored: Mapping[int, Binding], newer: Mapping[int, Binding]) -> Bindings:
-    """Only ever adds, so that a stale owner or an old file cannot set a column free."""
+    """Return the union of two sets of bindings.
+
+    Nothing is ever removed, so that a stale owner or an old file cannot expose a column.
+    """
     result = dict(stored)
     for table_id, binding in newer.items():
         rules = dict(stored[table_id].rules) if table_id in stored else {}
@@ -45,7 +48,7 @@ def merged(stored: Mapping[int, Binding], newer: Mapping[int, Binding]) -> Bindi
 
 
 class ColumnRules:
-    """One pipeline's column rules. With `held`, it also leaves out the tables held back."""
+    """Applies one pipeline's column rules. With `held`, it also leaves out held-back tables."""
 
     def __init__(
         self,
@@ -65,10 +68,10 @@ class ColumnRules:
         return bool(self._patterns)
 
     def fit(self, table: Table) -> Table | None:
-        """Without its excluded columns, and with each other one's rules.
+        """Return the table without its excluded columns, and with `rules` set on the others.
 
-        None for a table that is held back, and for a shape from the log in which the columns
-        cannot be told apart.
+        Returns None if the table is held back, or if it is a schema from the log whose columns
+        cannot be matched with their ids.
         """
         known = self._fitted.get(table.qualified)
         if known is None or known[0] is not table:
@@ -79,11 +82,11 @@ class ColumnRules:
         return known[1]
 
     def held_back(self, tables: Iterable[Table]) -> dict[str, Blocked]:
-        """Take note of all the source's tables, and return why each is held back, if it is."""
+        """Take all of the source's tables, and return the reason for each that is held back."""
         if not (self and self._held):
             return {}
         if (listed := list(tables)) != self._listed:
-            # These shapes may be ahead of the log, so no rule binds to them yet.
+            # These schemas may be ahead of the log, so no rule binds to them yet.
             bindings, tagged = self.bindings, list(filter(None, map(self._with_rules, listed)))
             self.bindings, self._listed = bindings, listed
             self._fitted.clear()
@@ -115,12 +118,15 @@ class ColumnRules:
         ]
 
     def lookalikes(self, table: Table) -> list[tuple[str, str]]:
-        """Return each column that has a ruled column's name and no rule, with that rule."""
+        """Return each unprotected column that is named like a rule's column, with that rule."""
         tagged = self._with_rules(table)
         return list(self._held.lookalikes(tagged)) if tagged and self._held else []
 
     def unbound(self, tables: Collection[Table]) -> Iterator[tuple[str, Blocked]]:
-        """Rules that match no column and never have, since a misspelt one would hide nothing."""
+        """Yield each rule that has never matched a column, with its error.
+
+        A misspelt rule would otherwise hide nothing, and nobody would know.
+        """
         bound = {rule for each in self.bindings.values() for rule in each.rules}
         for pattern in self._patterns:
             rule = pattern.written
@@ -142,6 +148,10 @@ class ColumnRules:
                 yield rule, Blocked("column_missing", cause, remedy)
 
     def apply(self, batch: Batch) -> Batch:
+        """Return the batch without its excluded values.
+
+        Where `fit` returns None, the table's changes are dropped and it is listed in `unlogged`.
+        """
         self._examine_documents(batch)
         fitted = {number: self.fit(table) for number, table in batch.tables.items()}
         if left_out := {batch.tables[n].qualified for n, table in fitted.items() if table is None}:
@@ -174,6 +184,7 @@ class ColumnRules:
         return replace(chunk, table=table)
 
     def _examine_documents(self, batch: Batch) -> None:
+        """Hold back each collection whose documents in this batch have an excluded field."""
         if self._held is None:
             return
         for number, table in batch.tables.items():
@@ -190,6 +201,7 @@ class ColumnRules:
             self._fitted.pop(chunk.table.qualified, None)
 
     def fit_catalog(self, catalog: Catalog) -> Catalog:
+        """Return the catalog without excluded columns and held-back tables."""
         self.held_back(each.table for each in catalog.entries)
         entries = (
             self._entry(each, table) for each in catalog.entries if (table := self.fit(each.table))
@@ -197,13 +209,20 @@ class ColumnRules:
         return catalog.altered(entries)
 
     def _entry(self, entry: CatalogEntry, table: Table) -> CatalogEntry:
-        """A part may come and may not go, so a column that is let in again is copied again."""
+        """Return a catalog entry with the table's exclusions added to its lineage.
+
+        Adding an exclusion needs no backfill. Removing one forces it.
+        """
         rules = self.bindings[table.id].rules if table.id in self.bindings else {}
         ids = sorted({each for rule in self._excluding for each in rules.get(rule, ())})
         parts = (*entry.lineage.born_parts, *(f"without {each}" for each in ids))
         return replace(entry, table=table, lineage=replace(entry.lineage, born_parts=parts))
 
     def _with_rules(self, table: Table) -> Table | None:
+        """Return the table with each column's `rules`, and without excluded generated columns.
+
+        Returns None if the columns have no ids, and their names are not the ones last seen.
+        """
         ids = {each.name: each.id for each in table.columns}
         binding = self.bindings.get(table.id)
         if all(ids.values()):
@@ -236,6 +255,7 @@ class ColumnRules:
         return not self._excluding.isdisjoint(rules)
 
     def _bind(self, table: Table, ids: dict[str, int]) -> Binding | None:
+        """Bind the rules to the ids of the columns that they now match, and return the binding."""
         every = ids | {each.name: each.id for each in table.generated or ()}
         rules = {
             each.written: matched
@@ -258,7 +278,7 @@ class ColumnRules:
 
 
 def _without_empty_patches(batch: Batch) -> Batch:
-    """An update whose only unchanged values were excluded is a whole row after all."""
+    """Turn each patch into a plain update if all of its unchanged TOAST values were excluded."""
     transactions = [
         (
             start,

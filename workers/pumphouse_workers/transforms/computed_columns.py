@@ -8,7 +8,7 @@ from pumphouse.tables import Table
 
 
 def computed_from(table: Table, names: Collection[str]) -> list[str]:
-    """Return the other columns that are computed from any of these. Raises if one is in the key."""
+    """Return the other columns that depend on these. Raises `Blocked` if one is in the key."""
     found = [
         each.name
         for each in table.columns
@@ -25,7 +25,7 @@ def computed_from(table: Table, names: Collection[str]) -> list[str]:
 
 
 def narrower(table: Table, narrow: Table) -> Callable[[Row], Row]:
-    """Return a function that keeps, of a row of `table`, the values that `narrow` has."""
+    """Return a function that reduces a row of `table` to the columns of `narrow`."""
     kept = [at for at, each in enumerate(table.columns) if each.name in narrow.column_types]
 
     def rewrite(row: Row) -> Row:

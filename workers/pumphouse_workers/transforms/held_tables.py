@@ -1,7 +1,7 @@
-"""Holds back a table that a pattern has picked up, if it may hold a ruled column's values.
+"""Holds back a table that a pattern has matched, if it may expose excluded or masked values.
 
 A detached partition, an inheriting child, a backup and the working copy of an online schema change
-all have another name than the table that a rule names. No I/O.
+all hold such values under another name than the table that a rule names. No I/O.
 """
 
 import re
@@ -21,16 +21,19 @@ _FIELD_NAME = re.compile(rb'"((?:[^"\\]|\\.)*)"(:?)')
 
 @dataclass(frozen=True)
 class _Rule:
+    """One exclusion or mask."""
+
     pattern: ColumnPattern
     #: The sink whose mask it is. None for an exclusion.
     sink: str | None
 
 
 class HeldTables:
-    """Decides which tables are held back. Every table that it is given has `Column.rules` set.
+    """Decides which tables are held back. Every table passed in must have `Column.rules` set.
 
-    `reviewed` has the tables that were let through when the file was last applied. Those are held
-    back only if they look like a copy of a ruled table. None, as before a first `apply`, is all.
+    `reviewed` names the tables that were let through when the file was last applied. Those are held
+    back only if they look like a copy of a table that has a rule. With None, as before the first
+    `apply`, every table counts as reviewed.
     """
 
     def __init__(self, spec: PipelineSpec, reviewed: Collection[str] | None) -> None:
@@ -45,11 +48,12 @@ class HeldTables:
         ]
         #: By rule, the tables in which it has matched. Those of many tenants count as one.
         self._originals: dict[str, dict[tuple[str, ...], Table]] = defaultdict(dict)
-        #: The ruled field that was seen in a collection's documents.
+        #: By collection, the error for the excluded field that was seen in its documents.
         self._fields: dict[str, Blocked] = {}
         self._rules_for_field = lru_cache(4096)(self._rules_naming)
 
     def note(self, table: Table) -> None:
+        """Remember the table as an original for each rule that matches one of its columns."""
         for rule in {rule for column in table.columns for rule in column.rules}:
             self._originals[rule][table.name, *table.column_types] = table
 
@@ -81,14 +85,14 @@ class HeldTables:
         return None
 
     def lookalikes(self, table: Table) -> Iterator[tuple[str, str]]:
-        """Yield each column that has a ruled column's name and no rule, with that rule."""
+        """Yield each unprotected column that is named like a rule's column, with that rule."""
         for rule in self._rules:
             yield from ((each, rule.pattern.written) for each in self._exposed(table, rule))
 
     def examine_documents(self, table: Table, rows: Iterable[Row]) -> bool:
-        """Hold a collection back if a document has a ruled field, and say whether it is held.
+        """Hold a collection back if a document has an excluded field. Return whether it is held.
 
-        Only its documents show which fields a collection has.
+        A collection has no schema, so only its documents show which fields it has.
         """
         if self._is_named(table) or table.qualified in self._fields:
             return table.qualified in self._fields
@@ -112,10 +116,11 @@ class HeldTables:
         return [each for each in self._rules if each.pattern.names(field)]
 
     def _is_named(self, table: Table) -> bool:
+        """Return whether `tables` names this table exactly, in which case it is never held back."""
         return any(each.takes(table) for each in self._named)
 
     def _is_suspect(self, table: Table, rule: _Rule) -> bool:
-        """It is new since the last `apply`, or is named after the rule's table."""
+        """Return whether the table is new since the last `apply`, or is named after the rule's."""
         if self._reviewed is not None and table.qualified not in self._reviewed:
             return True
         exact = rule.pattern.table.exact
@@ -127,6 +132,7 @@ class HeldTables:
         return [sink for name, sink in sinks if rule.sink in (None, name) and sink.takes(table)]
 
     def _exposed(self, table: Table, rule: _Rule) -> Iterator[str]:
+        """Yield the columns that are named like the rule's, and would reach a sink unprotected."""
         # A rule follows its column through a rename, so the rule's own name for it may be old.
         known_names = {
             column.name
@@ -160,7 +166,11 @@ def _contains(name: str, other: str) -> bool:
 
 
 def _is_copy(table: Table, original: Table) -> bool:
-    """It has all of the original's columns, or its name and all of those that have no rule."""
+    """Return whether the table looks like a copy of `original`.
+
+    It does if it has all of the original's columns, or if its name contains the original's and it
+    lacks only columns that have a rule.
+    """
     if table.qualified == original.qualified:
         return False
     missing = [each for each in original.columns if each.name not in table.column_types]
@@ -170,5 +180,6 @@ def _is_copy(table: Table, original: Table) -> bool:
 
 
 def _may_have_renamed(table: Table, original: Table) -> bool:
+    """Return whether a copy matches no rule, and has a column that the original lacks."""
     has_own_column = any(each.name not in original.column_types for each in table.columns)
     return has_own_column and not any(column.rules for column in table.columns)

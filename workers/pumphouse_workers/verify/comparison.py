@@ -1,7 +1,8 @@
-"""Compares one range of a table between a source and a sink, while both keep changing.
+"""Compares one key range of a table between a source and a sink, while both keep changing.
 
-Checksums that differ only make suspects. A suspect differs for real if neither side wrote it
-while the pipeline caught up, since by then the sink had all that the source had.
+A row whose checksums differ is only a suspect, since its change may be in flight. The difference is
+real if neither side wrote the row while the pipeline caught up, because by then the sink had
+everything that the source had.
 """
 
 from collections import defaultdict
@@ -40,6 +41,8 @@ Difference = Literal["missing", "extra", "different"]
 
 @dataclass(frozen=True)
 class Task:
+    """The argument of a comparison job: one key range of one table, at one sink."""
+
     pipeline: str
     sink: str
     table: Table
@@ -48,6 +51,8 @@ class Task:
 
 @dataclass
 class Findings:
+    """The result of a comparison. `keys` lists at most `MAX_NAMED_KEYS` of the differing rows."""
+
     rows: int = 0
     differing: int = 0
     #: Suspects that were written again in every round.
@@ -62,6 +67,7 @@ class Findings:
         self.keys.append((how, key))
 
     def add(self, other: "Findings") -> None:
+        """Merge in the findings of another range."""
         self.by_key &= other.by_key
         self.rows += other.rows
         self.changing += other.changing
@@ -76,6 +82,7 @@ TASK, FINDINGS = TypeAdapter(Task), TypeAdapter(Findings)
 
 
 def run_job(admin: Admin, secrets: Secrets, argument: Any) -> Any:
+    """Run one comparison job on a worker. It takes a `Task` and returns `Findings`, as JSON."""
     task = TASK.validate_python(argument)
     pipeline = admin.find(task.pipeline)
     if not (pipeline and pipeline.spec and task.sink in pipeline.spec.sinks):
@@ -101,7 +108,7 @@ def run_job(admin: Admin, secrets: Secrets, argument: Any) -> Any:
 
 
 def digests_of(reader: RowReader, table: Table, same_dialect: bool) -> Digests:
-    """Databases that are alike may compute their own."""
+    """Return a table's checksums, computed in the database if both sides have the same dialect."""
     return (
         reader if same_dialect and isinstance(reader, Digests) else PortableDigests(reader, table)
     )
@@ -110,6 +117,10 @@ def digests_of(reader: RowReader, table: Table, same_dialect: bool) -> Digests:
 def compare(
     source: Digests, sink: Digests, span: KeyRange, count: int, catch_up: Callable[[], None]
 ) -> Findings:
+    """Compare a key range by `count` buckets, and then recheck the rows that seem to differ.
+
+    `catch_up` must wait until the sink has all that the source had committed when it was called.
+    """
     expected, found = source.buckets(span, count), sink.buckets(span, count)
     findings = Findings(rows=sum(rows for rows, _ in expected.values()))
     sizes = {
@@ -126,6 +137,7 @@ def compare(
 
 
 def _in_listings(sizes: dict[int, int]) -> Iterator[list[int]]:
+    """Group the buckets so that each group's rows can be listed in bounded memory."""
     buckets, rows = list[int](), 0
     for bucket, size in sizes.items():
         buckets.append(bucket)
@@ -140,12 +152,13 @@ def _in_listings(sizes: dict[int, int]) -> Iterator[list[int]]:
 def _recheck(
     source: Digests, sink: Digests, keys: Sequence[KeyText], catch_up: Callable[[], None]
 ) -> Findings:
+    """Recheck suspects, bisecting to find any key that the source cannot parse."""
     try:
         return _recheck_in_rounds(source, sink, keys, catch_up)
     except Blocked as error:
         if error.code != "source_bad_text":
             raise
-    # One of the sink's keys is no value of the source's type.
+    # One of the sink's keys is not a valid value of the source's type.
     if len(keys) == 1:
         return Findings(differing=1, keys=[("extra", keys[0])], by_key=False)
     findings = _recheck(source, sink, keys[: len(keys) // 2], catch_up)
@@ -156,6 +169,7 @@ def _recheck(
 def _recheck_in_rounds(
     source: Digests, sink: Digests, keys: Sequence[KeyText], catch_up: Callable[[], None]
 ) -> Findings:
+    """Read the suspects before and after a catch-up, until each matches or stays different."""
     findings = Findings()
     unchanged_rounds = dict.fromkeys(keys, 0)
     large: dict[KeyText, set[tuple[str | None, ...]]] = defaultdict(set)
@@ -183,7 +197,8 @@ def _recheck_in_rounds(
                 else:
                     findings.record("missing" if at_source else "extra", key)
     for key in unchanged_rounds:
-        # The stream has just set this row, but for any large values that the updates left alone.
+        # The stream has just written this row, except for TOAST values that the updates left
+        # unchanged. So only those can be shown to differ.
         (source_large, sink_large), *others = large[key]
         if not others and source_large and sink_large and source_large != sink_large:
             findings.record("different", key)

@@ -1,4 +1,4 @@
-"""Checksums for `verify` between unlike databases. The rows are read, and hashed here."""
+"""Checksums for `verify` between different kinds of database."""
 
 import hashlib
 import struct
@@ -16,12 +16,17 @@ _FLOATS = {"real": "f", "double precision": "d"}
 
 
 def has_ranges(table: Table) -> bool:
-    """Integers are the one column_type of key that every database orders alike."""
+    """Return whether the table can be split into key ranges.
+
+    Its key must be made of integers, the only type that every database sorts the same way.
+    """
     types = [ColumnType.of(table, table.columns[at].type) for at in table.key]
     return bool(types) and all(each.name in INTEGER_DIGITS and not each.array for each in types)
 
 
 class PortableDigests:
+    """Implements `Digests` by reading a table's rows and hashing them in this process."""
+
     def __init__(self, reader: RowReader, table: Table) -> None:
         self._reader = reader
         self._table = table
@@ -67,6 +72,7 @@ class PortableDigests:
         }
 
     def _scan(self, span: KeyRange, count: int) -> Iterator[tuple[KeyText, int, int]]:
+        """Yield each row's key, bucket and checksum."""
         for row in self._reader.scan(span, ordered=False):
             checksum = self._checksum(row)
             if self._table.key:
@@ -76,7 +82,7 @@ class PortableDigests:
                 yield (str(checksum),), checksum % count, checksum
 
     def _checksum(self, row: Row) -> int:
-        """One float has several shortest texts, so its bits are compared."""
+        """Hash a row. Floats are hashed by their bits, since one has several shortest texts."""
         if not self._floats:
             return _hash(row)
         values = values_of(row)

@@ -13,8 +13,10 @@ LARGE_BYTES = 500
 
 
 class RowDigest(NamedTuple):
+    """The checksums and the version of one row, at a source or at a sink."""
+
     checksum: str
-    #: Of its large values alone, which an update may leave out of the log.
+    #: The checksum of its large (TOAST) values alone, which an update may leave out of the log.
     large_checksum: str
     #: Changes whenever the row is written.
     version: str
@@ -22,26 +24,38 @@ class RowDigest(NamedTuple):
 
 @runtime_checkable
 class Digests(Protocol):
-    """Checksums of one table, computed in the database. Equal rows give equal ones on both sides.
+    """Checksums of one table, computed in its database. Equal rows have equal ones on both sides.
 
     In a table with no key, a row's checksum stands for its key.
     """
 
-    def ranges(self, rows_each: int) -> Iterator[KeyRange]: ...
+    def ranges(self, rows_each: int) -> Iterator[KeyRange]:
+        """Split the table into key ranges of about this many rows."""
 
     def buckets(self, span: KeyRange, count: int) -> dict[int, tuple[int, int]]:
-        """The rows' count and summed checksum in each bucket. A key's hash picks its bucket."""
+        """Return the row count and the summed checksum of each of `count` buckets.
 
-    def rows(self, span: KeyRange, count: int, buckets: Sequence[int]) -> dict[KeyText, str]: ...
+        The hash of a row's key picks its bucket.
+        """
 
-    def lookup(self, keys: Sequence[KeyText]) -> dict[KeyText, RowDigest]: ...
+    def rows(self, span: KeyRange, count: int, buckets: Sequence[int]) -> dict[KeyText, str]:
+        """Return the checksum of each row in these buckets, by key."""
+
+    def lookup(self, keys: Sequence[KeyText]) -> dict[KeyText, RowDigest]:
+        """Return the digests of the rows that have these keys."""
 
 
 class RowReader(Protocol):
-    """One table's rows, with the columns of the source's shape, in the text that a batch has."""
+    """Reads one table's rows, with the source's columns and in the text form that batches use."""
 
     def scan(self, span: KeyRange, ordered: bool) -> Iterator[Row]:
-        """A span has ends, and rows are ordered, only if the key is made of integers."""
+        """Yield the rows in a key range.
+
+        The range has bounds, and `ordered` is set, only if the key is made of integers.
+        """
 
     def find(self, keys: Sequence[KeyText]) -> Iterator[tuple[Row, str]]:
-        """Each row with a version that changes whenever it is written, or with ""."""
+        """Yield the rows with these keys, each with a version that changes on every write.
+
+        The version is "" if the database has none.
+        """

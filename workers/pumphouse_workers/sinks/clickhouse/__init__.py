@@ -28,6 +28,8 @@ _PROBE_SECONDS = 10
 
 
 class ClickHouseConnector(SinkConnector):
+    """Checks a ClickHouse sink, opens it for delivery, and reads its rows and stored records."""
+
     Options = Options
 
     def __init__(self, spec: SinkSpec, secrets: Secrets) -> None:
@@ -76,6 +78,10 @@ class ClickHouseConnector(SinkConnector):
         )
 
     def _is_occupied(self, server: Server, pipeline: str, sink: str, table: Table) -> bool:
+        """Return whether the target has rows that this sink did not write.
+
+        Raises `Blocked` if the sink could not use the target.
+        """
         schema = self._layout.schema_of(
             server, layout.new_owner(server, "", pipeline, sink, table), table
         )
@@ -85,7 +91,8 @@ class ClickHouseConnector(SinkConnector):
             return False
         owner, mine = target.owner, (pipeline, sink, table.qualified, server.home)
         ours = owner and (owner.pipeline, owner.sink, owner.source, owner.state_database) == mine
-        # A delivery writes its head before it makes a table, and lists the table only later.
+        # The head is enough proof: a delivery writes it before it creates a table, and adds the
+        # table to its checkpoint only later.
         if (
             owner
             and ours
@@ -93,7 +100,7 @@ class ClickHouseConnector(SinkConnector):
         ):
             return False
         layout.check_free(server, schema, target)
-        # Raises if it would have to be rebuilt, and cannot be.
+        # Called only to raise if the target would have to be rebuilt, and cannot be.
         ddl.adapt(schema, target, scratch=schema.name)
         return bool(server.rows(f"select 1 from {schema.name.sql} final limit 1"))
 
@@ -136,5 +143,8 @@ class ClickHouseConnector(SinkConnector):
 
 
 def _decision_fields(server: Server, pipeline: str, sink: str) -> checkpoint_store.StateTable:
-    """Kept under the pipeline's name, since they outlive its id when it is removed."""
+    """Return the store of operators' decisions.
+
+    They are kept under the pipeline's name, since they must outlive its id when it is removed.
+    """
     return checkpoint_store.StateTable(server, f"name:{pipeline}", sink)

@@ -1,7 +1,8 @@
-"""The checkpoint, orders and dead letters: fields in one table, of which the highest version wins.
+"""Stores checkpoints, commands and dead letters as fields in one ClickHouse table.
 
-A version begins with its owner's token. A new owner writes the whole checkpoint again, so nothing
-that a former one writes later is ever read.
+Of a field's rows, the one with the highest version wins, and a version begins with its writer's
+fencing token. A new owner writes the whole checkpoint again, so nothing that a former owner writes
+later is ever read.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -26,7 +27,7 @@ _DEAD_LETTER_PARTS = ("letter", "letter_event", "letter_change")
 
 
 class Head(BaseModel):
-    """Written with every commit."""
+    """The part of a checkpoint that every commit writes: the fencing token and the position."""
 
     format: int = 1
     pipeline: str
@@ -37,11 +38,12 @@ class Head(BaseModel):
 
 
 class State(BaseModel, validate_by_name=True):
-    """Written when it changes."""
+    """The part of a checkpoint that is written only when it changes."""
 
     tables: dict[str, str] = {}
     finished_commands: Annotated[list[str], Field(alias="finished_orders")] = []
-    #: For each table that is being copied in place, the position where that began.
+    #: For each table that is being backfilled over its existing rows, the position where that
+    #: began. Older rows are removed when the backfill ends.
     sweeps: dict[str, Position] = {}
     #: For each table, the types that its rows were written with, by column id.
     types: dict[str, dict[int, str]] = {}
@@ -64,7 +66,7 @@ STATE = JsonCodec[State](
 
 
 def heads(server: Server, sink: str) -> dict[str, Head]:
-    """Of every sink of this name, by its pipeline's id."""
+    """Return the head of every sink that has this name, by pipeline id."""
     if not server.exists(server.home, _TABLE):
         return {}
     rows = server.rows(
@@ -75,7 +77,10 @@ def heads(server: Server, sink: str) -> dict[str, Head]:
 
 
 class StateTable:
-    """One delivery's fields. It is also its `SinkRecords` and its `DeadLetterStore`."""
+    """Reads and writes one delivery's fields.
+
+    It also serves as that delivery's `SinkRecords` and its `DeadLetterStore`.
+    """
 
     def __init__(self, server: Server, pipeline_id: str, sink: str, database: str = "") -> None:
         self._server = server
@@ -86,7 +91,10 @@ class StateTable:
         self._installed = server.exists(self._database, _TABLE)
 
     def read(self, *prefixes: str) -> dict[str, bytes]:
-        """In one query, and so at one moment. An empty value is a deleted one."""
+        """Return the fields whose names have one of these prefixes, all as of one moment.
+
+        A field with an empty value has been deleted, and is left out.
+        """
         if not self._installed:
             return {}
         among = " or ".join(f"startsWith(field, {literal(each)})" for each in prefixes)
@@ -96,7 +104,10 @@ class StateTable:
         return {name.decode(): value for name, value in self._server.stream(select) if value}
 
     def write(self, fields: Mapping[str, str | bytes], versions: Mapping[str, int] = {}) -> None:
-        """One small block, which is atomic. Among equal versions, the last insert wins."""
+        """Write the fields atomically, as one small block.
+
+        Among rows of equal version, the last one inserted wins.
+        """
         if not self._installed:
             self._install()
         if not fields:
@@ -107,6 +118,7 @@ class StateTable:
         self._server.insert(self._table, _TYPES, columns)
 
     def follows(self, source: str) -> bool:
+        """Return whether this delivery still writes the given source table."""
         state = STATE.validate_json(self.read("state").get("state", "{}"))
         table = checkpoint_codec.checkpoint(state.tables).tables.get(source)
         return table is not None and table.phase is not Phase.RETIRED
@@ -161,6 +173,8 @@ class StateTable:
 
 
 class ClickHouseCheckpointStore:
+    """Loads and commits one delivery's checkpoint, and fences out its former owners."""
+
     def __init__(self, state_table: StateTable, context: ConnectorContext) -> None:
         self._state_table = state_table
         self._context = context
@@ -168,6 +182,7 @@ class ClickHouseCheckpointStore:
         self.state = self._saved = State()
 
     def fence(self) -> Checkpoint:
+        """Take the checkpoint over and return it. Raises `FencedOut` if a newer owner has it."""
         fields = {
             n: each.decode()
             for n, each in self._state_table.read("head", "state", "order:").items()
@@ -176,7 +191,7 @@ class ClickHouseCheckpointStore:
             stored = HEAD.validate_json(fields["head"])
             if not self._context.token.may_replace(stored.token):
                 raise FencedOut(stored.token)
-            # One more, for a commit of our own that may still be on its way.
+            # Skip a count, so as to outrank a commit of our own that may still be in flight.
             self._head.position, self._head.count = stored.position, stored.count + 1
             self._head.resume = stored.resume
         self._context.confirm()
@@ -192,11 +207,13 @@ class ClickHouseCheckpointStore:
         return checkpoint
 
     def check_owner(self) -> None:
+        """Raise if the stored head is no longer the one that this owner wrote."""
         stored = self._state_table.read("head").get("head")
         if stored is None or HEAD.validate_json(stored) != self._head:
             raise fenced()
 
     def advance(self, position: Position, delta: CheckpointDelta) -> None:
+        """Commit the position, along with what else has changed in the checkpoint."""
         self.check_owner()
         fields, finished = checkpoint_codec.changed_fields(position, delta)
         self.state.tables |= {n: each for n, each in fields.items() if n.startswith("table:")}
@@ -207,7 +224,7 @@ class ClickHouseCheckpointStore:
         )
 
     def log_schema_change(self, applied: AppliedChange) -> None:
-        """Adds to the history at once, for a change that a replay would not see again."""
+        """Add a change to the schema log at once, since a replay would not see it again."""
         self.check_owner()
         change = applied.change
         fields, _ = checkpoint_codec.changed_fields(
@@ -217,7 +234,10 @@ class ClickHouseCheckpointStore:
         self._state_table.write(logged | {f"order:{change.id}": ""})
 
     def record_lost_columns(self, table: str, column_ids: Collection[int]) -> None:
-        """At once, and without anything else that waits for the next commit."""
+        """Record that these columns were dropped at the target, so that the table is backfilled.
+
+        This is saved at once, without the other state that waits for the next commit.
+        """
         working, self.state = self.state, self._saved
         for state in (working, self._saved):
             state.types.setdefault(table, {}).update(dict.fromkeys(column_ids, "lost"))

@@ -1,4 +1,4 @@
-"""Each type's twin in ClickHouse, and how a value's text goes there and back unchanged."""
+"""Maps source types to ClickHouse types, and converts values there and back without loss."""
 
 import re
 from collections.abc import Callable
@@ -22,15 +22,18 @@ def _same(text: bytes) -> bytes:
 
 @dataclass(frozen=True)
 class ClickHouseType:
+    """A ClickHouse type, with the conversions between its values and the source's text."""
+
     name: str
-    #: To what the driver writes. Raises ValueError for a value that does not fit.
+    #: Converts the source's text for the driver. Raises ValueError if the value does not fit.
     parse: Callable[[bytes], Any] = _same
-    #: From ClickHouse's own text, back to the source's.
+    #: Converts ClickHouse's text back to the source's.
     restore: Callable[[bytes], bytes] = _same
-    #: For the columns of a tombstone.
+    #: What a tombstone has in a column of this type that is not nullable.
     zero: bytes = b"0"
 
     def literal(self, text: bytes) -> str:
+        """Return a source value as a SQL literal. Raises ValueError if it does not fit."""
         value = self.parse(text)
         if self.name == "String":
             return literal(value)
@@ -44,6 +47,10 @@ TEXT = ClickHouseType("String", zero=b"")
 
 
 def clickhouse_type_of(column_type: ColumnType, wide_dates: bool) -> ClickHouseType:
+    """Return the ClickHouse type for a source type, which is String unless another one fits.
+
+    `wide_dates` says whether the server holds the years 1 to 9999.
+    """
     years = (b"0001", b"9999") if wide_dates else (b"1900", b"2299")
     if column_type.array:
         # ClickHouse's arrays have one fixed depth, and cannot be NULL.
@@ -68,14 +75,14 @@ def clickhouse_type_of(column_type: ColumnType, wide_dates: bool) -> ClickHouseT
 
 
 def as_stored(natural: ClickHouseType, stored: str) -> ClickHouseType:
-    """For a column that may be wider than the source's, or hold it as text."""
+    """Return the type for an existing column, which may be wider than `natural`, or a String."""
     if stored == "String" and natural.name != "String":
         return TEXT
     return replace(natural, name=stored)
 
 
 def holds(wide: str, narrow: str) -> bool:
-    """True if each value of `narrow` is the same value in `wide`."""
+    """Return whether ClickHouse type `wide` takes every value of `narrow`, unchanged."""
     if wide == narrow:
         return True
     if narrow in _INTEGER_DIGITS and wide.startswith("Int") and wide in _INTEGER_DIGITS:
@@ -87,7 +94,7 @@ def holds(wide: str, narrow: str) -> bool:
 
 
 def _digits(name: str) -> tuple[int, int] | None:
-    """Before and after the point."""
+    """Return the digits before and after the point, or None unless it is an integer or Decimal."""
     if found := _DECIMAL.fullmatch(name):
         return int(found[1]) - int(found[2]), int(found[2])
     return (_INTEGER_DIGITS[name], 0) if name in _INTEGER_DIGITS else None

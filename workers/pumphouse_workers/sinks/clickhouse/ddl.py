@@ -1,6 +1,7 @@
-"""The statements that make a target fit a shape. No I/O.
+"""Plans the DDL that makes a target table fit its source table's schema. No I/O.
 
-DDL has no transactions, so the plan starts from the table as it is, and can be cut short anywhere.
+ClickHouse's DDL is not transactional. So each plan starts from the table as it is now, and may be
+interrupted after any statement.
 """
 
 import hashlib
@@ -33,21 +34,25 @@ _TTL = re.compile(r"( TTL .*?)(?: SETTINGS |$)")
 
 @dataclass(frozen=True)
 class TargetSchema:
+    """What a target should look like: its name, its owner, and a type for each source column."""
+
     name: Name
     table: Table
     types: Sequence[ClickHouseType]
     owner: Owner
 
     def column_comment(self, column: Column) -> str:
-        """It stays with a column through a rename."""
+        """Return the comment that ties a target column to its source column through renames."""
         return f"pumphouse {self.table.id}.{column.id}"
 
     def type_of(self, at: int, nullable: bool = False) -> str:
+        """Return the type to declare for the column at this index, with Nullable if it needs it."""
         required = at in self.table.key or (self.table.columns[at].not_null and not nullable)
         return self.types[at].name if required else f"Nullable({self.types[at].name})"
 
 
 def create_floors(database: str) -> str:
+    """Return the statement that creates a database's table of floors. See `Name.floor`."""
     return (
         f"create table if not exists {quoted(database, FLOORS)} (id String, floor UInt256)"
         f" engine = ReplacingMergeTree(floor) order by id {DURABLE}"
@@ -61,7 +66,10 @@ def create(schema: TargetSchema) -> str:
 
 
 def view(schema: TargetSchema) -> tuple[str, str]:
-    """The statement, and the comment by which a view that is up to date is known."""
+    """Return the statement for the view of current rows, and the comment that it sets.
+
+    The comment has a hash of the query, and so shows whether an existing view is up to date.
+    """
     select = (
         f"select {', '.join(quoted(each.name) for each in schema.table.columns)}"
         f" from {schema.name.sql} final"
@@ -75,7 +83,7 @@ def view(schema: TargetSchema) -> tuple[str, str]:
 
 
 def check_adoptable(schema: TargetSchema, target: Target) -> None:
-    """For a table that the user made, or another pipeline."""
+    """Raise `Blocked` unless the sink can use a table that a user or another pipeline created."""
     own = [target.columns[each].type for each in (VERSION, DELETED) if each in target.columns]
     if not _ENGINE.match(target.engine) or own != ["UInt256", "UInt8"]:
         wanted = f"ReplacingMergeTree({VERSION}, {DELETED}), with a UInt256 and a UInt8"
@@ -95,7 +103,7 @@ def check_adoptable(schema: TargetSchema, target: Target) -> None:
 
 
 def matched(schema: TargetSchema, target: Target) -> list[TargetColumn | None]:
-    """For each of the source's columns, the one that holds it."""
+    """Return the target column that holds each source column, or None where there is none."""
     marked = {each.comment: each for each in target.columns.values()}
     ours = f"pumphouse {schema.table.id}."
 
@@ -112,9 +120,11 @@ def matched(schema: TargetSchema, target: Target) -> list[TargetColumn | None]:
 def adapt(
     schema: TargetSchema, target: Target, scratch: Name, indexes: Callable[[], list[str]] = list
 ) -> list[str]:
-    """ClickHouse cannot alter a key, so then the table is built anew, as `scratch`.
+    """Return the statements that make an existing target fit the schema.
 
-    `indexes` is asked only then, for the definitions that the new table must keep.
+    ClickHouse cannot alter a key, so a table that needs another key is rebuilt as `scratch` and
+    then swapped in. Only then is `indexes` called, for the index definitions that the new table
+    must keep. Raises `Blocked` if the table needs a rebuild and cannot have one.
     """
     found, table = matched(schema, target), schema.table
     key = [(table.columns[at].name, schema.types[at].name, found[at]) for at in table.key]
@@ -167,6 +177,7 @@ def _rebuild(
     scratch: Name,
     indexes: Sequence[str],
 ) -> Iterator[str]:
+    """Yield the statements that fill a new table, swap it in and drop the old one."""
     table = schema.table
     definitions, moved = [], {VERSION: VERSION, DELETED: DELETED}
     for at, each in enumerate(found):
@@ -208,11 +219,12 @@ def _rebuild(
 
 
 def drop_scratch(scratch: Name) -> str:
-    """By default the server refuses to drop a table of over 50 GB."""
+    """Return the statement that drops a scratch table, even one over the default limit of 50 GB."""
     return f"drop table if exists {scratch.sql} settings max_table_size_to_drop = 0"
 
 
 def keeps_rows(schema: TargetSchema, target: Target) -> bool:
+    """Return whether a rebuild keeps the target's rows: its key must have the same columns."""
     found = matched(schema, target)
     key = [(found[at], schema.types[at].name) for at in schema.table.key]
     return len(key) == len(target.key) and all(
@@ -233,7 +245,7 @@ def _create(schema: TargetSchema, name: Name, definitions: Sequence[str], ttl: s
 
 
 def _definition(schema: TargetSchema, at: int, added: bool = False, nullable: bool = False) -> str:
-    """Rows from before a column was added read its default."""
+    """Return a column's definition. An added one's default is the value for existing rows."""
     column, default = schema.table.columns[at], ""
     if added and (old := old_value(schema, at)):
         default = f" default {old}"
@@ -243,7 +255,7 @@ def _definition(schema: TargetSchema, at: int, added: bool = False, nullable: bo
 
 
 def old_value(schema: TargetSchema, at: int) -> str | None:
-    """None also for one that does not fit."""
+    """Return the literal for rows older than the column, or None if there is none that fits."""
     text = schema.table.columns[at].old_value
     try:
         return None if text is None else schema.types[at].literal(text.encode())
@@ -252,6 +264,7 @@ def old_value(schema: TargetSchema, at: int) -> str | None:
 
 
 def _keeps_values(existing: TargetColumn, clickhouse_type: ClickHouseType) -> bool:
+    """Return whether a column can change to this type without being dropped and added again."""
     return (
         clickhouse_type.name == "String"
         or holds(clickhouse_type.name, existing.base)
@@ -260,7 +273,10 @@ def _keeps_values(existing: TargetColumn, clickhouse_type: ClickHouseType) -> bo
 
 
 def _fits(existing: TargetColumn, clickhouse_type: ClickHouseType, column: Column) -> bool:
-    """A wider type stays, unless it is a Decimal where the source has an integer."""
+    """Return whether an existing column needs no ALTER.
+
+    A wider type stays, unless it is a Decimal where the source has an integer.
+    """
     alike = existing.base[:3] == clickhouse_type.name[:3]
     return (
         alike

@@ -1,4 +1,4 @@
-"""Which target and which types a source's table gets, and whether it may have them."""
+"""Chooses each source table's target name and column types, and checks that they can be used."""
 
 import secrets
 
@@ -17,14 +17,18 @@ from pumphouse_workers.sinks.clickhouse.targets import DELETED, VERSION, Name, O
 
 
 class Options(Spec):
+    """The settings that only a ClickHouse sink has."""
+
     as_text: list[ColumnName] = Field(default_factory=list)
     skip_generated: bool = False
     linger_seconds: float = Field(default=1, ge=0, le=60)
 
 
 class Layout:
+    """Maps source tables to targets, according to one sink's settings."""
+
     def __init__(self, spec: SinkSpec, database: str) -> None:
-        """`database` is the URL's, which takes every table unless the sink has a `target`."""
+        """`database` is the one in the URL. Every table goes there unless `target` is set."""
         self.options = Options.model_validate(spec.options)
         own = database and spec.target == DEFAULT_TARGET
         self._template = TargetTemplate("{table}" if own else spec.target, database or "default")
@@ -34,6 +38,7 @@ class Layout:
         return Name(*self._template.fill(pipeline, table.schema, table.name))
 
     def schema_of(self, server: Server, owner: Owner, table: Table) -> ddl.TargetSchema:
+        """Return what the table's target should look like. Raises `Blocked` if it can have none."""
         self._check(table)
         types = [
             TEXT
@@ -72,13 +77,14 @@ def new_owner(server: Server, pipeline_id: str, pipeline: str, sink: str, table:
 
 
 def is_live(server: Server, owner: Owner) -> bool:
+    """Return whether a target's owner still writes to it, according to the owner's checkpoint."""
     return StateTable(server, owner.pipeline_id, owner.sink, owner.state_database).follows(
         owner.source
     )
 
 
 def check_free(server: Server, schema: ddl.TargetSchema, target: Target) -> None:
-    """For a target that is not yet this sink's."""
+    """Raise `Blocked` unless this sink may adopt a target that it does not own yet."""
     if (other := target.owner) and is_live(server, other):
         raise Blocked(
             "target_taken",
@@ -90,7 +96,10 @@ def check_free(server: Server, schema: ddl.TargetSchema, target: Target) -> None
 
 
 def view_comment(server: Server, name: Name) -> str | None:
-    """Raises if the view's name is another table's."""
+    """Return the comment of the target's view, or None if there is no view.
+
+    Raises `Blocked` if something else has the view's name.
+    """
     view = targets.describe(server, name.view)
     if view and not view.comment.startswith(targets.VIEW_MARK):
         raise targets.mismatch(name, f"{name.view}, the name of its view, is taken")

@@ -1,4 +1,4 @@
-"""Makes, adopts and alters one sink's targets and their views."""
+"""Creates, adopts and alters one sink's target tables and their views."""
 
 import secrets
 from collections.abc import Collection
@@ -17,6 +17,8 @@ from pumphouse_workers.sinks.clickhouse.targets import ERA_SHIFT, VERSION, Name,
 
 
 class TargetMigrator:
+    """Runs one delivery's DDL, and checks before each statement that it is still the owner."""
+
     def __init__(
         self,
         server: Server,
@@ -31,7 +33,7 @@ class TargetMigrator:
         self._scratch = f"_pumphouse_new_{context.pipeline_id}_{context.sink}."
 
     def drop_scratch_tables(self) -> None:
-        """A former owner that was rebuilding a table then has nothing to put in its place."""
+        """Drop unfinished rebuilds, so that a former owner has nothing to swap in for a target."""
         ours = f"startsWith(name, {literal(self._scratch)})"
         found = self._server.rows(f"select database, name from system.tables where {ours}")
         for database, name in found:
@@ -39,6 +41,7 @@ class TargetMigrator:
             self._server.run(ddl.drop_scratch(Name(database, name)))
 
     def missing(self, tables: Collection[Table]) -> list[Table]:
+        """Return the tables whose target is gone, or is no longer this sink's."""
         if not tables:
             return []
         mention = literal(self._context.pipeline_id)
@@ -49,7 +52,7 @@ class TargetMigrator:
         return [each for each in tables if not self._is_ours(owners.get(self._name_of(each)), each)]
 
     def prepare(self, table: Table, former: Table | None) -> tuple[TargetRows, bool]:
-        """Also says whether the rows that are there must be copied again."""
+        """Make the target fit the table. Return its writer, and whether it needs a backfill."""
         schema, target = self._inspect(table)
         if schema.name.database != self._server.home:
             self._server.check_database(schema.name.database)
@@ -73,7 +76,10 @@ class TargetMigrator:
         return TargetRows(self._server, schema, now), self._record_types(schema, former)
 
     def clear_columns(self, table: Table, names: Collection[str]) -> None:
-        """Drop those of these columns that we filled. A cleared one would read as its default."""
+        """Drop those of the named columns that the sink created.
+
+        They are dropped because a column that was only cleared would read as its default.
+        """
         name = self._name_of(table)
         target = targets.describe(self._server, name)
         for column in target.columns.values() if target else ():
@@ -82,13 +88,14 @@ class TargetMigrator:
                 self._server.run(f"alter table {name.sql} drop column {quoted(column.name)}")
 
     def dry_run(self, table: Table) -> tuple[list[str], str | None]:
-        """ClickHouse cannot take DDL back, so it is only planned."""
+        """Return the planned DDL and any error. None is run, since ClickHouse cannot roll back."""
         try:
             return self._plan(*self._inspect(table)), None
         except Blocked as error:
             return [], error.cause
 
     def _inspect(self, table: Table) -> tuple[ddl.TargetSchema, Target | None]:
+        """Return the wanted schema and the existing target. Raises if it cannot be adopted."""
         server, context = self._server, self._context
         target = targets.describe(server, self._name_of(table))
         if target and target.owner and self._is_ours(target.owner, table):
@@ -120,7 +127,11 @@ class TargetMigrator:
         return [*steps, view] if layout.view_comment(self._server, name) != comment or steps else []
 
     def _record_types(self, schema: ddl.TargetSchema, former: Table | None) -> bool:
-        """Judged by the checkpoint, since a crash may have come between the DDL and its commit."""
+        """Record the columns' types in the checkpoint, and return whether a backfill is needed.
+
+        The types are compared with the checkpoint's, not the target's, since a crash may have come
+        between the DDL and the commit after it.
+        """
         table, recorded = schema.table, self._checkpoint_store.state.types
         before = recorded.get(table.qualified, {}) if former else {}
         was = {column.id: column.type for column in former.columns} if former else {}

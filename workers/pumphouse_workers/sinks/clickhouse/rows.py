@@ -16,11 +16,13 @@ from pumphouse_workers.verify.protocols import KeyRange
 
 # Well under max_query_size.
 _QUERY_BYTES = 100_000
-#: Is given a table, a column and the statement that will make it nullable. It raises to object.
+#: Called with a table, a column and the statement that will make it nullable. Raises to forbid it.
 AdmitNull: TypeAlias = Callable[[Table, str, str], None]
 
 
 class TargetRows:
+    """Writes and reads the rows of one target table. It is also the `RowReader` for `verify`."""
+
     def __init__(self, server: Server, schema: TargetSchema, target: Target) -> None:
         self._server = server
         self._schema = schema
@@ -43,13 +45,17 @@ class TargetRows:
         self._above_floor = f"{VERSION} >= {schema.name.floor(schema.owner)}"
 
     def tombstone(self, old: Row) -> Row:
+        """Return the row that marks a deletion: the old row's key, and blanks elsewhere."""
         values, given = list(self._tombstone_values), values_of(old)
         for at in self.table.key:
             values[at] = given[at]
         return row_of(values)
 
     def convert(self, rows: Collection[RowVersion], admit_null: AdmitNull) -> list[Sequence[Any]]:
-        """Raises `RowRefused` for a value that ClickHouse would change."""
+        """Return the rows as columns for `insert`.
+
+        Raises `RowRefused` for a value that ClickHouse would change.
+        """
         if not rows:
             return []
         versions, deleted, texts = zip(*rows, strict=True)
@@ -65,7 +71,11 @@ class TargetRows:
             self._server.insert(self._schema.name.sql, self._types, columns)
 
     def remove_below(self, version: int) -> None:
-        """The floor hides them at once, and also any that a former owner still sends."""
+        """Delete the rows that have a lower version.
+
+        The floor is raised first. That hides them at once, along with any that a former owner still
+        sends.
+        """
         name = self._schema.name
         floor: list[list[Any]] = [[self._schema.owner.floor_id], [version]]
         self._server.insert(
@@ -76,13 +86,14 @@ class TargetRows:
             self._server.run(f"alter table {name.sql} delete where {below}")
 
     def any_below(self, version: int) -> bool:
+        """Return whether any current row has a lower version."""
         below = f"{_below(version)} and {self._above_floor}"
         return bool(
             self._server.rows(f"select 1 from {self._schema.name.sql} final where {below} limit 1")
         )
 
     def latest(self, keys: Collection[KeyText]) -> Iterator[RowVersion]:
-        """Tombstones too."""
+        """Yield the newest version of each of these keys, even if it is a tombstone."""
         for among in self._key_lists(keys):
             for version, deleted, *texts in self._server.stream(
                 f"select {VERSION}, {DELETED}, {self._texts} from {self._schema.name.sql}"
@@ -107,6 +118,7 @@ class TargetRows:
         return map(self._restore, self._server.stream(select + "".join(bounds) + order))
 
     def _column(self, at: int, texts: list[bytes], admit_null: AdmitNull) -> Sequence[Any]:
+        """Convert one column's values, and make the column nullable if a NULL has arrived."""
         clickhouse_type, name = self._column_types[at], self.table.columns[at].name
         parse = clickhouse_type.parse
         try:
@@ -136,6 +148,7 @@ class TargetRows:
         )
 
     def _key_lists(self, keys: Collection[KeyText]) -> Iterator[str]:
+        """Yield the keys as SQL lists, each short enough for one query."""
         key_types = [self._column_types[at] for at in self.table.key]
         listed, size_bytes = list[str](), 0
         for key in keys:

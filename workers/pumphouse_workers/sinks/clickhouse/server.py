@@ -1,4 +1,4 @@
-"""A connection to ClickHouse, SQL quoting, and the meaning of its errors."""
+"""Connects to ClickHouse, quotes SQL, and translates ClickHouse's errors into Pumphouse's."""
 
 import logging
 import re
@@ -25,12 +25,12 @@ _SETTINGS = {
     "mutations_sync": 2,
     "input_format_null_as_default": 0,
 }
-# Any other database does not keep our tables, or keeps their rows on one of its replicas.
+# Any other engine does not keep our tables, or keeps their rows on only one replica.
 # Overlay is the embedded engine's `default`.
 _DATABASE_ENGINES = ("Atomic", "Ordinary", "Overlay")
 DURABLE = "settings fsync_after_insert = 1, fsync_part_directory = 1"
 _URL_OPTIONS = ("secure", "verify", "ca_cert", "client_cert", "client_cert_key")
-# Its own warnings may quote a row.
+# Keep the driver's warnings off stderr, since they may quote a row.
 logging.getLogger("clickhouse_connect").addHandler(logging.NullHandler())
 _RETRY = "Then run `pumphouse retry` for this pipeline."
 _LOCKED = re.compile(r"Setting (\w+) is (?:unknown or )?readonly")
@@ -57,6 +57,8 @@ def _escaped(data: bytes) -> str:
 
 @dataclass(frozen=True)
 class Address:
+    """The parts of a ClickHouse URL."""
+
     host: str
     port: int
     #: Empty if the URL names none.
@@ -94,9 +96,11 @@ class Address:
 
 
 class Server:
+    """A connection to ClickHouse over HTTP, whose methods raise `PumphouseError`."""
+
     def __init__(self, address: Address, timeout_seconds: int = 600) -> None:
         self._address = address
-        #: Where the checkpoints are.
+        #: The database that holds the checkpoints.
         self.home = address.database or "pumphouse"
         with self._translated_errors():
             self._client = clickhouse_connect.get_client(
@@ -120,7 +124,7 @@ class Server:
             return list(self._client.query(select).result_rows)
 
     def stream(self, select: str) -> Iterator[Sequence[Any]]:
-        """With strings as bytes."""
+        """Yield a query's rows as they arrive, with strings as bytes."""
         formats = {"String": "bytes"}
         with (
             self._translated_errors(),
@@ -145,12 +149,15 @@ class Server:
         return bool(self.rows(f"select 1 from system.tables where {where}"))
 
     def make_database(self, name: str) -> None:
-        """Looks first, since even IF NOT EXISTS needs the privilege to create."""
+        """Create the database if it is missing.
+
+        This looks first, since even IF NOT EXISTS needs the privilege to create.
+        """
         if not self.check_database(name):
             self.run(f"create database if not exists {quoted(name)}")
 
     def check_database(self, name: str) -> bool:
-        """Return whether it exists. Raises `Blocked` if our tables would not be whole in it."""
+        """Return whether the database exists. Raises `Blocked` if its engine could lose rows."""
         found = self.rows(f"select engine from system.databases where name = {literal(name)}")
         if found and found[0][0] not in _DATABASE_ENGINES and not self._is_cloud():
             raise Blocked(
@@ -162,14 +169,14 @@ class Server:
         return bool(found)
 
     def _is_cloud(self) -> bool:
-        """ClickHouse Cloud turns each MergeTree table into one that all replicas share."""
+        """Return whether this is ClickHouse Cloud, where replicas share every MergeTree table."""
         return bool(
             self.rows("select 1 from system.settings where name = 'cloud_mode' and value = '1'")
         )
 
     @cached_property
     def has_wide_dates(self) -> bool:
-        """Older servers hold the years 1900 to 2299, and clamp any other."""
+        """Whether the server holds the years 1 to 9999. Older ones clamp to 1900 to 2299."""
         ends = "toDate32('0001-01-01')", "toDateTime64('9999-12-31 00:00:00', 6, 'UTC')"
         (found,) = self.rows(f"select {', '.join(f'toString({each})' for each in ends)}")
         return bool(found[0] == "0001-01-01" and found[1].startswith("9999-12-31"))
@@ -199,7 +206,10 @@ def _locked_setting(which: str) -> Blocked:
 
 
 def _translate(name: str | None, address: Address) -> PumphouseError:
-    """Only the error's name is shown, since its text may quote a row."""
+    """Return the error to raise for a ClickHouse error name, which is None if nothing answered.
+
+    Only the name is shown, since the error's text may quote a row.
+    """
     if name is None:
         return Transient(
             "sink_unreachable",

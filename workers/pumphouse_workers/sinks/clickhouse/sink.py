@@ -1,4 +1,4 @@
-"""The ClickHouse `Sink`. Every row carries its position, so a repeat or a late write loses."""
+"""Writes changes and backfill chunks to ClickHouse."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -25,6 +25,12 @@ from pumphouse_workers.tables.nulls import NullPolicy
 
 
 class ClickHouseSink(Sink):
+    """One delivery's writer to ClickHouse.
+
+    ClickHouse has no transactions. Instead each row's version is made from its position in the
+    stream, so a replayed change or a former owner's late write never replaces a newer row.
+    """
+
     def __init__(
         self, spec: SinkSpec, layout: Layout, server: Server, context: ConnectorContext
     ) -> None:
@@ -66,7 +72,10 @@ class ClickHouseSink(Sink):
         self._migrator.clear_columns(table, names)
 
     def has_rows(self, table: Table) -> bool:
-        """Of a former owner. Our own may be there from before a crash."""
+        """Return whether the target has rows from before this pipeline adopted it.
+
+        The pipeline's own rows do not count, since they may be there from before a crash.
+        """
         rows = self._targets[table.qualified]
         return rows.any_below(rows.version_of(positions.boundary(1, 0)))
 
@@ -74,6 +83,7 @@ class ClickHouseSink(Sink):
         return self._letters.write(batches, lambda part, _: self._write(part)) - set(copying)
 
     def _write(self, batches: Sequence[Batch]) -> set[str]:
+        """Insert the changes, and return the tables in which a TOAST value could not be found."""
         merged = []
         for name, changes in self._by_table(batches).items():
             rows = self._targets[name]

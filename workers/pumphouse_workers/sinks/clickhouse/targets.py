@@ -1,4 +1,7 @@
-"""A table as it is in ClickHouse. Its comment says whose it is, and its columns' what they hold."""
+"""Describes target tables as they exist in ClickHouse.
+
+A table's comment names its owner, and a column's comment names the source column that it holds.
+"""
 
 import re
 from dataclasses import dataclass
@@ -16,13 +19,16 @@ VERSION, DELETED = "_version", "_deleted"
 FLOORS = "_pumphouse_floors"
 VIEW_SUFFIX, VIEW_MARK = "_current", "pumphouse view "
 ERA_SHIFT = 216
-# The positions of a source that is only read, whose offsets end in a tick.
+# The longest positions are a read-only source's. Their offsets end in a tick: a counter that
+# orders chunks between transactions.
 _LONGEST_POSITION, _TICK_BITS = len(positions.boundary(0, 0, digits=44)), 56
 _OWNER_START = re.compile(r'\{"pumphouse":\d+,')
 _WRAPPER = re.compile(r"(?:Nullable|LowCardinality)\((.*)\)")
 
 
 class Owner(BaseModel, validate_by_name=True):
+    """The sink that writes a target, as stored in the table's comment."""
+
     pumphouse: int = 1
     pipeline_id: str
     pipeline: str
@@ -32,10 +38,11 @@ class Owner(BaseModel, validate_by_name=True):
     state_database: Annotated[str, Field(alias="books")]
     #: Added to each era, so that its versions lie above those of any former owner.
     era_base: int
-    #: Names the table among the floors, and differs for one that was made again.
+    #: The table's key in the table of floors. A table that is created again gets a new one.
     floor_id: str
 
     def version_of(self, position: Position) -> int:
+        """Return the `_version` of a row that is written at this position."""
         era, offset = self.era_base + positions.era_of(position), positions.offset_of(position)
         if len(position) == _LONGEST_POSITION and offset % 2**_TICK_BITS == 1:
             # Such a source ends a transaction at tick 1, and uses no other tick for long after.
@@ -46,6 +53,8 @@ class Owner(BaseModel, validate_by_name=True):
 
 @dataclass(frozen=True)
 class TargetColumn:
+    """A column of an existing table, from `system.columns`."""
+
     name: str
     type: str
     comment: str
@@ -54,6 +63,7 @@ class TargetColumn:
 
     @property
     def base(self) -> str:
+        """The type without Nullable and LowCardinality."""
         name = self.type
         while found := _WRAPPER.fullmatch(name):
             name = found[1]
@@ -66,6 +76,8 @@ class TargetColumn:
 
 @dataclass(frozen=True)
 class Name:
+    """A target table's database and name."""
+
     database: str
     table: str
 
@@ -81,13 +93,19 @@ class Name:
         return Name(self.database, self.table + VIEW_SUFFIX)
 
     def floor(self, owner: Owner) -> str:
-        """Rows of a lower version were truncated or swept, even if they arrive late."""
+        """Return a subquery for the table's floor: the lowest version that still counts.
+
+        Rows below it were removed by a truncate or a backfill, and stay hidden even if they arrive
+        late.
+        """
         floors = quoted(self.database, FLOORS)
         return f"(select max(floor) from {floors} where id = {literal(owner.floor_id)})"
 
 
 @dataclass(frozen=True)
 class Target:
+    """An existing table. `key` has the columns of its sorting key and its partition key."""
+
     engine: str
     comment: str
     columns: dict[str, TargetColumn]
@@ -125,6 +143,7 @@ def owner_in(comment: str) -> Owner | None:
 
 
 def describe(server: Server, name: Name) -> Target | None:
+    """Return the table or view of this name, or None if there is none."""
     database, table = f"database = {literal(name.database)}", literal(name.table)
     found = server.rows(
         "select if(engine_full = '', engine, engine_full), comment from system.tables"
@@ -154,6 +173,7 @@ def indexes(server: Server, name: Name) -> list[str]:
 
 
 def mismatch(name: Name, reason: str) -> Blocked:
+    """Return the error for a target that the sink cannot use."""
     return Blocked(
         "target_mismatch",
         f"Table {name} in ClickHouse does not fit the source's: {reason}.",

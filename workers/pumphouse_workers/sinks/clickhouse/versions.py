@@ -1,4 +1,4 @@
-"""The newest version of each row that some changes touch. No I/O."""
+"""Reduces a run of changes to the newest version of each row. No I/O."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, TypeAlias
@@ -14,7 +14,12 @@ RowVersion: TypeAlias = tuple[int, bool, Row]
 
 
 class NewestVersions:
-    """The sink may already hold some of these changes, or later ones, from before a crash."""
+    """The rows and tombstones to insert for a run of changes to one table.
+
+    An update that omits unchanged TOAST values is completed from the row's previous version, which
+    `read_back` fetches from the target. After a crash, the target may already hold some of these
+    changes, or later ones.
+    """
 
     def __init__(
         self,
@@ -25,7 +30,7 @@ class NewestVersions:
     ) -> None:
         #: The version of the last truncate.
         self.floor = 0
-        #: False if an update's unchanged values are nowhere to be found.
+        #: False if an update's unchanged TOAST values could not be found.
         self.complete = True
         self.rows: dict[Any, RowVersion] = {}
         key_of, rows = key_getter(table), self.rows
@@ -46,7 +51,7 @@ class NewestVersions:
                 rows[key_of(row)] = (version, False, row)
 
     def _patched(self, version: int, origin: Row, patch: Row) -> Row:
-        """Empty if it is not to be written."""
+        """Return the update with its unchanged values filled in, or b"" if it must be skipped."""
         stored = self._stored.get(self._key_of(patch))
         if stored and stored[0] >= version:
             return b""
