@@ -24,13 +24,13 @@ BY_BLOCKER = {
     "cdc_lag_slo.exceeded": "Find the slow stage with `pumphouse status`, and let it catch up.",
     "cdc_freshness_slo.exceeded": "Resume or unblock the pipeline, and let it catch up.",
     "cdc_retention_risk.window_not_available": "Have the source keep its log for longer.",
-    "cdc_offset_commit_health.not_committed": "Mend the sink whose checkpoint does not move.",
+    "cdc_offset_commit_health.not_committed": "Fix the sink whose checkpoint does not move.",
     "cdc_duplicate_replay_rate.exceeded": (
         "Find the cause of the repeats in `pumphouse history`, and measure again."
     ),
-    "cdc_throughput_slo.too_low": "It is behind and barely moving. Mend the slow stage.",
+    "cdc_throughput_slo.too_low": "It is behind and barely moving. Fix the slow stage.",
     "cdc_restart_resume.not_resumed": (
-        "Mend what kept it from going on after the fault, and repeat the drill."
+        "Fix what kept it from going on after the fault, and repeat the drill."
     ),
     "cdc_offset_commit_ordering.unsafe": "Commit an offset only after the sink has committed.",
     "cdc_idempotent_replay_window.failed": (
