@@ -39,6 +39,7 @@ def passes(*options):
 ACTIONS = [name for name, kind in KINDS.items() if kind.inject.__module__.endswith("actions")]
 # A run with every sink is costly, so it has only the faults whose effect depends on the sink.
 SINK_FAULTS = ["sigkill", "sigstop", "cut_database_link", "lost_reply", "flushall", "sink_restart"]
+OUTAGES = ["sink_down", "sink_slow"]
 
 
 def test_every_promise_holds_for_every_kind_of_sink(tmp_path):
@@ -54,17 +55,25 @@ def test_every_promise_holds_for_every_kind_of_sink(tmp_path):
 
 
 def test_every_promise_holds_through_each_other_fault():
-    faults = [name for name in KINDS if name not in ACTIONS + SINK_FAULTS]
+    faults = [name for name in KINDS if name not in ACTIONS + SINK_FAULTS + OUTAGES]
     report = passes("--seed", 1, "--sinks", "webhook", "--faults", ",".join(faults))
     assert report["stalls"].keys() == set(faults)
-    assert report["not_tested"] == ["pause_ignored", "leaked"]
+    assert report["not_tested"] == ["pause_ignored", "leaked", "held_up"]
 
 
 def test_every_promise_holds_through_each_action_of_an_operator_on_mariadb():
     options = "--source", "mariadb", "--sinks", "webhook", "--faults", ",".join(ACTIONS)
     report = passes("--seed", 1, *options)
     assert (report["source"], report["stalls"].keys()) == ("mariadb", set(ACTIONS))
-    assert not {"pause_ignored", "leaked", "false_status"} & set(report["not_tested"])
+    assert not {"pause_ignored", "leaked", "false_status", "held_up"} & set(report["not_tested"])
+
+
+@pytest.mark.parametrize("source", ["postgres", pytest.param("mariadb", marks=pytest.mark.slow)])
+def test_every_promise_holds_while_one_sink_stays_down_or_slow(source):
+    options = "--source", source, "--sinks", "postgres", "--faults", ",".join(OUTAGES)
+    report = passes("--seed", 1, *options)
+    assert {each["kind"] for each in report["faults"] if each["bit"]} == set(OUTAGES)
+    assert "held_up" not in report["not_tested"]
 
 
 def test_a_run_with_no_fault_is_inconclusive():
@@ -90,6 +99,10 @@ def test_the_many_seeds_give_each_source_every_fault_and_every_sink():
         ("no_fence", "sigstop", "stale_write"),
         ("early_acknowledgement", "flushall", "lost"),
         ("no_replay_skipping", "flushall", "repeated"),
+        pytest.param(
+            "main_slot_passes_a_detached_sink", "sink_down", "lost", marks=pytest.mark.slow
+        ),
+        pytest.param("no_detaching", "sink_slow", "held_up", marks=pytest.mark.slow),
     ],
 )
 def test_it_fails_with_a_safety_rule_taken_out(mutant, fault, rule):

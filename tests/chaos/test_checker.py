@@ -1,6 +1,7 @@
 """Tests the checker on histories that are each wrong in one way."""
 
 from dataclasses import replace
+from html import escape
 
 import pytest
 
@@ -9,6 +10,8 @@ from pumphouse_ops.chaos.history import (
     Fault,
     History,
     Hold,
+    Leftovers,
+    Outage,
     Read,
     SinkHistory,
     Snapshot,
@@ -77,6 +80,19 @@ def stalled_sink(says, **changed):
     return {"writes": [commit(1, 1), commit(1, 30)], "status": samples, "ended": 31} | changed
 
 
+def outage(arrived_at, sink="other", began=0.2, ended=40, detached=("other",)):
+    """Sink `s` gets the last transaction, which was written at 3.5 s, at `arrived_at`."""
+    return {
+        "reads": [read(2, 2), read(3, 7, at=arrived_at)],
+        "outages": [Outage(sink, began, ended)],
+        "status": [StatusSample(3, ready=False, detached=frozenset(detached))],
+    }
+
+
+def left(**leftovers):
+    return {"leftovers": [Leftovers("sink_down", **leftovers), Leftovers("sigkill")]}
+
+
 def test_a_good_history_passes_and_shows_its_stall():
     assert checker.judge(history()).outcome == "passed"
     assert checker.stall_seconds(history(), FAULT) == 2
@@ -113,6 +129,11 @@ def test_a_good_history_passes_and_shows_its_stall():
         ("false_status", stalled_sink(lambda _: {"ready": True})),
         ("false_status", stalled_sink(lambda at: {"ready": at > 8})),
         ("false_status", stalled_sink(lambda _: {"ready": False, "current": {"s"}})),
+        ("held_up", outage(arrived_at=34)),
+        ("held_up", outage(arrived_at=41, detached=())),
+        ("held_up", outage(arrived_at=4) | {"reads": [read(3, 7, at=39)]}),
+        ("held_up", left(detached={"other"})),
+        ("held_up", left(slots=("pumphouse_1", "pumphouse_1_ahead_1"))),
         ("not_recovered", {"faults": [replace(FAULT, recovered=None)]}),
     ],
 )
@@ -131,6 +152,11 @@ def test_each_kind_of_harm_fails_by_name(rule, wrong):
         {"snapshots": [snapshot([row | {"dropped": 1} for row in ROWS])]},
         {"writes": [fence(1, 5), replace(commit(1, 2), kind="removal"), fence(2, 1, "m")]},
         stalled_sink(lambda _: {"ready": True}, transactions=TRANSACTIONS[:1], reads=[read(1, 1)]),
+        # The sink in trouble may be late, and so may any while something else is broken.
+        outage(arrived_at=41, sink="s"),
+        outage(arrived_at=41, began=4),
+        outage(arrived_at=41, ended=33),
+        left(slots=("pumphouse_1",)),
     ],
 )
 def test_what_was_called_for_is_no_harm(harmless):
@@ -144,6 +170,7 @@ def test_what_was_called_for_is_no_harm(harmless):
         ("pause_ignored", hold("pause")),
         ("leaked", hold("column_rule")),
         ("false_status", stalled_sink(lambda at: {"ready": at < 8})),
+        ("held_up", outage(arrived_at=33)),
     ],
 )
 def test_a_rule_is_not_tested_until_a_fault_exercises_it(rule, exercise):
@@ -157,10 +184,11 @@ def test_a_rule_is_not_tested_until_a_fault_exercises_it(rule, exercise):
         ("stale_write", {"writes": [commit(1, 1)]}),
         ("torn", {"snapshots": [snapshot(copies=["accounts"])]}),
         ("not_rebuilt", {}),
+        ("held_up", outage(arrived_at=4, detached=())),
     ],
 )
 def test_the_page_shows_a_rule_that_nothing_could_have_broken(rule, idle):
-    assert f"{checker.RULES[rule]}</td><td>not tested" in html(Report.of(history(**idle)))
+    assert f"{escape(checker.RULES[rule])}</td><td>not tested" in html(Report.of(history(**idle)))
 
 
 @pytest.mark.parametrize(

@@ -111,10 +111,10 @@ def _paused(chaos: ChaosCluster, only: str | None) -> Iterator[None]:
 
 
 def pause(chaos: ChaosCluster, _: Random) -> Outcome:
-    """Pause one sink until it fills the outbox, which stalls the other sink too."""
-    with _paused(chaos, _SLOW_SINK):
+    """Pause one sink for longer than the outbox lasts, so that the others go on without it."""
+    with _paused(chaos, _SLOW_SINK), chaos.outage(_SLOW_SINK):
         chaos.workload.write_backlog(2)
-        await_stall_in_status(chaos, _OTHER_SINK)
+        await_stall_in_status(chaos, _SLOW_SINK)
     return f"of sink {_SLOW_SINK}", True
 
 

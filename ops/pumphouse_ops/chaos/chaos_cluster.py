@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from itertools import product
@@ -23,7 +23,7 @@ from pumphouse.polling import attempts
 from pumphouse.secrets import Secrets
 from pumphouse.specs import PipelineSpec
 from pumphouse_ops.chaos import sources
-from pumphouse_ops.chaos.history import FILTERED_COLUMN, Hold
+from pumphouse_ops.chaos.history import FILTERED_COLUMN, HELD_UP_SECONDS, Hold, Leftovers, Outage
 from pumphouse_ops.chaos.observer import Observer, StatusWatcher
 from pumphouse_ops.chaos.sinks import start
 from pumphouse_ops.chaos.workload import Transfers
@@ -45,8 +45,8 @@ RECOVERY_SECONDS = 45
 class ChaosCluster:
     """Starts the servers, and gives faults the means to break them and to wait for recovery.
 
-    Each worker reaches each server through a proxy of its own. The first worker applies the
-    pipeline.
+    Each worker reaches each server and each sink through a proxy of its own. The first worker
+    applies the pipeline.
     """
 
     def __init__(
@@ -65,7 +65,11 @@ class ChaosCluster:
         self.copies: set[tuple[str, str]] = set()
         self.holds: list[Hold] = []
         self.restores: list[range] = []
+        self.outages: list[Outage] = []
+        self.leftovers: list[Leftovers] = []
         self._ended: set[str] = set()
+        #: For each sink that is unreachable, what breaks a new worker's link to it.
+        self._unreachable: dict[str, Callable[[Proxy], None]] = {}
         self._proxies = stack.enter_context(ExitStack())
         self.source = sources.KINDS[source_kind](stack)
         self.local = LocalCluster(stack)
@@ -163,7 +167,8 @@ class ChaosCluster:
     def sinks_locked(self) -> Iterator[None]:
         """Block the PostgreSQL sinks' commits, so that a fault finds changes in the outbox."""
         with ExitStack() as stack:
-            for sink in SINKS:
+            # A transaction that was cut off may hold its locks for as long as the link is cut.
+            for sink in (each for each in SINKS if each not in self._unreachable):
                 connection = stack.enter_context(psycopg.connect(self.local.sink.url(sink)))
                 connection.execute("lock table pumphouse.checkpoints in share mode")
             time.sleep(0.3)
@@ -177,6 +182,44 @@ class ChaosCluster:
                 self.observers[sink].delay_commits(seconds)
                 stack.callback(self.observers[sink].delay_commits, 0)
             yield
+
+    @contextmanager
+    def unreachable(self, sink: str, break_link: Callable[[Proxy], None]) -> Iterator[None]:
+        """Break every worker's link to a sink, including those of workers that start meanwhile."""
+        self._unreachable[sink] = break_link
+        for proxy in self.links_to(f"sink {sink}"):
+            break_link(proxy)
+        try:
+            yield
+        finally:
+            del self._unreachable[sink]
+            for proxy in self.links_to(f"sink {sink}"):
+                proxy.heal(reset=True)
+
+    @contextmanager
+    def outage(self, sink: str) -> Iterator[None]:
+        """Record a period in which only this sink is in trouble.
+
+        It lasts until the other PostgreSQL sinks have what was written inside the block, or are
+        overdue. The checker decides which.
+        """
+        began = time.time()
+        yield
+        number = self.workload.write()
+        others = [observer for name, observer in self.observers.items() if name != sink]
+        with self.workload.throttled():
+            within(HELD_UP_SECONDS + 1, lambda: all(each.has_read(number) for each in others), 0.1)
+        self.outages.append(Outage(sink, began, time.time()))
+
+    def record_leftovers(self, after: str) -> None:
+        """Give sinks time to rejoin and extra slots time to go, and record what is left."""
+        with self.workload.throttled():
+            for _ in attempts(RECOVERY_SECONDS, 0.2):
+                detached = frozenset(each.sink or "" for each in self.partitions() if each.detached)
+                slots = self.source.slots()
+                if not detached and len(slots) <= 1:
+                    break
+        self.leftovers.append(Leftovers(after, detached, slots))
 
     def expect_copy(self, tables: Iterable[str] = (), sinks: Iterable[str] = ()) -> None:
         """Record that a backfill is legitimate. No tables means all tables, and likewise sinks."""
@@ -235,7 +278,7 @@ class ChaosCluster:
         """Return the name of the proxy to a partition's source or sink, or None if it has none."""
         if other_sink := self.other_sinks.get(partition.sink or ""):
             return f"sink {partition.sink}" if other_sink.port else None
-        return "sink" if partition.sink else "source"
+        return f"sink {partition.sink}" if partition.sink else "source"
 
     def _settled(self) -> bool:
         with suppress(Transient):
@@ -255,8 +298,8 @@ class ChaosCluster:
         """Return a new folder of secrets with each server's URL, through its proxy if any."""
         urls = {
             "source": ("source", self.source.url),
-            "store": ("sink", self.local.sink.url()),
-            **{sink: ("sink", self.local.sink.url(sink)) for sink in SINKS},
+            "store": ("store", self.local.sink.url()),
+            **{sink: (f"sink {sink}", self.local.sink.url(sink)) for sink in SINKS},
             **{
                 name: (f"sink {name}", other_sink.url)
                 for name, other_sink in self.other_sinks.items()
@@ -270,9 +313,11 @@ class ChaosCluster:
     def _start_worker(self) -> None:
         local = self.local
         ports = {"redis": local.redis.port, "source": self.source.server.port}
-        ports["sink"] = local.sink.port
+        ports |= dict.fromkeys(["store", *(f"sink {sink}" for sink in SINKS)], local.sink.port)
         ports |= {f"sink {name}": each.port for name, each in self.other_sinks.items() if each.port}
         links = {name: self._proxies.enter_context(Proxy(port)) for name, port in ports.items()}
+        for sink, break_link in self._unreachable.items():
+            break_link(links[f"sink {sink}"])
         options = [f"--config={self._config}", f"--secrets-dir={self._write_secrets(links)}"]
         variables: dict[str, str] = {}
         for other_sink in self.other_sinks.values():

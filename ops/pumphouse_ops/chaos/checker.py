@@ -11,11 +11,13 @@ from typing import Literal
 
 from pumphouse_ops.chaos import event_checker
 from pumphouse_ops.chaos.history import (
+    HELD_UP_SECONDS,
     STALL_NOTICE_SECONDS,
     Fault,
     Finding,
     History,
     Hold,
+    Outage,
     StatusSample,
     Write,
 )
@@ -34,6 +36,7 @@ RULES = {
     "pause_ignored": "A pause holds",
     "leaked": "A column rule holds",
     "false_status": "Status shows a sink that stands still",
+    "held_up": "One sink's trouble stops no other",
     "not_recovered": "It recovers after each fault",
 }
 
@@ -60,6 +63,8 @@ def judge(history: History) -> Verdict:
     for sink, findings in _by_sink(history):
         for rule, example in findings:
             violations.setdefault(rule, f"sink {sink}: {example}")
+    for example in _judge_leftovers(history):
+        violations.setdefault("held_up", example)
     for fault in history.faults:
         if fault.recovered is None:
             violations.setdefault("not_recovered", f"after {fault.kind}: {fault.trouble}")
@@ -73,7 +78,7 @@ def _by_sink(history: History) -> Iterator[tuple[str, Iterator[Finding]]]:
     for name in history.snapshots[-1].tables:
         yield name, _judge_tables(name, history)
     for name in history.sinks:
-        for check in (_judge_reads, _judge_writes, _judge_status):
+        for check in (_judge_reads, _judge_writes, _judge_status, _judge_outages):
             yield name, check(name, history)
     for name in history.event_sinks:
         yield name, event_checker.judge(name, history)
@@ -102,6 +107,8 @@ def _tested(history: History) -> Iterator[str]:
     if any(sink.events for sink in history.event_sinks.values()):
         yield from ("wrong_event", "not_rebuilt")
     yield from (_HOLD_RULES[hold.reason] for hold in history.holds)
+    if any(_was_detached(outage, history) for outage in history.outages):
+        yield "held_up"
 
 
 def _judge_tables(name: str, history: History) -> Iterator[Finding]:
@@ -184,6 +191,38 @@ def _judge_hold(hold: Hold, history: History) -> Iterator[Finding]:
             yield rule, "the pipeline was not blocked with `gap` when the backfill was requested"
         elif any(each.ready for each in samples[blocked.index(True) :]):
             yield rule, "the block cleared by itself"
+
+
+def _judge_outages(name: str, history: History) -> Iterator[Finding]:
+    """Check that a sink got each transaction in time while another sink was in trouble."""
+    reads, transactions = history.sinks[name].reads, history.transactions
+    for outage in (each for each in history.outages if each.sink != name):
+        first = bisect_left(transactions, outage.began, key=lambda each: each.at)
+        for transaction in transactions[first:]:
+            due = transaction.at + HELD_UP_SECONDS
+            if due > outage.ended:
+                break
+            count = bisect_right(reads, due, key=lambda each: each.at)
+            if not count or reads[count - 1].balances.last_transfer < transaction.number:
+                yield (
+                    "held_up",
+                    f"it lacked transaction {transaction.number} after {HELD_UP_SECONDS} s, "
+                    f"while only sink {outage.sink} was in trouble",
+                )
+
+
+def _was_detached(outage: Outage, history: History) -> bool:
+    samples = (each for each in history.status if outage.began <= each.at <= outage.ended)
+    return any(outage.sink in each.detached for each in samples)
+
+
+def _judge_leftovers(history: History) -> Iterator[str]:
+    """Yield an example of each sink that never rejoined, and of slots that were never dropped."""
+    for left in history.leftovers:
+        if left.detached:
+            yield f"sink {min(left.detached)}: it stayed detached after {left.after}"
+        if len(left.slots) > 1:
+            yield f"after {left.after}, the source kept the slots {', '.join(left.slots)}"
 
 
 def _stalls(name: str, history: History) -> Iterator[tuple[float, list[StatusSample]]]:

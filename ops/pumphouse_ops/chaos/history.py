@@ -14,6 +14,8 @@ SCHEMA = "public"
 FILTERED_COLUMN = "documents.pin"
 #: How long status may take to show that a sink is stalled.
 STALL_NOTICE_SECONDS = 15
+#: How long a healthy sink may lack a transaction while another sink is in trouble.
+HELD_UP_SECONDS = 30
 
 Row: TypeAlias = dict[str, Any]
 Tables: TypeAlias = dict[str, list[Row]]
@@ -140,6 +142,26 @@ class Hold:
 
 
 @dataclass(frozen=True)
+class Outage:
+    """A period in which one sink may be down, paused or slow, and nothing else is broken."""
+
+    sink: str
+    began: float
+    ended: float
+
+
+@dataclass(frozen=True)
+class Leftovers:
+    """What remained of any detachment, once every sink had been healthy for long enough."""
+
+    #: The fault that it followed.
+    after: str
+    detached: frozenset[str] = frozenset()
+    #: The source's replication slots, of which a pipeline needs one.
+    slots: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class StatusSample:
     """What `pumphouse status` showed at one moment."""
 
@@ -149,6 +171,9 @@ class StatusSample:
     current: frozenset[str] = frozenset()
     #: The error codes of blocked partitions.
     blocked: frozenset[str] = frozenset()
+    #: The sinks that were detached, and those of them whose own capture had an owner.
+    detached: frozenset[str] = frozenset()
+    catching_up: frozenset[str] = frozenset()
 
 
 @dataclass
@@ -171,6 +196,8 @@ class History:
     restores: list[range] = field(default_factory=list)
     holds: list[Hold] = field(default_factory=list)
     status: list[StatusSample] = field(default_factory=list)
+    outages: list[Outage] = field(default_factory=list)
+    leftovers: list[Leftovers] = field(default_factory=list)
 
     def may_copy(self, sink: str, table: str, at: float) -> bool:
         """Return whether a backfill was expected between the two snapshots around `at`."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from random import Random
 
 from pumphouse.coordination.keys import HOME
-from pumphouse_ops.chaos import actions, faults
+from pumphouse_ops.chaos import actions, faults, outages
 from pumphouse_ops.chaos.chaos_cluster import FAR, ChaosCluster
 
 
@@ -46,6 +46,8 @@ KINDS = {
         Kind(faults.group_move),
         Kind(faults.move_driver_death),
         Kind(faults.kill_during_outage, in_first_copy=True),
+        Kind(outages.sink_down),
+        Kind(outages.sink_slow),
         Kind(actions.apply_table),
         Kind(actions.apply_sink),
         Kind(actions.apply_rule),

@@ -95,6 +95,10 @@ class Observer(Reader):
     def last_transfer(self) -> int:
         return int(self._select("select coalesce(max(id), 0) as id from transfers")[0]["id"])
 
+    def has_read(self, number: int) -> bool:
+        """Return whether the recorded reads show the transaction with this number."""
+        return bool(self.reads) and self.reads[-1].last_transfer >= number
+
     def rows(self, table: str) -> list[Row]:
         try:
             return self._select(f"select * from {SCHEMA}.{table}")
@@ -137,4 +141,12 @@ class StatusWatcher(_Watcher):
             if each.lag_seconds is not None and each.lag_seconds < _SMALL_LAG_SECONDS
         )
         blocked = (each.error_code or "" for each in now.partitions if each.state == "blocked")
-        return StatusSample(at, now.health == "ready", frozenset(current), frozenset(blocked))
+        detached = {each.sink or "": each.detached for each in now.partitions if each.detached}
+        return StatusSample(
+            at,
+            now.health == "ready",
+            frozenset(current),
+            frozenset(blocked),
+            frozenset(detached),
+            frozenset(sink for sink, each in detached.items() if each.catching_up and each.worker),
+        )

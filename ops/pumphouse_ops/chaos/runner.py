@@ -80,7 +80,10 @@ def run(
             if not record(_inject(chaos, name, kinds[name], Random(f"{seed} {number}"))):
                 break
         ended = time.time()
-    snapshots.append(_snapshot(chaos, faults[-1].kind if faults else "no fault", last=True))
+    after = faults[-1].kind if faults else "no fault"
+    snapshots.append(_snapshot(chaos, after, last=True))
+    if all(fault.recovered for fault in faults):
+        chaos.record_leftovers(after)
     spec = chaos.spec()
     event_sinks = {
         name: EventHistory(
@@ -106,6 +109,8 @@ def run(
         restores=chaos.restores,
         holds=chaos.holds,
         status=list(chaos.status.samples),
+        outages=chaos.outages,
+        leftovers=chaos.leftovers,
     )
 
 

@@ -41,6 +41,10 @@ class Source(ABC):
     def log_end(self) -> int:
         """Return the end of the log, as a number that grows with writes and falls in a restore."""
 
+    def slots(self) -> tuple[str, ...]:
+        """Return the names of the replication slots, for a source that has any."""
+        return ()
+
     def select(self, query: str) -> list[Row]:
         with closing(self.connect()) as connection:
             return run(connection, query)
@@ -70,6 +74,10 @@ class PostgresSource(Source):
 
     def log_end(self) -> int:
         return int(self.select("select pg_current_wal_insert_lsn() - '0/0' as lsn")[0]["lsn"])
+
+    def slots(self) -> tuple[str, ...]:
+        rows = self.select("select slot_name from pg_replication_slots order by 1")
+        return tuple(row["slot_name"] for row in rows)
 
 
 class MariaDbSource(Source):

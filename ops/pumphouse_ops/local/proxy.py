@@ -10,7 +10,7 @@ _LOOPBACK = "127.0.0.1"
 
 
 class Proxy:
-    """Forwards connections to `port`, and can delay traffic, block it or drop a reply."""
+    """Forwards connections to `port`, and can delay, block or refuse traffic, or drop a reply."""
 
     def __init__(self, port: int) -> None:
         self.delay_seconds = 0.0
@@ -18,7 +18,7 @@ class Proxy:
         self.lost_replies = self.hindered_packets = 0
         self._target_port = port
         self._trigger: bytes | None = None
-        self._cut_after_loss = False
+        self._cut_after_loss = self._refusing = False
         self._flowing = threading.Event()
         self._flowing.set()
         self._sockets: set[socket.socket] = set()
@@ -53,17 +53,25 @@ class Proxy:
         """Block all traffic without refusing or closing a connection, like a pulled cable."""
         self._flowing.clear()
 
+    def refuse(self) -> None:
+        """Close every connection, and each new one at once, like a server that is down."""
+        self._refusing = True
+        self._close_connections()
+
     def heal(self, reset: bool = False) -> None:
         """End every fault. Blocked data arrives late, unless `reset` closes the old connections."""
         if reset:
-            for each in list(self._sockets):
-                _shut(each)
-        self.delay_seconds, self._trigger = 0, None
+            self._close_connections()
+        self.delay_seconds, self._trigger, self._refusing = 0, None, False
         self._flowing.set()
 
     def lose_reply_to(self, request: bytes, then_cut: bool = False) -> None:
         """Let the next request with these bytes take effect, then close its connection."""
         self._trigger, self._cut_after_loss = request, then_cut
+
+    def _close_connections(self) -> None:
+        for each in list(self._sockets):
+            _shut(each)
 
     def _accept(self) -> None:
         with self._listener:
@@ -81,6 +89,9 @@ class Proxy:
             for each in (client, server):
                 each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self._sockets.add(each)
+            # Checked only now, so that `refuse` cannot miss a connection that is being opened.
+            if self._refusing:
+                self._close_connections()
             drop_reply = threading.Event()
             requests = threading.Thread(
                 target=self._forward_requests, args=[client, server, drop_reply], daemon=True

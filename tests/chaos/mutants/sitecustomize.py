@@ -58,5 +58,17 @@ def no_replay_skipping():
     Batch.beyond = lambda self, _: self
 
 
+def main_slot_passes_a_detached_sink():
+    from pumphouse_workers.sources.postgres.stream_slot import MainCaptureSlot
+
+    MainCaptureSlot._main_limit = lambda _, lsn: lsn
+
+
+def no_detaching():
+    from pumphouse_workers.capture.laggards import Laggards
+
+    Laggards.find = lambda *_: {}
+
+
 if name := os.environ.get("MUTANT"):
     globals()[name]()
