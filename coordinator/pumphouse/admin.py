@@ -6,6 +6,7 @@ import json
 import secrets
 import socket
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain, groupby
 from operator import attrgetter
 from typing import Any
@@ -32,7 +33,7 @@ from pumphouse.monitoring.status import (
 )
 from pumphouse.monitoring.status_builder import unreachable_pipeline
 from pumphouse.positions import ResumePoint
-from pumphouse.progress import LostCheckpoint, SinkCommand
+from pumphouse.progress import COMMAND, ClearColumns, Recopy, SinkCommand
 from pumphouse.schema import LoggedChange
 from pumphouse.secrets import redact
 from pumphouse.specs import DEFAULT_OUTBOX_MIB, STORED_SPEC, PipelineSpec
@@ -45,6 +46,18 @@ _NAME = attrgetter("name")
 
 def new_pipeline_id() -> str:
     return secrets.token_hex(8)
+
+
+@dataclass(frozen=True)
+class InitialState:
+    """What a pipeline starts with if Redis lacks it, because it is new or because it was lost."""
+
+    #: Where its source starts.
+    origin: ResumePoint | None = None
+    #: By sink, the commands that Redis is to keep for it.
+    commands: Mapping[str, Sequence[SinkCommand]] = field(default_factory=dict)
+    #: The checkpoints of paused and frozen sinks, which will not report their own.
+    stopped: Mapping[str, ResumePoint] = field(default_factory=dict)
 
 
 class Admin:
@@ -66,24 +79,23 @@ class Admin:
         name: str,
         pipeline_id: str,
         spec: PipelineSpec,
-        placement: int = 1,
-        origin: ResumePoint | None = None,
-        lost: Collection[str] = (),
+        *,
         read_only: bool = False,
+        placement: int = 1,
         reviewed: Sequence[str] | None = None,
+        addresses: Mapping[str, str] | None = None,
+        initial: InitialState | None = None,
         decided: Decisions | None = None,
         only_if_older: bool = False,
-        stopped: Mapping[str, ResumePoint] | None = None,
     ) -> None:
         """Store a pipeline for workers to run. Partitions whose settings change are restarted.
 
-        Three arguments matter only if Redis lacks the pipeline. `origin` is where its source
-        starts. `lost` names the sinks whose checkpoints were lost with Redis. `stopped` has the
-        checkpoints of paused and frozen sinks, which will not report their own.
+        `reviewed` and `addresses` are those of `Decisions`, and stay as they are if not given.
 
-        The pauses, freezes and promotion in `decided` are restored if Redis has an earlier
-        revision. With `only_if_older`, nothing at all changes unless it has.
+        The pauses, freezes, promotion and commands in `decided` are restored if Redis has an
+        earlier revision. With `only_if_older`, nothing at all changes unless it has.
         """
+        initial = initial or InitialState()
         source = spec.source.model_dump_json() + repr((spec.column_rules, spec.require_promotion))
         source += spec.max_retained or ""
         settings = {None: source} | {
@@ -97,14 +109,20 @@ class Admin:
         tables = spec.source.tables if read_only else []
         excluded = " ".join(sorted([*spec.source.exclude_columns, *tables]))
         checkpoints = {
-            Partition(name, sink).role: checkpoint_codec.command_fields([LostCheckpoint()])
-            for sink in lost
+            Partition(name, sink).role: checkpoint_codec.command_fields(commands)
+            for sink, commands in initial.commands.items()
         }
         restored = decided and {
             "revision": decided.revision,
             "paused": dict.fromkeys(decided.paused, True),
             "frozen": dict.fromkeys(decided.frozen, True),
             "promoted": decided.promoted,
+            "commands": {
+                Partition(name, sink).role: checkpoint_codec.command_fields(
+                    list(map(COMMAND.validate_json, texts))
+                )
+                for sink, texts in decided.commands.items()
+            },
         }
         is_stored = self._declare(
             name,
@@ -114,13 +132,14 @@ class Admin:
             digests,
             spec.outbox_mib,
             excluded=excluded,
-            origin=origin and json.dumps(origin),
+            origin=initial.origin and json.dumps(initial.origin),
             checkpoints=checkpoints,
             holds=spec.require_promotion,
             reviewed=None if reviewed is None else json.dumps(reviewed),
+            addresses=json.dumps(addresses) if addresses else None,
             decided=restored,
             only_if_older=only_if_older,
-            stopped=stopped,
+            stopped=initial.stopped,
         )
         if is_stored:
             self._forget_services(
@@ -131,6 +150,10 @@ class Admin:
         """Return a pipeline's settings and decisions. With `advance`, as a new revision."""
         reply = self._run("decisions", name, advance=advance)
         spec = parse_spec(reply["spec"])
+        commands = {
+            sink: _commands_of_filter_changes(reply["commands"].get(Partition(name, sink).role, {}))
+            for sink in spec.sinks
+        }
         return spec, Decisions(
             pipeline=name,
             pipeline_id=reply["id"],
@@ -140,6 +163,8 @@ class Admin:
             paused=tuple(sorted(reply["paused"])),
             frozen=tuple(sorted(reply["frozen"])),
             promoted=reply["promoted"],
+            addresses=json.loads(reply.get("addresses", "{}")),
+            commands={sink: texts for sink, texts in commands.items() if texts},
         )
 
     def note_decisions_checked(self, partition: str, redis_run: str) -> None:
@@ -246,10 +271,17 @@ class Admin:
         return int(self._run("request_sync", name)["sync"])
 
     def store_commands(self, name: str, sink: str, commands: Sequence[SinkCommand]) -> None:
-        """Store an operator's commands for a sink whose checkpoint is kept in Redis."""
+        """Store commands in Redis, for a sink that has no checkpoint store, or is unreachable."""
         role = Partition(name, sink).role
         self._run(
             "store_commands", name, role=role, fields=checkpoint_codec.command_fields(commands)
+        )
+
+    def drop_commands(self, name: str, sink: str, commands: Sequence[SinkCommand]) -> None:
+        """Delete commands from Redis, now that the sink's own checkpoint store has them."""
+        dropped = list(checkpoint_codec.command_fields(commands))
+        self._run(
+            "store_commands", name, role=Partition(name, sink).role, fields={}, dropped=dropped
         )
 
     def schema_log(self, name: str, sink: str) -> list[LoggedChange]:
@@ -393,6 +425,15 @@ class Admin:
             for name, assignment in sorted(self._topology.assignments().items()):
                 if assignment.group == group.name:
                     yield unreachable_pipeline(name, group.name, error)
+
+
+def _commands_of_filter_changes(fields: Mapping[str, str]) -> tuple[str, ...]:
+    """Return the stored commands that go with a change of filters, and so must last as it does."""
+    return tuple(
+        text
+        for _, text in sorted(fields.items())
+        if isinstance(COMMAND.validate_json(text), Recopy | ClearColumns)
+    )
 
 
 def _name_taken(name: str) -> BadInput:

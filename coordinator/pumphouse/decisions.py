@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import ValidationError
@@ -33,6 +33,11 @@ class Decisions:
     promoted: bool = False
     #: The pipeline was removed, or the sink that has this record was.
     removed: bool = False
+    #: A hash of each sink's address when it was last checked, and under "" of the cluster's. They
+    #: let `apply` recognise a sink that is unreachable.
+    addresses: dict[str, str] = field(default_factory=dict)
+    #: By sink, the commands that wait in Redis for its delivery, each as `COMMAND` stores it.
+    commands: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
     @property
     def sinks(self) -> set[str]:

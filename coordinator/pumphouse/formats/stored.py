@@ -87,6 +87,8 @@ DECISIONS = Format(
             "frozen",
             "promoted",
             "removed",
+            Added("addresses"),
+            Added("commands"),
         ),
     },
 )

@@ -1,11 +1,11 @@
 """Waits until all that a source has committed is in every sink."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from pumphouse.admin import Admin
-from pumphouse.errors import BadInput, PumphouseError, Transient
-from pumphouse.monitoring.status import PipelineStatus
+from pumphouse.errors import BadInput, PumphouseError, Transient, suggest
+from pumphouse.monitoring.status import PartitionStatus, PipelineStatus
 from pumphouse.polling import attempts
 
 _FIRST_POLL_SECONDS = 0.01
@@ -19,10 +19,12 @@ def wait_until_synced(
     name: str,
     timeout_seconds: float | None,
     on_progress: Callable[[PipelineStatus], None] = lambda _: None,
+    sinks: Collection[str] | None = None,
 ) -> None:
     """Return once every sink has all that the source had committed when this was called.
 
-    Raises on a timeout, or if a partition is blocked or the pipeline is gone.
+    With `sinks`, the other sinks do not count. Raises on a timeout, or if a partition is blocked or
+    the pipeline is gone.
     """
     sync, seen_at = None, time.monotonic()
     for _ in attempts(timeout_seconds, _FIRST_POLL_SECONDS, _MAX_POLL_SECONDS):
@@ -38,32 +40,46 @@ def wait_until_synced(
                 if sync is None or pipeline.sync < sync:
                     sync = admin.request_sync(name)
                 on_progress(pipeline)
-                if _caught_up(pipeline, sync):
+                partitions = _partitions_for(pipeline, sinks)
+                if _caught_up(pipeline, partitions, sync):
                     return
-                why = _why_waiting(pipeline)
+                why = _why_waiting(name, partitions)
         except (Transient, BadInput) as error:
             why = str(error)
     raise PumphouseError("timeout", f"{name} has not caught up in {timeout_seconds:g} s.", why)
 
 
-def _caught_up(pipeline: PipelineStatus, sync: int) -> bool:
-    for partition in pipeline.partitions:
+def _partitions_for(
+    pipeline: PipelineStatus, sinks: Collection[str] | None
+) -> list[PartitionStatus]:
+    """Return the capture and the deliveries to these sinks. Raises if one is not the pipeline's."""
+    if sinks is None:
+        return list(pipeline.partitions)
+    names = {each.sink for each in pipeline.partitions if each.sink}
+    if unknown := set(sinks) - names:
+        cause = f"{pipeline.name} has no sink {min(unknown)[:80]!r}."
+        raise PumphouseError("unknown_sink", cause, suggest(min(unknown), names))
+    return [each for each in pipeline.partitions if each.sink is None or each.sink in sinks]
+
+
+def _caught_up(pipeline: PipelineStatus, partitions: list[PartitionStatus], sync: int) -> bool:
+    for partition in partitions:
         checked_sync = pipeline.owner_statuses[partition.id].checked_sync
         if partition.state == "blocked" and (checked_sync is None or checked_sync >= sync):
             raise PumphouseError(
                 partition.error_code or "blocked", f"{partition.id} is blocked. {partition.error}"
             )
-    reports = [pipeline.reports.get(each.sink) for each in pipeline.partitions if each.sink]
+    reports = [pipeline.reports.get(each.sink) for each in partitions if each.sink]
     return all(report and report.sync >= sync and not report.backfilling for report in reports)
 
 
-def _why_waiting(pipeline: PipelineStatus) -> str:
+def _why_waiting(name: str, partitions: list[PartitionStatus]) -> str:
     remedies = {
         "unowned": "Start a worker: pumphouse worker",
         "frozen": "Run `pumphouse thaw` for it.",
-        "paused": f"Run: pumphouse resume {pipeline.name}",
+        "paused": f"Run: pumphouse resume {name}",
     }
-    for partition in pipeline.partitions:
+    for partition in partitions:
         if partition.state not in ("running", "backfilling"):
             next_step = partition.error or remedies.get(partition.state, "")
             return f"{partition.id} is {partition.state}. {next_step}"

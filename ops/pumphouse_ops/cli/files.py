@@ -27,7 +27,7 @@ from pumphouse_ops.cli.app import (
 )
 from pumphouse_ops.cli.sql_script import printable_sql
 from pumphouse_ops.operations import clear_columns, load, pause_resume
-from pumphouse_ops.operations.apply import apply_pipeline, find_losses
+from pumphouse_ops.operations.apply import apply_pipeline, find_losses, unchecked_sinks
 from pumphouse_ops.operations.check import Checked, Problem, check_connectors, check_pipelines
 from pumphouse_ops.operations.differences import differences
 from pumphouse_ops.process.logs import printable
@@ -173,7 +173,8 @@ def apply(
     """Check pipelines, show what changes, and store them for the workers to run.
 
     This creates each pipeline's publication and replication slot, so the source keeps its log from
-    now on. It is safe to repeat, needs no running worker, and leaves other pipelines alone.
+    now on. It is safe to repeat, needs no running worker, and leaves other pipelines alone. It
+    goes on without an unreachable sink that the pipeline already has.
     """
     if not apply_files(shared, files, dry_run=dry_run, adopt=adopt, yes=yes, clear=clear_excluded):
         raise typer.Exit(1)
@@ -212,6 +213,8 @@ def apply_files(
             say("  No table matches yet. Tables that match later will be copied.", "yellow")
         if lines:
             _say_column_rules(each)
+        for warning in unchecked_sinks(each):
+            warn(warning)
         losses += find_losses(each, before)
         if notes := list(clear_columns.old_values(shared.cluster, each, before)):
             old_values[each.name] = notes
@@ -238,7 +241,9 @@ def apply_files(
         if not stored[each.name]:
             _say_still_stopped(each)
         if clear or (agreed and each.name in old_values):
-            clear_columns.clear(shared.cluster, each, pause_resume.named(shared.admin, each.name))
+            now = pause_resume.named(shared.admin, each.name)
+            for warning in clear_columns.clear(shared.cluster, each, now):
+                warn(warning)
             say(f"The old values are being erased. Follow that with: pumphouse wait {each.name}")
         elif each.name in old_values:
             say(f"To erase them from the sinks of {each.name}, apply again with --clear-excluded.")

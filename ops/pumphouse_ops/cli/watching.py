@@ -106,23 +106,28 @@ def wait(
         float | None,
         typer.Option(min=0, metavar="SECONDS", help="How long to wait. The default is no limit."),
     ] = None,
+    sink: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Wait only for this sink.")
+    ] = None,
 ) -> None:
     """Wait until the backfill is done and everything committed so far is in every sink.
 
-    Exits 1 on timeout, or at once if the pipeline is blocked.
+    Exits 1 on timeout, or at once if the pipeline is blocked. With `--sink`, the other sinks may be
+    down, paused or blocked.
     """
     began = time.monotonic()
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
     for name in [
         each.name
         for each in pause_resume.require_run_by_workers(
-            pause_resume.matching(shared.admin, pattern)
+            pause_resume.matching(shared.admin, pattern, sink)
         )
     ]:
         remaining_seconds = timeout and max(0.0, round(timeout - (time.monotonic() - began), 1))
         with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as bars:
-            wait_until_synced(shared.admin, name, remaining_seconds, _Bars(bars).update)
-        say(f"{name} has caught up")
+            update, sinks = _Bars(bars).update, None if sink is None else [sink]
+            wait_until_synced(shared.admin, name, remaining_seconds, update, sinks)
+        say(f"Sink {sink} of {name} has caught up" if sink else f"{name} has caught up")
 
 
 class _Bars:

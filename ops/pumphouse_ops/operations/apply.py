@@ -1,19 +1,18 @@
 """Stores a checked pipeline: first its publication and replication slot, and Redis last."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from pumphouse.admin import Admin, new_pipeline_id
+from pumphouse.admin import Admin, InitialState, new_pipeline_id
 from pumphouse.coordination.keys import Partition
 from pumphouse.decisions import Decisions
 from pumphouse.errors import Blocked, PumphouseError, Transient
 from pumphouse.monitoring.status import PipelineStatus
 from pumphouse.positions import ResumePoint
-from pumphouse.progress import BackfillCommand, Recopy
+from pumphouse.progress import BackfillCommand, LostCheckpoint, Recopy, SinkCommand
 from pumphouse.secrets import Secrets
-from pumphouse.specs import PipelineSpec
-from pumphouse_ops.operations import filter_changes, records
+from pumphouse.specs import SinkSpec
+from pumphouse_ops.operations import filter_changes, records, unreachable
 from pumphouse_ops.operations.check import Checked
 from pumphouse_workers import connectors
 from pumphouse_workers.protocols import Installation, Installer, SinkCheck
@@ -53,6 +52,15 @@ def find_losses(checked: Checked, stored: PipelineStatus | None) -> Iterator[str
             yield f"Sink {sink} is taken over from another pipeline named {checked.name}."
 
 
+def unchecked_sinks(checked: Checked) -> Iterator[str]:
+    """Yield a warning for each unreachable sink that applying goes on without."""
+    for sink, error in checked.unreachable.items():
+        yield (
+            f"Sink {sink} of {checked.name} could not be checked, and the other sinks go on "
+            f"without it. {error}"
+        )
+
+
 def apply_pipeline(
     admin: Admin,
     checked: Checked,
@@ -68,7 +76,7 @@ def apply_pipeline(
     """
     name, spec = checked.name, checked.spec
     checked.locate_sinks(admin.fingerprint)
-    no_sink_has_address = all(
+    no_sink_has_address = not checked.unreachable and all(
         each.fingerprints == (admin.fingerprint,) for each in checked.sinks.values()
     )
     source = connectors.for_source(spec.source, secrets)
@@ -89,53 +97,92 @@ def apply_pipeline(
         if not stored and no_sink_has_address:
             installed = _installations_of_this_cluster(name, installed, checked, adopt)
         known_id = stored.id if stored else _recover_id(name, installed, checked.sinks, adopt)
+        if checked.unreachable and not stored:
+            known_id = _id_of_unreachable_sinks(checked, known_id, installed_ids)
         pipeline_id = known_id or new_pipeline_id()
         source_knows_it = (
             known_id is None or known_id in installed_ids or not source.capabilities.has_slot
         )
         origin, lost = None, []
         if source_knows_it:
-            origin = installer.install(name, installation_of(pipeline_id, checked))
+            origin = installer.install(name, _keeping_unchecked(pipeline_id, checked, installed))
         if not (stored or source.capabilities.has_slot) and (known_id or was_lost):
-            lost = _sinks_kept_in_redis(spec, pipeline_id, secrets)
+            lost = _sinks_kept_in_redis(checked, pipeline_id, secrets)
         commanded = [
             sink for sink in checked.sinks if _claim_sink(checked, sink, pipeline_id, secrets)
         ]
-        if known_id:
-            commanded += _request_recopies(admin, checked, known_id, bool(stored), secrets)
+        for_redis: dict[str, list[SinkCommand]] = {sink: [LostCheckpoint()] for sink in lost}
+        # Before the wider filters are stored, or a crash in between would lose the copy.
+        for sink in spec.sinks if known_id else ():
+            if not (tables := filter_changes.tables_to_recopy(checked, sink)):
+                continue
+            commanded.append(sink)
+            if _store_in_sink(checked, sink, pipeline_id, Recopy(tables), secrets):
+                continue
+            if stored and stored.spec and sink in stored.spec.sinks:
+                admin.store_commands(name, sink, [Recopy(tables)])
+            else:
+                for_redis.setdefault(sink, []).append(Recopy(tables))
+        has_slot = source.capabilities.has_slot
         try:
             admin.store(
                 name,
                 pipeline_id,
                 spec,
-                max(each.placement for each in checked.sinks.values()),
-                None if known_id else origin,
-                lost,
-                not source.capabilities.has_slot,
-                checked.reviewed,
-                _carried_over(checked.decided),
+                read_only=not has_slot,
+                placement=max((each.placement for each in checked.sinks.values()), default=1),
+                reviewed=checked.reviewed,
+                addresses=checked.addresses,
+                initial=InitialState(
+                    None if known_id else origin,
+                    for_redis,
+                    _stopped_sinks(checked, pipeline_id, has_slot),
+                ),
+                decided=_carried_over(checked.decided),
                 only_if_older=only_if_missing,
-                stopped=_stopped_sinks(checked, pipeline_id, source.capabilities.has_slot),
             )
         except PumphouseError as error:
             if known_id is None:
                 _undo_installation(admin, installer, name, pipeline_id, error)
             raise
     is_changed = checked.changes_settings
-    is_plain_restore = only_if_missing and checked.in_force and known_id and not is_changed
     old_sinks = stored.spec.sinks if stored and stored.spec else {}
     removed = {sink: each for sink, each in old_sinks.items() if sink not in spec.sinks}
-    not_durable = None if is_plain_restore else decision_stores.save(admin, name, secrets, removed)
-    for sink, sink_spec in removed.items():
-        # A sink is often removed because it is gone for good.
-        with suppress(PumphouseError):
-            records.forget(sink_spec, pipeline_id, sink, secrets)
+    not_tried = checked.unreachable_stores | _forget_sinks(removed, pipeline_id, secrets)
+    # A new revision would also hide any later one that an unreachable sink has.
+    only_restores = only_if_missing or (not stored and checked.unreachable_stores)
+    if only_restores and checked.in_force and known_id and not (is_changed or _moves(checked)):
+        not_durable = None
+    else:
+        not_durable = decision_stores.save(admin, name, secrets, removed, not_tried)
     if stored:
         _restart_partitions(admin, stored, commanded)
     # Only a change can be undone by an older file.
     return ApplyResult(
         _why_blocked(name, lost, source_knows_it), not_durable if is_changed else None
     )
+
+
+def _moves(checked: Checked) -> bool:
+    """Return whether the file adds or drops a sink, or gives one another address."""
+    decided = checked.in_force
+    if decided is None or decided.sinks != checked.spec.sinks.keys():
+        return True
+    return any(decided.addresses.get(sink, now) != now for sink, now in checked.addresses.items())
+
+
+def _forget_sinks(
+    removed: Mapping[str, SinkSpec], pipeline_id: str, secrets: Secrets
+) -> dict[str, PumphouseError]:
+    """Delete the checkpoints of removed sinks, and return those that are unreachable."""
+    failures = {}
+    for sink, spec in removed.items():
+        try:
+            records.forget(spec, pipeline_id, sink, secrets)
+        except PumphouseError as error:
+            # A sink is often removed because it is gone for good.
+            failures[sink] = error
+    return decision_stores.unreachable_sinks(failures)
 
 
 def _why_blocked(name: str, lost: Sequence[str], source_knows_it: bool) -> str | None:
@@ -165,12 +212,15 @@ def _restart_partitions(admin: Admin, before: PipelineStatus, commanded: Sequenc
 def _carried_over(decided: Decisions | None) -> Decisions | None:
     """Return the decisions to store. A removed pipeline's pauses, freezes and promotion lapse."""
     if decided and decided.removed:
-        return replace(decided, paused=(), frozen=(), promoted=False)
+        return replace(decided, paused=(), frozen=(), promoted=False, commands={})
     return decided
 
 
 def _stopped_sinks(checked: Checked, pipeline_id: str, has_slot: bool) -> dict[str, ResumePoint]:
-    """Return the checkpoint of each paused or frozen sink, with no position if it has none."""
+    """Return the checkpoint of each paused or frozen sink, with no position if it has none.
+
+    An unreachable sink is left out, so capture takes its checkpoint for unknown.
+    """
     decided, found = checked.in_force, {}
     roles = {*decided.paused, *decided.frozen} if decided else set()
     for sink, result in checked.sinks.items():
@@ -199,35 +249,30 @@ def _undo_installation(
         installer.uninstall(pipeline_id)
 
 
-def _request_recopies(
-    admin: Admin, checked: Checked, pipeline_id: str, is_stored: bool, secrets: Secrets
-) -> list[str]:
-    """Tell each sink to copy again the tables of which it now gets more. Return those sinks.
-
-    This must run before the wider filters are stored, or a crash in between would lose the copy.
-    """
-    commanded = []
-    for sink, spec in checked.spec.sinks.items():
-        if tables := filter_changes.tables_to_recopy(checked, sink):
-            with connectors.for_sink(spec, secrets).records(pipeline_id, sink) as sink_records:
-                if sink_records:
-                    sink_records.store_commands([Recopy(tables)])
-                elif is_stored:
-                    admin.store_commands(checked.name, sink, [Recopy(tables)])
-            commanded.append(sink)
-    return commanded
+def _store_in_sink(
+    checked: Checked, sink: str, pipeline_id: str, command: SinkCommand, secrets: Secrets
+) -> bool:
+    """Store a command in the sink's checkpoint store. False if it has none or it is unreachable."""
+    if sink in checked.unreachable_stores:
+        return False
+    connector = connectors.for_sink(checked.spec.sinks[sink], secrets)
+    with connector.records(pipeline_id, sink) as sink_records:
+        if sink_records:
+            sink_records.store_commands([command])
+        return sink_records is not None
 
 
-def _sinks_kept_in_redis(spec: PipelineSpec, pipeline_id: str, secrets: Secrets) -> list[str]:
+def _sinks_kept_in_redis(checked: Checked, pipeline_id: str, secrets: Secrets) -> list[str]:
     """Return the sinks whose checkpoints only Redis keeps."""
 
     def keeps_its_own(sink: str) -> bool:
-        with connectors.for_sink(spec.sinks[sink], secrets).records(
-            pipeline_id, sink
-        ) as sink_records:
+        if sink in checked.unreachable_stores:
+            return True
+        connector = connectors.for_sink(checked.spec.sinks[sink], secrets)
+        with connector.records(pipeline_id, sink) as sink_records:
             return sink_records is not None
 
-    return [sink for sink in spec.sinks if not keeps_its_own(sink)]
+    return [sink for sink in checked.spec.sinks if not keeps_its_own(sink)]
 
 
 def _claim_sink(checked: Checked, sink: str, pipeline_id: str, secrets: Secrets) -> bool:
@@ -241,9 +286,8 @@ def _claim_sink(checked: Checked, sink: str, pipeline_id: str, secrets: Secrets)
     if not (result.occupied and spec.backfill):
         return False
     # Without this, a delivery deletes no row that it did not write.
-    with connectors.for_sink(spec, secrets).records(pipeline_id, sink) as sink_records:
-        if sink_records:
-            sink_records.store_commands([BackfillCommand(tables=tuple(result.occupied))])
+    command = BackfillCommand(tables=tuple(result.occupied))
+    _store_in_sink(checked, sink, pipeline_id, command, secrets)
     return True
 
 
@@ -253,6 +297,35 @@ def installation_of(pipeline_id: str, checked: Checked) -> Installation:
         {sink: each.fingerprints for sink, each in checked.sinks.items()},
         checked.bindings,
     )
+
+
+def _keeping_unchecked(
+    pipeline_id: str, checked: Checked, installed: Sequence[Installation]
+) -> Installation:
+    """Return what the source is to record, with the fingerprints it has for unreachable sinks."""
+    recorded = next((each.sinks for each in installed if each.pipeline_id == pipeline_id), {})
+    kept = {sink: recorded.get(sink, ()) for sink in checked.unreachable}
+    installation = installation_of(pipeline_id, checked)
+    return replace(installation, sinks=installation.sinks | kept)
+
+
+def _id_of_unreachable_sinks(
+    checked: Checked, recovered_id: str | None, installed_ids: Collection[str]
+) -> str:
+    """Return the id of a lost pipeline, by whose decisions `check` knew its unreachable sinks.
+
+    Raises unless the other sinks agree. If none of them tells, a replication slot is taken only by
+    the cluster that last had it.
+    """
+    if decided := checked.in_force:
+        is_ours = decided.pipeline_id not in installed_ids or unreachable.has_same_address(
+            decided, checked.addresses, unreachable.CLUSTER
+        )
+        if recovered_id == decided.pipeline_id or (recovered_id is None and is_ours):
+            return decided.pipeline_id
+    sink, error = next(iter(checked.unreachable.items()))
+    cause = f"Only sink {sink} can tell which pipeline {checked.name} was. {error.cause}"
+    raise Transient(error.code, cause, error.remedy)
 
 
 def _installations_of_this_cluster(

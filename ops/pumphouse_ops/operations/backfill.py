@@ -101,9 +101,10 @@ def backfill(
         )
         send_commands(cluster, pipeline, sink, [command])
     if origin:
+        unreachable = checked.unreachable_stores
         # The source's record may have been made anew, or restored from before a decision.
-        decision_stores.catch_up(admin, pipeline.name, secrets)
-        decision_stores.save(admin, pipeline.name, secrets)
+        decision_stores.catch_up(admin, pipeline.name, secrets, unreachable=unreachable)
+        decision_stores.save(admin, pipeline.name, secrets, unreachable=unreachable)
         admin.set_origin(pipeline.name, origin)
         restart(admin, pipeline.name, None, "capture starts from a new position")
     return origin is not None

@@ -1,9 +1,10 @@
 """Checks the sources, sinks and connectors that pipeline files declare, and changes nothing."""
 
 from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import partial, reduce
 
 from pumphouse import decisions
 from pumphouse.admin import Admin
@@ -16,9 +17,11 @@ from pumphouse.names import qualified, spelt
 from pumphouse.secrets import Secrets
 from pumphouse.specs import PipelineSpec
 from pumphouse.tables import Table
+from pumphouse_ops.operations import unreachable
+from pumphouse_ops.operations.unreachable import CLUSTER
 from pumphouse_workers import connectors
 from pumphouse_workers.kafka_connect.client import ConnectClient
-from pumphouse_workers.protocols import SinkCheck, SourceCapabilities, SourceCheck
+from pumphouse_workers.protocols import SinkCheck, SinkConnector, SourceCapabilities, SourceCheck
 from pumphouse_workers.runtime import decision_stores
 from pumphouse_workers.runtime.decision_stores import SOURCE, DecisionStores
 from pumphouse_workers.transforms.chain import TransformChain
@@ -51,7 +54,14 @@ class Checked:
     name: str
     spec: PipelineSpec
     source: SourceCheck = field(default_factory=lambda: SourceCheck([]))
+    #: The sinks that could be examined.
     sinks: dict[str, SinkCheck] = field(default_factory=dict)
+    #: The sinks that are down, are silent or refuse the login.
+    unreachable: dict[str, PumphouseError] = field(default_factory=dict)
+    #: The sinks whose checkpoint stores are. A webhook's `store` may answer while it does not.
+    unreachable_stores: dict[str, PumphouseError] = field(default_factory=dict)
+    #: See `Decisions.addresses`.
+    addresses: dict[str, str] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     #: A warning from the source's connector, shown even if nothing is wrong.
     caveat: str = ""
@@ -94,8 +104,12 @@ class Checked:
             no_source = not self.source.database_id or problem.error.code == "key_excluded"
             if problem.where == "source" and no_source:
                 raise problem.error
-            if problem.where.removeprefix("sink ") in set(sinks) - self.sinks.keys():
-                raise problem.error
+            sink, error = problem.where.removeprefix("sink "), problem.error
+            if sink in set(sinks) - self.sinks.keys():
+                if len(sinks) == 1:
+                    raise error
+                remedy = f"{error.remedy} To go on without it, name another sink with --sink."
+                raise PumphouseError(error.code, f"Sink {sink}: {error.cause}", remedy.strip())
 
     def add(self, where: str, *errors: PumphouseError) -> None:
         self.problems += [Problem(self.name, where, error) for error in errors]
@@ -120,9 +134,15 @@ def check_pipelines(
 ) -> list[Checked]:
     """Check each pipeline, and that no two sinks write to the same target.
 
-    With `admin`, the decisions in Redis count as well as those in the source and the sinks.
+    With `admin`, the decisions in Redis count as well as those in the source and the sinks, and
+    an unreachable sink is no problem if the pipeline already has it at that address.
     """
-    checked = [_examine(name, spec, secrets, admin) for name, spec in pipelines.items()]
+    checked = [_examine(Checked(name, spec), secrets, admin) for name, spec in pipelines.items()]
+    _refuse_shared_targets(checked)
+    return checked
+
+
+def _refuse_shared_targets(checked: list[Checked]) -> None:
     writers: dict[tuple[str, ...], str] = {}
     for each in checked:
         for sink, result in each.sinks.items():
@@ -133,7 +153,6 @@ def check_pipelines(
                     remedy = 'Give one of them another `target`, such as "{pipeline}.{table}".'
                     each.add(f"sink {sink}", Blocked("target_taken", cause, remedy))
                     break
-    return checked
 
 
 def check_one(
@@ -142,8 +161,21 @@ def check_one(
     return check_pipelines({name: spec}, secrets, admin)[0]
 
 
-def _examine(name: str, spec: PipelineSpec, secrets: Secrets, admin: Admin | None) -> Checked:
-    checked, tables, source = Checked(name, spec), [], SourceCapabilities()
+def check_again(
+    earlier: Checked, spec: PipelineSpec, secrets: Secrets, admin: Admin | None = None
+) -> Checked:
+    """Check a pipeline once more, without waiting again for the sinks that were unreachable."""
+    checked = Checked(earlier.name, spec)
+    for sink in spec.sinks.keys() & earlier.unreachable.keys():
+        checked.unreachable[sink] = earlier.unreachable[sink]
+        if sink in earlier.unreachable_stores:
+            checked.unreachable_stores[sink] = earlier.unreachable_stores[sink]
+    _refuse_shared_targets([_examine(checked, secrets, admin)])
+    return checked
+
+
+def _examine(checked: Checked, secrets: Secrets, admin: Admin | None) -> Checked:
+    name, spec, tables, source = checked.name, checked.spec, [], SourceCapabilities()
     try:
         connector = connectors.for_source(spec.source, secrets)
         source = connector.capabilities
@@ -153,43 +185,95 @@ def _examine(name: str, spec: PipelineSpec, secrets: Secrets, admin: Admin | Non
         tables = _apply_column_rules(checked)
     except (Blocked, Transient) as error:
         checked.add("source", error)
+    found = _examine_sinks(checked, tables, source, secrets)
+    _recall_decisions(checked, found, secrets, admin)
+    _hold_tables_back(checked)
+    _check_options(checked, secrets)
+    return checked
+
+
+def _examine_sinks(
+    checked: Checked, tables: list[Table], source: SourceCapabilities, secrets: Secrets
+) -> dict[str, list[Decisions] | PumphouseError]:
+    """Check every sink, and return the decisions that the sinks and the source keep.
+
+    All are asked at once, so that unreachable sinks cost one timeout between them.
+    """
+    name, spec = checked.name, checked.spec
+    sinks: dict[str, SinkConnector] = {}
     for sink, sink_spec in spec.sinks.items():
-        where = f"sink {sink}"
         try:
             chain = TransformChain.for_sink(sink_spec, secrets)
             checked.tables[sink] = [
                 chain.table(table) for table in tables if sink_spec.takes(table)
             ]
-            sink_connector = connectors.for_sink(sink_spec, secrets)
-            result = sink_connector.check(name, sink, checked.tables[sink])
+            sinks[sink] = connectors.for_sink(sink_spec, secrets)
         except (Blocked, Transient) as error:
-            checked.add(where, error)
-            continue
-        if source.relayed:
+            checked.add(f"sink {sink}", error)
+
+    def check_sink(sink: str) -> SinkCheck | PumphouseError:
+        try:
+            return checked.unreachable.get(sink) or sinks[sink].check(
+                name, sink, checked.tables[sink]
+            )
+        except (Blocked, Transient) as error:
+            return error
+
+    stores = DecisionStores(name, spec, secrets, checked.unreachable_stores)
+    with ThreadPoolExecutor() as pool:
+        results = pool.map(check_sink, sinks)
+        found = stores.read([*sinks, *([SOURCE] if checked.source.database_id else [])])
+    checked.unreachable_stores = decision_stores.unreachable_sinks(found)
+    for sink, result in zip(sinks, results, strict=True):
+        if isinstance(result, SinkCheck):
             # With no backfill, no row that the target has is ever deleted.
-            result = replace(result, occupied=[])
-        checked.sinks[sink] = result
-        checked.add(where, *result.problems)
-        if not connectors.share_dialect(source, sink_connector.capabilities):
-            checked.add(where, *_unportable_columns(checked.source, checked.tables[sink]))
-        names = [table.qualified for table in checked.source.tables]
-        for pattern in sink_spec.patterns if checked.source.database_id else ():
-            if pattern.exact and not any(map(pattern.takes, checked.source.tables)):
-                wanted = qualified(*pattern.exact)
-                cause = f"Its table {wanted} is not among the source's `tables`."
-                checked.add(where, Blocked("table_missing", cause, suggest(wanted, names)))
-        if result.database_id and result.database_id == checked.source.database_id:
-            cause = "The sink is the source itself, so its tables would be written over."
-            checked.add(where, Blocked("sink_is_source", cause, "Name another database."))
-    _recall_decisions(checked, secrets, admin)
-    _hold_tables_back(checked)
-    if spec.require_promotion and not connectors.source_capabilities(spec.source).has_slot:
+            checked.sinks[sink] = replace(result, occupied=[]) if source.relayed else result
+            checked.add(f"sink {sink}", *result.problems)
+        else:
+            checked.add(f"sink {sink}", result)
+            if decision_stores.is_unreachable(result):
+                checked.unreachable[sink] = result
+        same_dialect = connectors.share_dialect(source, sinks[sink].capabilities)
+        checked.add(f"sink {sink}", *_mismatches_with_source(checked, sink, same_dialect))
+    for where, outcome in found.items():
+        if isinstance(outcome, PumphouseError) and where in (SOURCE, *checked.sinks):
+            checked.add(f"sink {where}" if where else "source", outcome)
+    return found
+
+
+def _mismatches_with_source(checked: Checked, sink: str, same_dialect: bool) -> Iterator[Blocked]:
+    source = checked.source
+    if not source.database_id:
+        return
+    if not same_dialect:
+        yield from _unportable_columns(source, checked.tables[sink])
+    for pattern in checked.spec.sinks[sink].patterns:
+        if pattern.exact and not any(map(pattern.takes, source.tables)):
+            wanted = qualified(*pattern.exact)
+            cause = f"Its table {wanted} is not among the source's `tables`."
+            names = [table.qualified for table in source.tables]
+            yield Blocked("table_missing", cause, suggest(wanted, names))
+    if sink in checked.sinks and checked.sinks[sink].database_id == source.database_id:
+        cause = "The sink is the source itself, so its tables would be written over."
+        yield Blocked("sink_is_source", cause, "Name another database.")
+
+
+def _check_options(checked: Checked, secrets: Secrets) -> None:
+    """Report the pipeline's options that its source or its sinks cannot honour."""
+    spec = checked.spec
+    if not (spec.require_promotion or spec.max_retained):
+        return
+    has_slot = connectors.source_capabilities(spec.source).has_slot
+    if spec.max_retained and not has_slot:
+        cause = "max_retained limits a replication slot. This source drops its log by itself."
+        remedy = "Remove max_retained, and set the log's retention on the source."
+        checked.add("source", Blocked("bad_option", cause, remedy))
+    if spec.require_promotion and not has_slot:
         cause = "require_promotion cannot hold the log of this source, which drops it by age."
         checked.add("source", Blocked("bad_option", cause, "Remove require_promotion."))
     elif spec.require_promotion and not comparable_sinks(spec, secrets):
         cause = "It could never be promoted: require_promotion needs a sink with tables to verify."
         checked.add("source", Blocked("bad_option", cause, "Remove require_promotion."))
-    return checked
 
 
 def _unportable_columns(source: SourceCheck, tables: list[Table]) -> Iterator[Blocked]:
@@ -226,24 +310,30 @@ def _apply_column_rules(checked: Checked) -> list[Table]:
     return tables
 
 
-def _recall_decisions(checked: Checked, secrets: Secrets, admin: Admin | None) -> None:
+def _recall_decisions(
+    checked: Checked,
+    found: Mapping[str, list[Decisions] | PumphouseError],
+    secrets: Secrets,
+    admin: Admin | None,
+) -> None:
     """Set `checked.decided` and `checked.before` from the newest record of decisions."""
-    name, spec = checked.name, checked.spec
-    reachable = [*checked.sinks, *([SOURCE] if checked.source.database_id else [])]
-    found = DecisionStores(name, spec, secrets).read(reachable)
-    for where, error in found.items():
-        if isinstance(error, PumphouseError):
-            checked.add(f"sink {where}" if where else "source", error)
+    name, spec, stored_spec = checked.name, checked.spec, None
+    checked.addresses = {
+        sink: unreachable.address_hash(each, secrets) for sink, each in spec.sinks.items()
+    } | ({CLUSTER: admin.fingerprint} if admin else {})
     candidates = decision_stores.readable(found)
     if admin and (stored := admin.find(name)) and stored.spec:
-        spec, in_redis = admin.decisions(name)
+        stored_spec, in_redis = admin.decisions(name)
+        spec = stored_spec
         candidates = [in_redis, *(each for each in candidates if each.pipeline_id == stored.id)]
     else:
         if admin:
             checked.locate_sinks(admin.fingerprint)
-        in_sinks = decision_stores.readable({sink: found.get(sink, []) for sink in checked.sinks})
+        in_sinks = decision_stores.readable({sink: found.get(sink, []) for sink in spec.sinks})
         candidates = _records_of_these_sinks(checked, candidates, in_sinks)
     checked.decided = decisions.newest(candidates)
+    if admin:
+        _excuse_known_sinks(checked, stored_spec, secrets)
     if checked.in_force:
         # A hash mask is invalid without a key, which the file may no longer have. Nothing is masked
         # with these settings, so a stand-in will do.
@@ -265,7 +355,43 @@ def _records_of_these_sinks(
     ids = {each.pipeline_id for each in in_sinks}
     ids |= {each.pipeline_id for each in checked.source.installed if each.recognises(checked.sinks)}
     ids |= {each.pipeline_id for each in checked.sinks.values() if each.pipeline_id}
+    if not ids:
+        ids = {each.pipeline_id for each in found if _has_unreachable_sink(checked, each)}
     return [each for each in found if each.pipeline_id in ids or (each.removed and not ids)]
+
+
+def _has_unreachable_sink(checked: Checked, decided: Decisions) -> bool:
+    """Return whether these decisions are of this very cluster, and have a sink that is down."""
+    has_same = partial(unreachable.has_same_address, decided, checked.addresses)
+    return not decided.removed and has_same(CLUSTER) and any(map(has_same, checked.unreachable))
+
+
+def _excuse_known_sinks(checked: Checked, stored: PipelineSpec | None, secrets: Secrets) -> None:
+    """Take out of `problems` each unreachable sink that the pipeline already has."""
+    decided = checked.in_force
+    if not checked.unreachable:
+        return
+    known: dict[str, str | None] = {}
+    for sink in decided.sinks if decided else ():
+        # An earlier release recorded no addresses.
+        if decided and sink in decided.addresses:
+            known[sink] = decided.addresses[sink]
+        elif stored and sink in stored.sinks:
+            known[sink] = unreachable.address_hash(stored.sinks[sink], secrets)
+        elif checked.sinks:
+            known[sink] = None
+    for sink, error in checked.unreachable.items():
+        checked.problems.remove(Problem(checked.name, f"sink {sink}", error))
+        if why := unreachable.why_unknown(sink, checked.addresses[sink], known):
+            checked.add(f"sink {sink}", Transient(error.code, f"{error.cause} {why}", error.remedy))
+        elif decided and sink in checked.unreachable_stores and checked.source.database_id:
+            spec = checked.spec
+            if not connectors.source_capabilities(spec.source).has_slot and (
+                refusal := unreachable.refusal_of_new_rules(
+                    checked.name, spec, decided, sink, error
+                )
+            ):
+                checked.add(f"sink {sink}", refusal)
 
 
 def _hold_tables_back(checked: Checked) -> None:

@@ -15,6 +15,7 @@ from pumphouse_workers import connectors
 from pumphouse_workers.dead_letters.store import DeadLetter, DeadLetterStore
 from pumphouse_workers.events import plain
 from pumphouse_workers.events.event import Event
+from pumphouse_workers.runtime import decision_stores
 from pumphouse_workers.transforms.chain import TransformChain
 from pumphouse_workers.transforms.column_rules import ColumnRules
 
@@ -33,6 +34,10 @@ def old_values(cluster: Cluster, checked: Checked, stored: PipelineStatus | None
         )
         for table, columns in hidden.items():
             yield f"{label} still has the old values of {table}: {', '.join(map(spelt, columns))}."
+        if sink in checked.unreachable_stores:
+            if spec.on_error == "dead_letter":
+                yield f"{label} is unreachable, so its dead letters may have values now hidden."
+            continue
         with connector.records(stored.id, sink) as sink_records:
             dead_letter_store = sink_records.dead_letter_store if sink_records else None
             if dead_letter_store and (
@@ -41,16 +46,34 @@ def old_values(cluster: Cluster, checked: Checked, stored: PipelineStatus | None
                 yield f"{label} has values that a rule now hides in {count:,} of its dead letters."
 
 
-def clear(cluster: Cluster, checked: Checked, stored: PipelineStatus) -> None:
-    """Clear the dead letters of an applied pipeline, and tell each sink to erase its columns."""
+def clear(cluster: Cluster, checked: Checked, stored: PipelineStatus) -> list[str]:
+    """Clear the dead letters of an applied pipeline, and tell each sink to erase its columns.
+
+    An unreachable sink gets its command when it is back. Returns a warning for what is not done.
+    """
+    admin, name, warnings = cluster.admin, checked.name, []
     for sink in checked.spec.sinks:
-        with records.of(cluster, stored, sink) as sink_records:
-            if dead_letter_store := sink_records.dead_letter_store:
-                for letter, event in _cleared_letters(cluster, checked, sink, dead_letter_store):
-                    dead_letter_store.put(letter, event, plain.encode(checked.name, event)[1])
-            if columns := filter_changes.hidden(checked, sink):
-                sink_records.store_commands([ClearColumns(columns)])
-        backfill.restart(cluster.admin, checked.name, sink, "its old values are being cleared")
+        columns = filter_changes.hidden(checked, sink)
+        if sink in checked.unreachable_stores:
+            if columns:
+                admin.store_commands(name, sink, [ClearColumns(columns)])
+            warnings.append(
+                f"Sink {sink} of {name} erases its old values once it is back. If it has dead "
+                "letters, apply again with --clear-excluded then."
+            )
+        else:
+            with records.of(cluster, stored, sink) as sink_records:
+                if store := sink_records.dead_letter_store:
+                    for letter, event in _cleared_letters(cluster, checked, sink, store):
+                        store.put(letter, event, plain.encode(name, event)[1])
+                if columns:
+                    sink_records.store_commands([ClearColumns(columns)])
+        backfill.restart(admin, name, sink, "its old values are being cleared")
+    if unreachable := checked.unreachable_stores:
+        # The commands that wait in Redis are saved with the decisions.
+        warning = decision_stores.save(admin, name, cluster.secrets, unreachable=unreachable)
+        warnings += [warning] if warning else []
+    return warnings
 
 
 def without_hidden_values(event: Event, checked: Checked, chain: TransformChain) -> Event:

@@ -24,15 +24,15 @@ def decide(
         if not each.spec
     ]
     # Catch up first, or the new revision would confirm the stale state of a rolled-back Redis.
-    unanswered = {name: decision_stores.catch_up(admin, name, secrets) for name in names}
+    asked = {name: decision_stores.catch_up(admin, name, secrets) for name in names}
     try:
         act()
     finally:
         # A request that timed out is still stored in Redis.
         warnings = [
             decision_stores.why_not_durable(name, {SOURCE: error})
-            if (error := unanswered[name])
-            else decision_stores.save(admin, name, secrets)
+            if (error := asked[name].error)
+            else decision_stores.save(admin, name, secrets, unreachable=asked[name].unreachable)
             for name in names
         ]
     return [*filter(None, warnings), *only_in_redis]
@@ -46,7 +46,9 @@ def record_removal(cluster: Cluster, name: str) -> str | None:
     spec, decided = cluster.admin.decisions(name, advance=True)
     stores = DecisionStores(name, spec, cluster.secrets)
     # The revision must exceed that of every record, even if Redis is behind them.
-    records = decision_stores.readable(stores.read(stores.names))
+    found = stores.read(stores.names)
+    records = decision_stores.readable(found)
+    stores = replace(stores, unreachable=decision_stores.unreachable_sinks(found))
     revision = max([decided.revision, *(each.revision + 1 for each in records)])
     removed = replace(decided, revision=revision, removed=True)
     written = stores.write(removed, spec.sinks)

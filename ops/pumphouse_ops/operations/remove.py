@@ -57,19 +57,21 @@ def remove_sink(cluster: Cluster, pipeline: PipelineStatus, sink: str, force: bo
             f"Remove the whole pipeline: pumphouse remove {pipeline.name}",
         )
     notes: list[str] = []
-    decision_stores.catch_up(admin, pipeline.name, secrets)
+    unreachable = decision_stores.catch_up(admin, pipeline.name, secrets).unreachable
     spec, _ = admin.decisions(pipeline.name)
     admin.freeze(str(Partition(pipeline.name, sink)), "the sink is being removed")
     with _unless_forced(force, notes, f"the checkpoint in sink {sink}"):
+        if sink in unreachable:
+            raise unreachable[sink]
         records.forget(spec.sinks[sink], pipeline.id, sink, secrets)
     others = {name: each for name, each in spec.sinks.items() if name != sink}
     read_only = not connectors.source_capabilities(spec.source).has_slot
     admin.store(
         pipeline.name, pipeline.id, spec.model_copy(update={"sinks": others}), read_only=read_only
     )
-    notes += filter(
-        None, [decision_stores.save(admin, pipeline.name, secrets, {sink: spec.sinks[sink]})]
-    )
+    removed = {sink: spec.sinks[sink]}
+    if warning := decision_stores.save(admin, pipeline.name, secrets, removed, unreachable):
+        notes.append(warning)
     # If this fails, a restore after a loss of Redis only asks about the sink once more.
     with (
         suppress(PumphouseError),

@@ -13,8 +13,8 @@ from pumphouse.errors import BadInput, PumphouseError, Transient
 from pumphouse.external.registry import by_service
 from pumphouse.specs import PipelineSpec
 from pumphouse_ops.operations import load
-from pumphouse_ops.operations.apply import apply_pipeline, find_losses
-from pumphouse_ops.operations.check import Checked, check_one
+from pumphouse_ops.operations.apply import apply_pipeline, find_losses, unchecked_sinks
+from pumphouse_ops.operations.check import Checked, check_again, check_one
 
 log = logging.getLogger(__name__)
 
@@ -96,14 +96,17 @@ def _restore(cluster: Cluster, name: str, spec: PipelineSpec, was_lost: bool) ->
         decided = _with_rules_of(spec, checked.decided.applied_to(spec))
         if decided.model_dump() != spec.model_dump():
             log.warning("The file of %s differs from its last `apply`, which takes priority.", name)
-            checked = check_one(name, decided, secrets, admin)
+            checked = check_again(checked, decided, secrets, admin)
     for problem in checked.problems:
-        # Capture goes on holding that table back, and the others need not wait for a person.
-        if not (problem.error.code == "table_held_back" and checked.in_force):
+        # Capture goes on holding that table back, and this file goes on supplying that rule. So
+        # the rest need not wait for a person.
+        if not (problem.error.code in ("table_held_back", "rule_not_durable") and checked.in_force):
             raise problem.error
     if losses := list(find_losses(checked, None)):
         raise PumphouseError("unconfirmed", losses[0], "Run `pumphouse apply` to confirm this.")
     result = apply_pipeline(admin, checked, secrets, only_if_missing=True, was_lost=was_lost)
+    for warning in unchecked_sinks(checked):
+        log.warning("%s", warning)
     if result.blocked:
         log.error("%s", result.blocked)
     else:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypeGuard, TypeVar
 
 from pumphouse import decisions
 from pumphouse.admin import Admin
 from pumphouse.decisions import Decisions
 from pumphouse.errors import Blocked, PumphouseError, Transient, UnknownFormat
+from pumphouse.progress import COMMAND
 from pumphouse.secrets import Secrets
 from pumphouse.specs import PipelineSpec, SinkSpec
 from pumphouse_workers import connectors
@@ -20,6 +21,13 @@ SOURCE = ""
 T = TypeVar("T")
 
 
+def is_unreachable(outcome: object) -> TypeGuard[PumphouseError]:
+    """Return whether this is the error of a sink that is down, is silent or refuses the login."""
+    return isinstance(outcome, Transient) or (
+        isinstance(outcome, Blocked) and outcome.code == "sink_login"
+    )
+
+
 @dataclass(frozen=True)
 class DecisionStores:
     """Reads and writes a pipeline's decisions in those of its source and sinks that keep them."""
@@ -27,6 +35,8 @@ class DecisionStores:
     pipeline: str
     spec: PipelineSpec
     secrets: Secrets
+    #: The sinks that this command has already failed to reach. Each would cost another timeout.
+    unreachable: Mapping[str, PumphouseError] = field(default_factory=dict)
 
     @property
     def names(self) -> list[str]:
@@ -47,6 +57,8 @@ class DecisionStores:
         """Run `act` on each in parallel, so that several unreachable servers cost one timeout."""
 
         def attempt(name: str) -> T | PumphouseError:
+            if name in self.unreachable:
+                return self.unreachable[name]
             try:
                 return act(self._connector(name), name)
             except UnknownFormat:
@@ -63,16 +75,28 @@ class DecisionStores:
         return connectors.for_sink(self.spec.sinks[name], self.secrets)
 
 
+class CatchUpResult(NamedTuple):
+    """Which databases did not answer `catch_up`."""
+
+    #: Why no record of the decisions could be read, if none was and a database failed.
+    error: PumphouseError | None
+    unreachable: dict[str, PumphouseError]
+
+
 def catch_up(
-    admin: Admin, pipeline: str, secrets: Secrets, own: str | None = None
-) -> PumphouseError | None:
+    admin: Admin,
+    pipeline: str,
+    secrets: Secrets,
+    own: str | None = None,
+    unreachable: Mapping[str, PumphouseError] | None = None,
+) -> CatchUpResult:
     """Put into Redis any later decisions than it has, as after a failover that lost writes.
 
-    A command asks whatever answers, and gets an error back if nothing did. A pump names its `own`
+    A command asks all but the sinks that it knows to be `unreachable`. A pump names its `own`
     source or sink, which must answer, and which gets the decisions if it lacks them.
     """
     spec, known = admin.decisions(pipeline)
-    stores = DecisionStores(pipeline, spec, secrets)
+    stores = DecisionStores(pipeline, spec, secrets, unreachable or {})
     if own is None or (own == SOURCE and not connectors.source_capabilities(spec.source).has_slot):
         found = stores.read(stores.names)
     else:
@@ -95,7 +119,35 @@ def catch_up(
     ):
         stores.write(known, [own])
     failures = (each for each in found.values() if isinstance(each, PumphouseError))
-    return None if latest else next(failures, None)
+    return CatchUpResult(None if latest else next(failures, None), unreachable_sinks(found))
+
+
+def unreachable_sinks(outcomes: Mapping[str, object]) -> dict[str, PumphouseError]:
+    """Return the error of each sink that a read or a write could not reach."""
+    return {
+        name: each for name, each in outcomes.items() if name != SOURCE and is_unreachable(each)
+    }
+
+
+def hand_over_commands(admin: Admin, pipeline: str, sink: str, secrets: Secrets) -> None:
+    """Move into a sink's checkpoint store the commands that it missed while it was unreachable.
+
+    A delivery calls this before it reads its checkpoint. After a crash halfway, the sink may carry
+    a command out twice, which does no harm.
+    """
+    spec, decided = admin.decisions(pipeline)
+    commands = list(map(COMMAND.validate_json, decided.commands.get(sink, ())))
+    if not commands:
+        return
+    connector = connectors.for_sink(spec.sinks[sink], secrets)
+    with connector.records(decided.pipeline_id, sink) as records:
+        if records is None:
+            # Its checkpoint is in Redis, where the commands already are.
+            return
+        records.store_commands(commands)
+    admin.drop_commands(pipeline, sink, commands)
+    # Or a loss of Redis would bring them back.
+    save(admin, pipeline, secrets)
 
 
 def _check_restorable(latest: Decisions, spec: PipelineSpec) -> None:
@@ -122,20 +174,26 @@ def restore(admin: Admin, spec: PipelineSpec, decided: Decisions) -> None:
         spec,
         read_only=not connectors.source_capabilities(spec.source).has_slot,
         reviewed=decided.reviewed,
+        addresses=decided.addresses,
         decided=decided,
         only_if_older=True,
     )
 
 
 def save(
-    admin: Admin, pipeline: str, secrets: Secrets, removed: Mapping[str, SinkSpec] | None = None
+    admin: Admin,
+    pipeline: str,
+    secrets: Secrets,
+    removed: Mapping[str, SinkSpec] | None = None,
+    unreachable: Mapping[str, PumphouseError] | None = None,
 ) -> str | None:
     """Write what Redis now says as a new revision. Returns a warning if that is not durable.
 
-    `removed` has sinks that have just been taken out, which are left a record of that.
+    `removed` has sinks that have just been taken out, which are left a record of that. The sinks in
+    `unreachable` are not tried.
     """
     spec, decided = admin.decisions(pipeline, advance=True)
-    stores = DecisionStores(pipeline, spec, secrets)
+    stores = DecisionStores(pipeline, spec, secrets, unreachable or {})
     written = stores.write(decided, stores.names)
     if removed:
         former = replace(stores, spec=spec.model_copy(update={"sinks": removed}))
@@ -148,12 +206,14 @@ def save(
 
 def why_not_durable(pipeline: str, written: Mapping[str, bool | PumphouseError]) -> str | None:
     """Return a warning unless the source has the decision, or every sink that can keep one has."""
-    failures = [each for each in written.values() if isinstance(each, PumphouseError)]
+    failures = {name: each for name, each in written.items() if isinstance(each, PumphouseError)}
     in_sinks = [outcome for name, outcome in written.items() if name != SOURCE and outcome]
     if written.get(SOURCE) is True or (in_sinks and all(each is True for each in in_sinks)):
         return None
     if failures:
-        why = f"{failures[0].cause} Repeat the command once that is fixed."
+        name, error = next(iter(failures.items()))
+        who = "" if name == SOURCE else f"Sink {name} lacks it. "
+        why = f"{who}{error.cause} Repeat the command once that is fixed."
     else:
         why = "Neither its source nor a sink can keep it: give a sink a `store`."
     return f"This change to {pipeline} would not survive a loss of Redis. {why}"

@@ -94,7 +94,9 @@ class Pumps:
     def _deliver(self) -> None:
         self._check_decisions(self.claim.unchecked_run)
         secrets, pipeline = self.worker.settings.secrets, self.claim.spec
-        spec = pipeline.sinks[self.session.partition.sink or ""]
+        name, sink_name = self.session.partition.pipeline, self.session.partition.sink or ""
+        spec = pipeline.sinks[sink_name]
+        decision_stores.hand_over_commands(self.worker.admin, name, sink_name, secrets)
         context = connector_context(self.session, self.control, self.worker.queues)
         connector = connectors.for_sink(spec, secrets)
         with closing(connector.open(context)) as sink:

@@ -41,9 +41,13 @@ if is_behind then
     redis.call('HDEL', lease, 'paused', 'frozen', 'promoted')
     if args.decided.paused[role] then redis.call('HSET', lease, 'paused', 1) end
     if args.decided.frozen[role] then redis.call('HSET', lease, 'frozen', 1) end
+    if args.decided.commands and args.decided.commands[role] then
+      set_fields(keys.checkpoint .. role, args.decided.commands[role])
+    end
   end
   if args.decided.promoted then redis.call('HSET', keys.lease .. 'capture', 'promoted', 1) end
 end
+if args.addresses then redis.call('HSET', keys.pipeline, 'addresses', args.addresses) end
 if not args.holds then redis.call('HDEL', keys.lease .. 'capture', 'promoted') end
 if args.reviewed then
   -- Capture holds back more once it has this list. Later lists only add tables that it lets through.

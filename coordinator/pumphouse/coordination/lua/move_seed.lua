@@ -28,7 +28,7 @@ for sink, state in pairs(args.frozen.detached or {}) do
 end
 redis.call('HSET', keys.pipeline, 'id', from.id, 'placement', placement, 'spec', from.spec,
   'limit', from.limit, 'sync', from.sync, 'excluded', from.excluded or '')
-set_fields(keys.pipeline, {revision = from.revision, reviewed = from.reviewed})
+set_fields(keys.pipeline, {revision = from.revision, reviewed = from.reviewed, addresses = from.addresses})
 redis.call('ZADD', prefix .. 'pipelines', 0, args.pipeline)
 wake('')
 return '{}'
