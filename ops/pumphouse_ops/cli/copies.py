@@ -69,17 +69,24 @@ def verify(
 ) -> None:
     """Compare the sinks with the source while both keep changing, and list keys that differ.
 
-    The databases compute the checksums, as jobs on the workers. Exits 1 if a row differs.
+    The databases compute the checksums, as jobs on the workers. Exits 1 if a row differs, or if a
+    sink could not be compared because it is down, paused or blocked.
     """
-    reports, skipped = [], []
+    reports, skipped, not_compared = [], [], []
     for pipeline in pause_resume.matching(shared.admin, pattern, sink):
         verifier = Verifier(shared.cluster, pipeline)
-        verifier.catch_up()
+        verifier.catch_up_available(sink)
         results = verifier.targets(tables or [], sink)
         skipped += verifier.skipped
         if not as_json:
             for line in verifier.skipped:
                 say(line, "yellow")
+        for name, error in verifier.unavailable.items():
+            not_compared.append(
+                {"pipeline": pipeline.name, "sink": name, "code": error.code, "cause": str(error)}
+            )
+            if not as_json:
+                say(f"{pipeline.name}, sink {name}: not compared. {error}", "red")
         _compare(verifier, results, f"Comparing {pipeline.name}")
         differing_tables = [each for each in results if each.findings.differing]
         after = [TableResult(each.sink, each.table) for each in differing_tables] if repair else []
@@ -96,14 +103,17 @@ def verify(
             reports.append(_report(pipeline.name, each, is_repaired))
             if not as_json:
                 _show(pipeline.name, each, is_repaired)
-    if skipped and not reports:
+    if skipped and not (reports or not_compared):
         raise PumphouseError(
             "not_comparable", "Nothing could be compared.", "Name a sink with tables."
         )
-    equal = all(each["differing"] == 0 or each["repaired"] for each in reports)
+    differs = any(each["differing"] and not each["repaired"] for each in reports)
+    equal = not (differs or not_compared)
     if as_json:
-        print_json({"equal": equal, "tables": reports, "skipped": skipped})
-    elif not equal and not repair:
+        print_json(
+            {"equal": equal, "tables": reports, "skipped": skipped, "not_compared": not_compared}
+        )
+    elif differs and not repair:
         say(f"To fix them, run: pumphouse verify {pattern} --repair")
     if not equal:
         raise typer.Exit(1)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 from pydantic_core import to_jsonable_python
 
+from pumphouse.errors import PumphouseError
 from pumphouse_ops.cli import views
 from pumphouse_ops.cli.app import (
     Json,
@@ -18,6 +19,7 @@ from pumphouse_ops.cli.app import (
     print_json_text,
     say,
     say_each,
+    warn,
 )
 from pumphouse_ops.cli.pause_resume import Pattern, Sink
 from pumphouse_ops.cli.watching import Pattern as AnyPattern
@@ -25,6 +27,7 @@ from pumphouse_ops.cli.watching import chosen_pipelines
 from pumphouse_ops.operations import dead_letters
 from pumphouse_ops.operations.dead_letters import DeadLetterSet
 from pumphouse_ops.process.logs import printable
+from pumphouse_workers.dead_letters.store import DeadLetter
 
 group = typer.Typer(
     no_args_is_help=True, help="Inspect, retry and discard rows that a sink refused."
@@ -43,19 +46,34 @@ def _find(
     return dead_letters.find(shared.cluster, pipelines, sink, ids or ())
 
 
+def _exit_if_incomplete(failures: list[PumphouseError]) -> None:
+    for error in failures:
+        warn(str(error))
+    if failures:
+        raise typer.Exit(1)
+
+
 @command("Commands", group, "list")
 def list_letters(
     shared: SharedOptions, pattern: AnyPattern = None, sink: Sink = None, as_json: Json = False
 ) -> None:
-    """List dead letters with the reason for each, but not their values."""
-    found = [
-        (letter_set, each)
-        for letter_set in _find(shared, pattern, sink, None)
-        for each in letter_set.letters
-    ]
+    """List dead letters with the reason for each, but not their values.
+
+    If a sink is unreachable, this lists those of the others and exits 1.
+    """
+    pipelines = chosen_pipelines(shared, pattern, sink)
+    letter_sets, failures = dead_letters.find_readable(shared.cluster, pipelines, sink, ())
+    found = [(letter_set, each) for letter_set in letter_sets for each in letter_set.letters]
     if as_json:
         print_json({"dead_letters": [dead_letters.described(*each) for each in found]})
-        return
+    elif found:
+        _show_table(found)
+    elif not failures:
+        views.show(dead_letters.NONE_FOUND)
+    _exit_if_incomplete(failures)
+
+
+def _show_table(found: list[tuple[DeadLetterSet, DeadLetter]]) -> None:
     table = views.new_table("ID", "PIPELINE", "SINK", "TABLE", "OP", "TIME (UTC)", "REASON")
     for letter_set, each in found:
         reason = f"Superseded by a later change. {each.reason}" if each.superseded else each.reason
@@ -63,7 +81,7 @@ def list_letters(
         table.add_row(
             printable(each.id), letter_set.name, letter_set.sink or "", *map(printable, cells)
         )
-    views.show(table if found else dead_letters.NONE_FOUND)
+    views.show(table)
 
 
 @command("Commands", group)
@@ -75,7 +93,8 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Print dead letters in full, with their values."""
-    found = _find(shared, pattern, sink, ids)
+    pipelines = chosen_pipelines(shared, pattern, sink)
+    found, failures = dead_letters.find_readable(shared.cluster, pipelines, sink, ids or ())
     entries = []
     for letter_set in found:
         for letter, change in letter_set.changes():
@@ -92,8 +111,9 @@ def show(
                 say_each(filter(None, [*letter.detail.splitlines(), change]))
     if as_json:
         print_json_text(f'{{"dead_letters": [{", ".join(entries)}]}}')
-    elif not found:
+    elif not (found or failures):
         say(dead_letters.NONE_FOUND)
+    _exit_if_incomplete(failures)
 
 
 @command("Commands", group)

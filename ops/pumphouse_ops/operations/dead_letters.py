@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from pumphouse.cluster import Cluster
-from pumphouse.errors import BadInput
+from pumphouse.errors import BadInput, Blocked, PumphouseError, Transient
 from pumphouse.monitoring.status import PipelineStatus
 from pumphouse.monitoring.wait import wait_until_synced
 from pumphouse.names import ColumnPattern
@@ -77,7 +77,7 @@ class SinkDeadLetters:
             self._change([Resend(tuple(each.id for each in self.letters))], discard=False)
         else:
             self._change(self._reread_commands, discard=True)
-        wait_until_synced(self.cluster.admin, self.name, timeout_seconds)
+        wait_until_synced(self.cluster.admin, self.name, timeout_seconds, sinks=[self.sink])
         rows = {(each.table, key) for each in self.letters for key in each.keys or [()]}
         return [
             letter
@@ -176,8 +176,22 @@ def retry_consequences(found: Sequence[DeadLetterSet]) -> list[str]:
 def find(
     cluster: Cluster, pipelines: Sequence[PipelineStatus], only_sink: str | None, ids: Sequence[str]
 ) -> list[DeadLetterSet]:
-    """Return the dead letters with these ids, or all of them, grouped by sink or function."""
+    """Return the dead letters with these ids, or all of them, grouped by sink or function.
+
+    Raises if a sink that cannot be read may have some of them.
+    """
+    found, failures = find_readable(cluster, pipelines, only_sink, ids)
+    if failures:
+        raise failures[0]
+    return found
+
+
+def find_readable(
+    cluster: Cluster, pipelines: Sequence[PipelineStatus], only_sink: str | None, ids: Sequence[str]
+) -> tuple[list[DeadLetterSet], list[PumphouseError]]:
+    """Return what `find` does, with an error for each unreadable sink that may have more."""
     found: list[DeadLetterSet] = []
+    failures: list[PumphouseError] = []
     for pipeline in pipelines:
         if pipeline.needs == pipeline.name:
             store = cluster.queues.store_of(cluster.queues.find(pipeline.name))
@@ -190,19 +204,20 @@ def find(
                 )
             )
         for sink in pipeline.spec.sinks if pipeline.spec else ():
-            if only_sink in (None, sink):
-                letter_set = SinkDeadLetters(cluster, pipeline, sink, [])
-                found.append(
-                    replace(
-                        letter_set,
-                        letters=[
-                            letter
-                            for letter in letter_set.stored_letters()
-                            if letter.id in ids or not ids
-                        ],
-                    )
-                )
-    if unknown := set(ids) - {letter.id for each in found for letter in each.letters}:
+            if only_sink not in (None, sink):
+                continue
+            letter_set = SinkDeadLetters(cluster, pipeline, sink, [])
+            try:
+                letters = letter_set.stored_letters()
+            except (Blocked, Transient) as error:
+                cause = f"The dead letters of {letter_set.label} cannot be read. {error.cause}"
+                hint = "" if only_sink else " To leave it out, name another sink with --sink."
+                failures.append(Transient(error.code, cause, (error.remedy + hint).strip()))
+                continue
+            chosen = [letter for letter in letters if letter.id in ids or not ids]
+            found.append(replace(letter_set, letters=chosen))
+    unknown = set(ids) - {letter.id for each in found for letter in each.letters}
+    if unknown and not failures:
         cause = f"There is no dead letter {min(unknown)[:80]!r}."
         raise BadInput("unknown_letter", cause, "List them with: pumphouse dead-letters list")
-    return [each for each in found if each.letters]
+    return [each for each in found if each.letters], failures if unknown or not ids else []

@@ -1,22 +1,26 @@
 """Drives a verification: cuts tables into ranges, has the workers compare them, and repairs."""
 
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from pumphouse.cluster import Cluster
 from pumphouse.coordination import jobs
-from pumphouse.errors import PumphouseError
-from pumphouse.monitoring.status import PipelineStatus
+from pumphouse.errors import Blocked, PumphouseError
+from pumphouse.monitoring.status import PartitionStatus, PipelineStatus
 from pumphouse.monitoring.wait import wait_until_synced
 from pumphouse.progress import BackfillCommand
 from pumphouse.tables import Table
-from pumphouse_ops.operations import backfill, records
+from pumphouse_ops.operations import backfill, pause_resume, records
 from pumphouse_ops.operations.backfill import send_commands
-from pumphouse_ops.operations.check import check_one
+from pumphouse_ops.operations.check import Checked, check_again, check_one
 from pumphouse_workers import connectors
 from pumphouse_workers.verify import comparison
 from pumphouse_workers.verify.comparison import FINDINGS, TASK, Findings, Task
 from pumphouse_workers.verify.protocols import KeyRange
+
+#: How long a delivery may keep failing before its sink is given up. A takeover takes less.
+_RETRYING_SECONDS = 10
 
 
 @dataclass
@@ -36,20 +40,43 @@ class Verifier:
         self._pipeline = pipeline
         self._secrets = cluster.secrets
         self._spec = records.spec_of(pipeline)
+        #: A line for each sink or table that can never be compared.
         self.skipped: list[str] = []
+        #: Why each of these sinks cannot be compared just now.
+        self.unavailable: dict[str, PumphouseError] = {}
+        self._checked: Checked | None = None
         self._source = connectors.for_source(self._spec.source, self._secrets)
 
-    def catch_up(self, timeout_seconds: float | None = None) -> None:
-        """Wait until the sinks have caught up. One that lags cannot be compared with its source."""
-        if not self._cluster.admin.workers():
-            raise PumphouseError(
-                "no_worker", "No worker is running.", "Start one: pumphouse worker"
-            )
-        for partition in self._pipeline.partitions:
-            if partition.state in ("paused", "frozen"):
-                cause = f"{partition.id} is {partition.state}, so its sink cannot be compared."
-                raise PumphouseError("not_running", cause, "Resume or thaw it first.")
-        wait_until_synced(self._cluster.admin, self._pipeline.name, timeout_seconds)
+    def catch_up(
+        self, timeout_seconds: float | None = None, sinks: Collection[str] | None = None
+    ) -> None:
+        """Wait until these sinks, or all, have caught up. One that lags cannot be compared."""
+        self._require_running(sinks)
+        wait_until_synced(self._cluster.admin, self._pipeline.name, timeout_seconds, sinks=sinks)
+
+    def catch_up_available(self, only_sink: str | None) -> None:
+        """Wait for each sink with tables that can catch up, and note the others in `unavailable`.
+
+        Raises instead if the trouble is capture's, or that of the only sink to compare.
+        """
+        self._require_running(sinks=())
+        checked = self._check()
+        sinks = [
+            sink
+            for sink in self._spec.sinks
+            if only_sink in (None, sink) and not self._holds_no_tables(sink)
+        ]
+        checked.require(())
+        for sink in sinks:
+            try:
+                checked.require([sink])
+                self._wait_for(sink)
+            except PumphouseError as error:
+                if len(sinks) == 1:
+                    raise
+                self.unavailable[sink] = error
+                # Raises if it was capture that was blocked.
+                wait_until_synced(self._cluster.admin, self._pipeline.name, None, sinks=())
 
     def targets(self, patterns: Sequence[str], only_sink: str | None) -> list[TableResult]:
         """Return an empty result for each table to compare, without its masked columns.
@@ -57,16 +84,19 @@ class Verifier:
         Sinks and tables that cannot be compared at all are listed in `skipped`.
         """
         name = self._pipeline.name
-        checked = check_one(name, self._spec, self._secrets)
-        sinks = [sink for sink in self._spec.sinks if only_sink in (None, sink)]
-        checked.require(sinks)
+        checked = self._check()
+        sinks = [
+            sink
+            for sink in self._spec.sinks
+            if only_sink in (None, sink) and sink not in self.unavailable
+        ]
+        checked.require([sink for sink in sinks if not self._holds_no_tables(sink)])
         chosen = {
             each.qualified for each in backfill.chosen_tables(checked.source.tables, patterns)
         }
         results = []
         for sink in sinks:
-            connector = connectors.for_sink(self._spec.sinks[sink], self._secrets)
-            if not connector.capabilities.can_verify:
+            if self._holds_no_tables(sink):
                 self.skipped.append(f"{name}, sink {sink}: not compared, since it holds no tables")
                 continue
             for table in (each for each in checked.tables[sink] if each.qualified in chosen):
@@ -96,10 +126,52 @@ class Verifier:
 
     def repair(self, results: Sequence[TableResult]) -> None:
         """Copy the differing rows again. They join the stream, so cannot undo a later change."""
-        for sink in {each.sink for each in results}:
+        sinks = {each.sink for each in results}
+        for sink in sinks:
             commands = [_repair_command(each) for each in results if each.sink == sink]
             send_commands(self._cluster, self._pipeline, sink, commands)
-        self.catch_up()
+        self.catch_up(sinks=sinks)
+
+    def _check(self) -> Checked:
+        if self._checked:
+            self._checked = check_again(self._checked, self._spec, self._secrets)
+        else:
+            self._checked = check_one(self._pipeline.name, self._spec, self._secrets)
+        return self._checked
+
+    def _holds_no_tables(self, sink: str) -> bool:
+        try:
+            connector = connectors.for_sink(self._spec.sinks[sink], self._secrets)
+        except Blocked:
+            # `check` reports why, such as a secret that is missing here.
+            return False
+        return not connector.capabilities.can_verify
+
+    def _require_running(self, sinks: Collection[str] | None) -> None:
+        """Raise if there is no worker, or if capture or one of these sinks has been stopped."""
+        if not self._cluster.admin.workers():
+            raise PumphouseError(
+                "no_worker", "No worker is running.", "Start one: pumphouse worker"
+            )
+        for partition in self._pipeline.partitions:
+            if sinks is None or partition.sink in (None, *sinks):
+                _refuse_stopped(partition)
+
+    def _wait_for(self, sink: str) -> None:
+        """Wait until the sink has caught up. Raises if its delivery stops or keeps failing."""
+        working_at = time.monotonic()
+
+        def watch(pipeline: PipelineStatus) -> None:
+            nonlocal working_at
+            for delivery in pause_resume.partitions_of([pipeline], sink):
+                _refuse_stopped(delivery)
+                if delivery.state != "retrying" or delivery.error_code == "awaiting_reset":
+                    working_at = time.monotonic()
+                elif delivery.error and time.monotonic() - working_at > _RETRYING_SECONDS:
+                    cause = f"{delivery.id} keeps failing. {delivery.error}"
+                    raise PumphouseError(delivery.error_code or "not_running", cause)
+
+        wait_until_synced(self._cluster.admin, self._pipeline.name, None, watch, [sink])
 
     def _tasks(self, results: Sequence[TableResult]) -> Iterator[Task]:
         ranges_by_table: dict[tuple[str, bool], list[KeyRange]] = {}
@@ -112,6 +184,12 @@ class Verifier:
                     ranges_by_table[key] = list(digests.ranges(comparison.ROWS_PER_RANGE))
             for key_range in ranges_by_table[key]:
                 yield Task(self._pipeline.name, each.sink, each.table, key_range)
+
+
+def _refuse_stopped(partition: PartitionStatus) -> None:
+    if partition.state in ("paused", "frozen"):
+        cause = f"{partition.id} is {partition.state}, so its sink cannot be compared."
+        raise PumphouseError("not_running", cause, "Resume or thaw it first.")
 
 
 def _repair_command(result: TableResult) -> BackfillCommand:
