@@ -102,7 +102,7 @@ def run_job(admin: Admin, secrets: Secrets, argument: Any) -> Any:
             _BUCKETS
             if task.table.key and (same_dialect or has_ranges(task.table))
             else _KEYLESS_BUCKETS,
-            lambda: wait_until_synced(admin, task.pipeline, _CATCH_UP_SECONDS),
+            lambda: wait_until_synced(admin, task.pipeline, _CATCH_UP_SECONDS, sinks=[task.sink]),
         )
     return FINDINGS.dump_python(findings, mode="json")
 
