@@ -13,6 +13,7 @@ from pumphouse_ops.cli import (  # noqa: F401
     running,
     schema,
     serve,
+    slots,
     tail,
     watching,
 )
