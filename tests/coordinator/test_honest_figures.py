@@ -1,12 +1,13 @@
 """The pure parts of status: ages, lag, hidden passwords and the next command."""
 
+import json
 import subprocess
 import sys
 
 import pytest
 
-from pumphouse.monitoring import health
-from pumphouse.monitoring.status import OwnerStatus
+from pumphouse.monitoring import health, overview
+from pumphouse.monitoring.status import OwnerStatus, WorkerStatus
 from pumphouse.monitoring.status_builder import pipeline_status
 from pumphouse.secrets import redact_message
 from pumphouse_workers.capture.lag import CaptureLag
@@ -34,6 +35,58 @@ def test_a_report_that_renewals_only_repeat_grows_old():
 def test_a_log_that_is_lost_has_no_countdown():
     lost = described(OwnerStatus("blocked", "Gone.", "gap"), retention_window_seconds=60)
     assert lost.partitions[0].retention_left_seconds is None
+
+
+def owned(worker, *state, **figures):
+    return {"epoch": 3, "owner": worker, "status": OwnerStatus(*state, **figures).encoded}
+
+
+def with_a_detached_sink(delivery, catch_up=None):
+    """Return the snapshot of a pipeline whose source drops log after an hour."""
+    capture = owned(
+        "w1", "running", lag_seconds=0, log_age_seconds=1, retention_window_seconds=3600
+    )
+    leases = {
+        "capture": capture | {"read_ms": NOW_MS},
+        "delivery/fast": owned("w1", "running"),
+        "delivery/slow": delivery,
+    } | ({"catchup/slow": catch_up} if catch_up else {})
+    stored = {"id": "1", "spec": "", "placement": 1, "sync": 0, "tail": {"bytes": 0}}
+    stored |= {key: {} for key in ("reports", "waiting_ms", "pending", "own_bytes")}
+    stored |= {"leases": leases, "committed": {"fast": "2", "slow": "1"}}
+    stored["detached"] = {"slow": json.dumps({"since_ms": NOW_MS, "cause": "it is slow"})}
+    workers = [WorkerStatus(name, 1, "host", "1") for name in ("w1", "w2")]
+    return overview.snapshot([pipeline_status("shop", "home", stored, NOW_MS)], workers)
+
+
+@pytest.mark.parametrize(
+    "known, lag, left", [({"behind_ms": NOW_MS - 600_000}, 600, 3000), ({}, None, None)]
+)
+def test_a_pipeline_is_as_far_behind_as_its_detached_sink(known, lag, left):
+    (view,) = with_a_detached_sink(owned("w1", "retrying") | known).pipelines
+    assert (view.lag_seconds, view.freshness_seconds) == (lag, lag)
+    assert (view.retention_left_seconds, view.slow_stage) == (left, "shop/delivery/slow")
+    assert view.partitions[-1].batches_pending is None
+
+
+def test_a_detached_sinks_capture_is_among_its_workers_partitions():
+    now = with_a_detached_sink(owned("w1", "running"), owned("w2", "running", catch_up_seconds=9))
+    assert now.workers[1].partitions == {"shop/catchup/slow": 3}
+    assert now.pipelines[0].matches(None, "w2", None, "catching_up")
+    assert now.partitions[-1].detached.catch_up_seconds == 9
+
+
+@pytest.mark.parametrize(
+    "delivery, catch_up, state",
+    [
+        (owned("w1", "running"), {"epoch": 4}, "waiting"),
+        (owned("w1", "retrying"), owned("w2", "running", catch_up_seconds=9), "retrying"),
+    ],
+)
+def test_a_sink_that_gets_nothing_is_not_catching_up(delivery, catch_up, state):
+    slow = with_a_detached_sink(delivery, catch_up).partitions[-1]
+    assert slow.state == state
+    assert not slow.detached.catching_up and slow.detached.catch_up_seconds is None
 
 
 def test_a_name_cannot_choose_the_next_command():

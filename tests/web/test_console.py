@@ -1,6 +1,8 @@
 """The console, in headless Chromium. Set SCREENSHOTS to a folder to keep pictures."""
 
 import os
+import re
+from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from pumphouse.external.runtimes import Report
 from pumphouse.external.specs import ConnectorSpec, RuntimeSpec
 from pumphouse.monitoring.status import OwnerStatus
 from pumphouse_ops.local.servers import Redis
+from tests.support.detaching import TwoSinks
 from tests.support.programs import program
 from tests.web.conftest import READ_TOKEN, TOKEN
 
@@ -90,6 +93,22 @@ def test_an_operator_sees_the_cause_and_mends_it(rig, serve, page):
     page.get_by_role("link", name="History").click()
     expect(page.locator(".timeline")).to_contain_text("w1 was drained")
     picture(page, "history")
+
+
+def test_a_detached_sink_is_shown_until_it_rejoins(rig, serve, page):
+    with ExitStack() as stack:
+        two = TwoSinks(rig, stack)
+        two.start()
+        rig.cli("pause", "shop", "--sink", "other")
+        two.write()
+        page.goto(f"{serve(rig).base_url}/#token={TOKEN}")
+        page.get_by_role("link", name="shop").click()
+        row = page.locator(".detached-sinks tbody tr")
+        expect(row).to_contain_text(re.compile(r"otherstopped[\d.]+ m?s[\d.]+ MBunknown"))
+        picture(page, "detached")
+        press(page, "Resume")
+        expect(page.locator(".timeline .badge.rejoined")).to_be_visible()
+        expect(row).to_have_count(0)
 
 
 def test_a_reader_finds_the_worst_of_500_pipelines_and_is_told_when_they_are_stale(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Literal, TypeAlias, TypeVar
 
+from pumphouse.coordination.keys import Partition
 from pumphouse.external import commands, runtimes
 from pumphouse.external.commands import ConnectorRecord, ConnectorView
 from pumphouse.external.registry import parse_record
@@ -102,7 +103,7 @@ class PipelineView:
         """Return whether it passes the filters. `state` is a health, or any partition's state."""
         return (
             state in (None, self.health, *(each.state for each in self.partitions))
-            and worker in (None, *(each.owner for each in self.partitions))
+            and (worker is None or any(works_on(worker, each) for each in self.partitions))
             and group in (None, self.group)
             and cause in (None, *(each.code for each in self.causes))
         )
@@ -121,7 +122,7 @@ class WorkerView:
     functions: tuple[str, ...]
     cpu_percent: float
     peak_memory_bytes: int
-    #: The epoch of each partition that it owns, by partition id.
+    #: The epoch of each partition that it owns, by partition id. Detached sinks' captures count.
     partitions: dict[str, int]
 
 
@@ -178,6 +179,9 @@ def snapshot(
     held: dict[str | None, dict[str, int]] = {}
     for partition in (one for each in statuses for one in each.partitions):
         held.setdefault(partition.owner, {})[partition.id] = partition.epoch
+        if (detached := partition.detached) and detached.epoch is not None:
+            catch_up = Partition(partition.pipeline, partition.sink, is_catch_up=True)
+            held.setdefault(detached.worker, {})[str(catch_up)] = detached.epoch
     return Snapshot(
         now,
         views[0].health if views else "attention",
@@ -186,6 +190,19 @@ def snapshot(
         [_worker(each, held.get(each.id, {})) for each in workers],
         [] if views else [health.NO_PIPELINE],
     )
+
+
+def works_on(worker: str, partition: PartitionStatus) -> bool:
+    """Return whether the worker owns the partition, or captures for its detached sink."""
+    return worker in (partition.owner, partition.detached and partition.detached.worker)
+
+
+def rough_duration(seconds: float) -> str:
+    """Return an estimate as a person would say it, such as "40 s" or "3 h"."""
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{seconds:.0f} s"
 
 
 def _worker(worker: WorkerStatus, partitions: dict[str, int]) -> WorkerView:
@@ -214,7 +231,7 @@ def _view(
     spec = None if status.unreachable else status.spec
     first, deliveries = partitions[0], [each for each in partitions if each.sink]
     errors = [each.last_error for each in partitions if each.last_error]
-    lag_seconds = _max_known(each.lag_seconds for each in partitions)
+    lag_seconds = _lag(partitions)
     copies = [each.backfill for each in deliveries if each.backfill]
     checkpoints = [each.checkpoint or "" for each in deliveries]
     dead_letters = [each.dead_letters for each in partitions]
@@ -301,6 +318,13 @@ def _endpoint(spec: EndpointSpec) -> Endpoint:
     return Endpoint(spec.type, redact(spec.url) if spec.url else spec.options.get("function", ""))
 
 
+def _lag(partitions: Sequence[PartitionStatus]) -> float | None:
+    """Return the worst lag. None if a detached sink's is unknown, since that may be the worst."""
+    if any(each.detached and each.lag_seconds is None for each in partitions):
+        return None
+    return _max_known(each.lag_seconds for each in partitions)
+
+
 def _freshness(status: PipelineStatus, lag_seconds: float | None) -> float | None:
     """Return how long ago every sink was up to date. None while one lacks any of a table."""
     reports = [status.reports.get(each.sink) for each in status.partitions if each.sink]
@@ -310,6 +334,8 @@ def _freshness(status: PipelineStatus, lag_seconds: float | None) -> float | Non
     ):
         return None
     if status.stored_spec and any(not e or e.backfilling or e.incomplete for e in reports):
+        return None
+    if lag_seconds is None and any(each.detached for each in status.partitions):
         return None
     return _max_known([status.read_seconds, lag_seconds])
 
@@ -334,8 +360,11 @@ def _outcome(status: PipelineStatus, now: datetime) -> Outcome | None:
 def _slow_stage(partitions: Sequence[PartitionStatus]) -> str | None:
     """Return the id of the partition that is the bottleneck, or None if none is behind.
 
-    A sink with a backlog holds capture back too, so sinks are considered first.
+    A sink with a backlog holds capture back too, so sinks are considered first. A detached sink
+    holds nothing else back, so it is considered last.
     """
+    detached = [each for each in partitions if each.detached]
+    partitions = [each for each in partitions if not each.detached]
     behind = [each for each in partitions if (each.lag_seconds or 0) > _SLOW_SECONDS]
     backlogged = [
         each
@@ -344,4 +373,4 @@ def _slow_stage(partitions: Sequence[PartitionStatus]) -> str | None:
     ]
     if backlogged:
         return max(backlogged, key=lambda each: each.batches_pending or 0).id
-    return behind[0].id if behind else None
+    return next((each.id for each in (*behind, *detached)), None)

@@ -142,9 +142,11 @@ class Detached:
 
     since: datetime
     cause: str
-    #: It has a capture of its own, which `worker` runs. False while the sink takes no changes.
+    #: It takes changes from a capture of its own, which `worker` runs. False while either stops.
     catching_up: bool
     worker: str | None = None
+    #: The epoch of that capture.
+    epoch: int | None = None
     #: How much log the source keeps for it. None for a source that keeps none for us.
     retained_bytes: int | None = None
     #: About how long it needs to rejoin. None unless it is gaining on the source.

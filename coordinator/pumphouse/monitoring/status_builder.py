@@ -58,6 +58,8 @@ def pipeline_status(name: str, group: str, stored: Reply, now_ms: int) -> Pipeli
     )
     log = capture_status if is_measured else None
     worst_lag = max((lags[sink] for sink in lags.keys() & holders), default=capture_lag)
+    if any(detached_lags[sink] is None for sink in detached_lags.keys() & holders):
+        worst_lag = None
     has_gap = capture_status.error_code == "gap"
     left_seconds = None if has_gap else _retention_left(capture, log, worst_lag, held)
     is_stopped = bool(stored["spec"]) and not _is_reading(capture, capture_status)
@@ -71,11 +73,11 @@ def pipeline_status(name: str, group: str, stored: Reply, now_ms: int) -> Pipeli
         )
         status = _partition_status(partition, group, lease, owner, backfilling)
         pending = stored["pending"].get(sink, 0)
-        is_fed = not is_stopped
+        is_fed, has_outbox = not is_stopped, True
         if sink and sink in detached:
             catch_up = leases.get(Partition(name, sink, is_catch_up=True).role)
             status = _as_detached(status, detached[sink], catch_up, log)
-            is_fed = catch_up is not None
+            is_fed, has_outbox = "owner" in (catch_up or {}), catch_up is not None
         if sink and not (is_fed or pending) and status.state in ("running", "backfilling"):
             status = replace(status, state="waiting")
         partitions.append(
@@ -86,7 +88,7 @@ def pipeline_status(name: str, group: str, stored: Reply, now_ms: int) -> Pipeli
                 retained_bytes=log.retained_bytes if log else None,
                 lag_bytes=log.lag_bytes if log else None,
                 retention_left_seconds=left_seconds,
-                batches_pending=pending,
+                batches_pending=pending if has_outbox else None,
                 retained_for=min(holders, key=holders.__getitem__, default=None),
                 outbox_bytes=int(stored["own_bytes"].get(sink, stored["tail"]["bytes"])),
                 checkpoint=committed.get(sink) or None,
@@ -155,16 +157,20 @@ def _as_detached(
 ) -> PartitionStatus:
     """Return a detached sink's status, with its gap or its own capture's error if it has none."""
     capture = _owner_status(catch_up or {})
+    # A table that is left out, or a full outbox, does not keep changes from the sink.
+    stops_changes = not _is_reading(catch_up or {}, capture) and capture.error_code != "outbox_full"
+    is_moving = status.state in ("running", "backfilling") and not stops_changes
     status = replace(
         status,
         detached=Detached(
             since=_time(stored["since_ms"]),
             cause=stored["cause"],
-            catching_up=catch_up is not None,
+            catching_up=is_moving,
             worker=catch_up.get("owner") if catch_up else None,
+            epoch=int(catch_up["epoch"]) if catch_up else None,
             retained_bytes=log.retained_by_sink.get(status.sink or "") if log else None,
-            catch_up_seconds=capture.catch_up_seconds,
-            falling_behind=capture.falling_behind,
+            catch_up_seconds=capture.catch_up_seconds if is_moving else None,
+            falling_behind=capture.falling_behind and is_moving,
         ),
     )
     is_held = status.state in ("paused", "frozen")
@@ -172,8 +178,6 @@ def _as_detached(
         error = f"{gap['cause']} {gap['remedy']}"
         state = status.state if is_held else "blocked"
         return replace(status, state=state, error=error, error_code=gap["code"])
-    # A table that is left out, or a full outbox, does not keep changes from the sink.
-    stops_changes = not _is_reading(catch_up or {}, capture) and capture.error_code != "outbox_full"
     if capture.error and stops_changes and not (status.error or is_held):
         return replace(
             status, state=capture.state, error=capture.error, error_code=capture.error_code

@@ -49,3 +49,35 @@ tests:
             exp_annotations:
               summary: The source keeps more than 10 GB of log for shop.
               next: pumphouse status shop
+
+  # `down` takes nothing, `slow` gains only now and then, and `back` is catching up well.
+  - interval: 1m
+    input_series:
+      - {series: 'pumphouse_sink_detached{pipeline="shop",sink="replica"}', values: "0x30"}
+      - {series: 'pumphouse_sink_detached{pipeline="shop",sink="down"}', values: "1x30"}
+      - {series: 'pumphouse_sink_catching_up{pipeline="shop",sink="down"}', values: "0x30"}
+      - {series: 'pumphouse_sink_falling_behind{pipeline="shop",sink="down"}', values: "0x30"}
+      - {series: 'pumphouse_sink_detached{pipeline="shop",sink="slow"}', values: "1x20 0x9"}
+      - {series: 'pumphouse_sink_catching_up{pipeline="shop",sink="slow"}', values: "1x20 stale"}
+      - {series: 'pumphouse_sink_falling_behind{pipeline="shop",sink="slow"}', values: "1x8 0 1x10 stale"}
+      - {series: 'pumphouse_sink_detached{pipeline="shop",sink="back"}', values: "1x30"}
+      - {series: 'pumphouse_sink_catching_up{pipeline="shop",sink="back"}', values: "1x30"}
+      - {series: 'pumphouse_sink_falling_behind{pipeline="shop",sink="back"}', values: "1 0x29"}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: PumphouseSinkDetached, exp_alerts: []}
+      - eval_time: 11m
+        alertname: PumphouseSinkDetached
+        exp_alerts:
+          - exp_labels: {pipeline: shop, sink: down, severity: warning}
+            exp_annotations:
+              summary: Sink down of shop is detached, and is not catching up.
+              next: pumphouse status shop
+      - {eval_time: 14m, alertname: PumphouseSinkFallingBehind, exp_alerts: []}
+      - eval_time: 16m
+        alertname: PumphouseSinkFallingBehind
+        exp_alerts:
+          - exp_labels: {pipeline: shop, sink: slow, severity: warning}
+            exp_annotations:
+              summary: Sink slow of shop is slower than the source, so it cannot rejoin.
+              next: pumphouse status shop
+      - {eval_time: 22m, alertname: PumphouseSinkFallingBehind, exp_alerts: []}

@@ -26,6 +26,24 @@ groups:
           summary: "{{ $labels.pipeline }} is more than 5 minutes behind."
           next: "pumphouse status {{ $labels.pipeline }}"
 
+      - alert: PumphouseSinkDetached
+        # The next alert covers a sink that takes changes, but too slowly.
+        expr: pumphouse_sink_detached == 1 unless pumphouse_sink_catching_up == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Sink {{ $labels.sink }} of {{ $labels.pipeline }} is detached, and is not catching up."
+          next: "pumphouse status {{ $labels.pipeline }}"
+
+      - alert: PumphouseSinkFallingBehind
+        # The trend is that of the last seconds, so one good moment must not restart the wait.
+        expr: avg_over_time(pumphouse_sink_falling_behind[10m]) > 0.5 and pumphouse_sink_detached == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Sink {{ $labels.sink }} of {{ $labels.pipeline }} is slower than the source, so it cannot rejoin."
+          next: "pumphouse status {{ $labels.pipeline }}"
+
       - alert: PumphouseLogAboutToBeDropped
         expr: pumphouse_retention_left_seconds < 3600
         for: 2m

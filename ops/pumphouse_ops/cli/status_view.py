@@ -12,8 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from pumphouse.coordination.keys import Partition
-from pumphouse.monitoring.overview import PipelineView, Snapshot
-from pumphouse.monitoring.status import PartitionStatus
+from pumphouse.monitoring.overview import PipelineView, Snapshot, rough_duration
+from pumphouse.monitoring.status import Detached, PartitionStatus
 from pumphouse_ops.cli.app import out
 from pumphouse_ops.cli.views import new_table
 from pumphouse_ops.process.logs import printable
@@ -26,6 +26,8 @@ _COLOURS = {
     "retrying": "yellow",
     "attention": "yellow",
     "blocked": "red",
+    "catching up": "cyan",
+    "needs a backfill": "red",
 }
 
 
@@ -38,6 +40,7 @@ def status(snapshot: Snapshot, detailed: bool) -> Group:
         *details,
         *_external_services(snapshot),
         *_partitions(snapshot),
+        *_detached_sinks(snapshot),
         "",
         _workers(snapshot),
         "",
@@ -151,6 +154,39 @@ def _partitions(snapshot: Snapshot) -> Iterator[RenderableType]:
             yield f"{each.id} is {state_text(each)}"
             if out.is_terminal:
                 yield from (ProgressBar(copy.rows_estimated or None, copy.rows_copied, 40), "")
+
+
+def _detached_sinks(snapshot: Snapshot) -> Iterator[RenderableType]:
+    table = new_table("DETACHED SINK", "PROGRESS", "BEHIND", "LOG KEPT", "REJOINS IN", "FED BY")
+    reasons = []
+    for each in snapshot.partitions:
+        if not (detached := each.detached):
+            continue
+        kept = "unknown" if detached.retained_bytes is None else decimal(detached.retained_bytes)
+        if each.log_measured and each.retained_bytes is None:
+            # This kind of source keeps no log for anybody.
+            kept = "-"
+        needs = detached.catch_up_seconds
+        progress = _progress(each, detached)
+        table.add_row(
+            each.id,
+            Text(progress, _COLOURS.get(progress, "yellow")),
+            "unknown" if each.lag_seconds is None else rough_duration(each.lag_seconds),
+            kept,
+            "unknown" if needs is None else f"about {rough_duration(needs)}",
+            detached.worker or "-",
+        )
+        reasons.append(f"{each.id} was detached at {_time(detached.since)}: {detached.cause}.")
+    if reasons:
+        yield Group("", table, *reasons)
+
+
+def _progress(partition: PartitionStatus, detached: Detached) -> str:
+    if partition.error_code == "gap":
+        return "needs a backfill"
+    if detached.falling_behind:
+        return "falling behind"
+    return "catching up" if detached.catching_up else "stopped"
 
 
 def _workers(snapshot: Snapshot) -> RenderableType:

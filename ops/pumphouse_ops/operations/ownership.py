@@ -5,6 +5,7 @@ Each returns once it has taken effect. An owner that does not respond has its ep
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from pumphouse.admin import Admin
 from pumphouse.cluster import Cluster
@@ -88,6 +89,7 @@ def drain(admin: Admin, worker: str) -> list[PartitionStatus]:
     # The worker may have been claiming another partition when the drain began.
     while late := owned_by(admin, worker):
         moved += _until_or_force(admin, late, left)
+    _until_catch_ups_leave(admin, worker)
     for group in admin.groups():
         if group.error and group.pipelines:
             cause = f"{worker} is drained, but may still own partitions on group {group.name}."
@@ -144,6 +146,23 @@ def remove_group(cluster: Cluster, name: str, force: bool) -> None:
 def owned_by(admin: Admin, worker: str) -> list[PartitionStatus]:
     everything = pause_resume.partitions_of(admin.everything())
     return [partition for partition in everything if partition.owner == worker]
+
+
+def _until_catch_ups_leave(admin: Admin, worker: str) -> None:
+    """Wait until the worker captures for no detached sink, and revoke what it keeps too long."""
+    force_at = time.monotonic() + _ANSWER_SECONDS
+    while kept := {
+        Partition(each.pipeline, each.sink, is_catch_up=True): each.detached.epoch
+        for each in pause_resume.partitions_of(admin.everything())
+        if each.detached and each.detached.worker == worker and each.detached.epoch
+    }:
+        if time.monotonic() > force_at:
+            for partition, epoch in kept.items():
+                # The sink may have rejoined since, which ends that partition.
+                with suppress(BadInput):
+                    cause = f"{worker} did not answer an operator's request"
+                    admin.revoke(str(partition), epoch, cause)
+        time.sleep(0.02)
 
 
 def _until_taken(admin: Admin, partitions: Sequence[PartitionStatus]) -> list[PartitionStatus]:

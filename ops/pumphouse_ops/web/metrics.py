@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 from pumphouse.errors import PumphouseError
 from pumphouse.monitoring import health
 from pumphouse.monitoring.overview import Snapshot
-from pumphouse.monitoring.status import State
+from pumphouse.monitoring.status import PartitionStatus, State
 
 #: For each metric's name: the path of its field in the snapshot, and its help text.
 _PARTITION_METRICS = {
@@ -17,6 +17,12 @@ _PARTITION_METRICS = {
     "epoch": ("epoch", "The partition's epoch, which rises with each change of owner."),
     "batches_pending": ("batches_pending", "Batches in the outbox that the sink still lacks."),
     "dead_letters": ("dead_letters", "Rows or calls that are kept as dead letters."),
+}
+_DETACHED_SINK_METRICS = {
+    "sink_catching_up": ("catching_up", "1 while a detached sink is fed by a capture of its own."),
+    "sink_falling_behind": ("falling_behind", "1 while a detached sink is slower than the source."),
+    "sink_retained_bytes": ("retained_bytes", "Log that the source keeps for a detached sink."),
+    "sink_catch_up_seconds": ("catch_up_seconds", "About how long until a detached sink rejoins."),
 }
 _PIPELINE_METRICS = {
     "freshness_seconds": ("freshness_seconds", "Every sink is up to date as of this long ago."),
@@ -66,6 +72,7 @@ class ClusterCollector(Collector):
         ]
         workers = [({"worker": each.id}, each) for each in now.workers if self._is_mine(each.id)]
         yield from _families(_PARTITION_METRICS, partitions)
+        yield from _sink_families(partitions)
         yield from _families(_PIPELINE_METRICS, views)
         yield from _families(_WORKER_METRICS, workers)
         yield _family(
@@ -119,6 +126,20 @@ class ClusterCollector(Collector):
 
     def _is_mine(self, owner: str | None) -> bool:
         return self._workers is None or owner in self._workers
+
+
+def _sink_families(
+    partitions: Iterable[tuple[dict[str, str], PartitionStatus]],
+) -> Iterator[Metric]:
+    sinks = [
+        (labels | {"sink": each.sink}, each.detached) for labels, each in partitions if each.sink
+    ]
+    yield _family(
+        "sink_detached",
+        "1 while the sink is detached, so that it holds no other up.",
+        ((labels, detached is not None) for labels, detached in sinks),
+    )
+    yield from _families(_DETACHED_SINK_METRICS, sinks)
 
 
 def _families(

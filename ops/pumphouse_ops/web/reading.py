@@ -8,7 +8,7 @@ from fastapi import APIRouter, Depends, Query, Request
 from pumphouse.coordination.keys import Service
 from pumphouse.errors import BadInput
 from pumphouse.monitoring.health import Health
-from pumphouse.monitoring.overview import PipelineView, Snapshot, WorkerView
+from pumphouse.monitoring.overview import PipelineView, Snapshot, WorkerView, works_on
 from pumphouse.monitoring.status import HistoryEvent, PartitionStatus, State
 from pumphouse_ops.operations import pause_resume
 from pumphouse_ops.operations.dead_letters import described, find
@@ -145,7 +145,7 @@ def partitions(
             each
             for view in views
             for each in view.partitions
-            if filters.worker in (None, each.owner)
+            if (filters.worker is None or works_on(filters.worker, each))
             and filters.state in (None, each.state, _health_of(each, view))
         ]
     )

@@ -3,7 +3,7 @@
 import { h } from "./dom.js";
 import * as format from "./format.js";
 
-export const badge = (word) => h("span", { class: `badge ${word}` }, word);
+export const badge = (word, tone = word) => h("span", { class: `badge ${tone}` }, word);
 export const muted = (...text) => h("span", { class: "muted" }, text);
 export const link = (name) => h("a", { href: `#pipeline/${encodeURIComponent(name)}` }, name);
 export const card = (title, ...body) => h("section", null, title && h("h2", null, title), body);

@@ -31,6 +31,7 @@ export async function pipeline(paging, name) {
     view.runtime && runtime(view.runtime),
     view.connector && connector(view.connector),
     card("Partitions", partitions(view)),
+    detachedSinks(view),
     view.dead_letters > 0 && card("Dead letters", await deadLetters(name, paging).catch((error) => error.message)),
     card("History", timeline(history.items)),
   ];
@@ -60,9 +61,27 @@ function facts(view) {
 }
 
 function partitions(view) {
-  const rows = view.partitions.map((each) => row(each.id, each.id, [badge(each.state), backfill(each.backfill)],
+  const rows = view.partitions.map((each) => row(each.id, each.id, [badge(each.state), each.detached && [" ", badge("detached")], backfill(each.backfill)],
     each.owner ?? "–", each.epoch, each.group, format.duration(each.lag_seconds), format.count(each.batches_pending)));
   return table("", ["Partition", "State", "Owner", "Epoch", "Group", "Lag", "Batches pending"], rows, "");
+}
+
+function detachedSinks(view) {
+  const known = (value, shown) => (value == null ? "unknown" : shown(value));
+  const keepsNoLog = view.log_measured && view.retained_bytes == null;
+  const rows = view.partitions.filter((each) => each.detached).map(({ detached, ...each }) => row(each.id,
+    each.sink, progress(each, detached), known(each.lag_seconds, format.duration),
+    keepsNoLog ? "–" : known(detached.retained_bytes, format.bytes),
+    known(detached.catch_up_seconds, (seconds) => `about ${format.duration(Math.max(seconds, 1))}`),
+    detached.worker ?? "–", [muted(`${format.time(detached.since)} `), detached.cause]));
+  const headers = ["Sink", "Progress", "Behind", "Log kept", "Rejoins in", "Fed by", "Detached"];
+  return rows.length > 0 && card("Detached sinks", table("detached-sinks", headers, rows, ""));
+}
+
+function progress(partition, detached) {
+  if (partition.error_code === "gap") return badge("needs a backfill", "blocked");
+  if (detached.falling_behind) return badge("falling behind", "attention");
+  return detached.catching_up ? badge("catching up", "backfilling") : badge("stopped", "attention");
 }
 
 function approval(name, sink, plan) {
