@@ -18,7 +18,13 @@ from pumphouse_ops.operations import pause_resume
 from pumphouse_workers.drivers.postgres.connection import connect
 from tests.support.forked import Forked
 
-SERVER_SETTINGS = {"fsync": "off", "max_replication_slots": 40, "max_wal_senders": 40}
+SERVER_SETTINGS = {
+    "fsync": "off",
+    "max_replication_slots": 40,
+    "max_wal_senders": 40,
+    # It overrides the limit that a test would leave on a shared server by running `check --sql`.
+    "max_slot_wal_keep_size": -1,
+}
 ROOT = Path(__file__).parents[2]
 
 _TABLES = """

@@ -23,6 +23,7 @@ _MAX_ERRORS_SHOWN = 10
 _MAX_DEPTH = 32
 _TOO_DEEP = f"it is nested more than {_MAX_DEPTH} deep"
 _FIVE_LEVELS = "A pipeline file has five levels at most."
+_PIPELINE_SETTINGS = PipelineSpec.model_fields.keys() - {"source", "sinks"}
 # The TOML parser needs quadratic time for a long dotted key.
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]{0,999}+"|'[^'\n]{0,999}+')[ \t]*+){32}""")
 
@@ -140,6 +141,10 @@ def _explain(detail: ErrorDetails, keys_at: Callable[[list[str]], Iterable[str]]
     path = [str(part)[:100] for part in detail["loc"] if part != "[key]"]
     key = ".".join(path) or "the top level"
     match detail["type"]:
+        case "extra_forbidden" if path[-1] in _PIPELINE_SETTINGS:
+            return f"{key} is in the wrong section. Put it directly under [pipelines.NAME]."
+        case "missing" if path[-1] == "type" and detail["input"].get("url") == "":
+            return f"{key.removesuffix('type')}url is empty."
         case "extra_forbidden":
             return f"{key} is not a known key. {suggest(path[-1], keys_at(path[:-1]))}"
         case "missing":

@@ -19,8 +19,8 @@ Sink = Annotated[str | None, typer.Option(metavar="NAME", help="Only this sink."
 def pause(shared: SharedOptions, pattern: Pattern, sink: Sink = None, yes: Yes = False) -> None:
     """Pause a pipeline or one sink at a transaction boundary, until `resume`.
 
-    The source keeps its log meanwhile, and `status` shows how much. A paused sink holds the others
-    back once the outbox is full. The pause survives a loss of Redis.
+    It says what grows at the source meanwhile, and what limits that. A paused sink is detached once
+    it holds the others up. The pause survives a loss of Redis.
     """
     say_each(shared.operator.pause(pattern, sink))
 

@@ -21,6 +21,8 @@ def differences(old: PipelineSpec | None, new: PipelineSpec) -> Iterator[str]:
     for key in ("outbox_mib", "require_promotion"):
         if (now := getattr(new, key)) != getattr(old, key, PipelineSpec.model_fields[key].default):
             yield f"~ {key} = {json.dumps(now)}"
+    if (limit := new.max_retained) != (before := old.max_retained if old else None):
+        yield f'{"~" if before else "+"} max_retained = "{limit}"' if limit else "- max_retained"
 
 
 def _endpoint_difference(

@@ -59,7 +59,11 @@ class Operator:
         warnings = decisions.decide(
             self._cluster, pipelines, lambda: pause_resume.pause(self._admin, partitions)
         )
-        return [f"{each.id} is paused" for each in partitions] + warnings
+        secrets = self._cluster.secrets
+        costs = [
+            line for each in pipelines for line in pause_resume.pause_costs(each, sink, secrets)
+        ]
+        return [f"{each.id} is paused" for each in partitions] + costs + warnings
 
     def resume(self, name: str, sink: str | None) -> list[str]:
         partitions = self._partitions(name, sink, "resume")

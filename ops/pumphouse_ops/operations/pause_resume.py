@@ -1,7 +1,7 @@
 """Finds stored pipelines, and pauses, resumes or retries them. Each action waits for its effect."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from operator import attrgetter
@@ -9,8 +9,13 @@ from operator import attrgetter
 from pumphouse.admin import CLUSTER, Admin
 from pumphouse.coordination.keys import shown
 from pumphouse.errors import BadInput, PumphouseError, suggest
+from pumphouse.monitoring.overview import rough_duration
 from pumphouse.monitoring.status import HistoryEvent, PartitionStatus, PipelineStatus
 from pumphouse.polling import attempts
+from pumphouse.secrets import Secrets
+from pumphouse.specs import SourceSpec
+from pumphouse_workers import connectors
+from pumphouse_workers.sources.postgres.inventory import slot_wal_limit
 
 _TIMEOUT_SECONDS = 60
 
@@ -87,6 +92,52 @@ def pause(admin: Admin, partitions: Sequence[PartitionStatus]) -> None:
     for partition in partitions:
         admin.pause(partition.id)
     until(admin, partitions, lambda now: now.state in ("paused", "frozen"))
+
+
+def pause_costs(pipeline: PipelineStatus, sink: str | None, secrets: Secrets) -> Iterator[str]:
+    """Yield sentences on what a pause makes grow or run out at the source, and what limits that."""
+    if not (spec := pipeline.spec):
+        return
+    paused = f"sink {sink} of {pipeline.name}" if sink else pipeline.name
+    try:
+        has_slot = connectors.source_capabilities(spec.source).has_slot
+    except PumphouseError:
+        # The driver is not installed here. Of our own sources, those with a driver have no slot.
+        has_slot = False
+    if not has_slot:
+        yield _time_left(pipeline, paused)
+        return
+    yield f"The source keeps its log for {paused} until it is resumed, so its disk use grows."
+    if spec.max_retained:
+        yield (
+            f"At max_retained ({spec.max_retained}) a running worker gives that log up, "
+            f"and {paused} then needs a backfill."
+        )
+    else:
+        yield "The pipeline has no max_retained to limit that."
+    if spec.source.type == "postgres":
+        yield _server_limit(spec.source, secrets)
+
+
+def _time_left(pipeline: PipelineStatus, paused: str) -> str:
+    text = f"The source keeps no log for {paused}, and drops it on its own schedule."
+    left_seconds = pipeline.partitions[0].retention_left_seconds
+    if left_seconds is None:
+        return f"{text} When is unknown. A pause that outlasts the log needs a backfill."
+    return f"{text} Resume within about {rough_duration(left_seconds)}, or it needs a backfill."
+
+
+def _server_limit(source: SourceSpec, secrets: Secrets) -> str:
+    try:
+        limit = slot_wal_limit(secrets.resolve(source.url))
+    except PumphouseError:
+        return "The server could not be asked for its own limit, max_slot_wal_keep_size."
+    if limit is None:
+        return (
+            "The server has no max_slot_wal_keep_size, the only limit while no worker runs. "
+            "`pumphouse check FILE --sql` prints it."
+        )
+    return f"At max_slot_wal_keep_size ({limit}) the server drops that log, which needs a backfill."
 
 
 def resume(admin: Admin, partitions: Sequence[PartitionStatus]) -> None:

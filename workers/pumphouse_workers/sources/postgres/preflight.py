@@ -1,6 +1,7 @@
 """Finds what would stop a capture, or let it harm the source, and gives each problem's fix."""
 
 import json
+import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -16,6 +17,7 @@ from pumphouse_workers.sources.postgres.catalog import SourceTable
 
 _LEAVE_OUT = "Leave it out of `tables`"
 _NAMED_CHILDREN = 5
+_OFFERED_WAL_LIMIT_GB = 50
 #: By major version, the minor release (of May 2025) that fixed the bug described in
 #: `Server.misses_publication_changes`. Later major versions never had it.
 _PUBLISHING_FIXED_IN = {14: 18, 15: 13, 16: 9, 17: 5}
@@ -34,6 +36,9 @@ class Server:
     max_slots: int
     slots: int
     has_unpublish_trigger: bool
+    #: Whether `max_slot_wal_keep_size` is set, and the most WAL that any slot keeps now.
+    limits_slot_wal: bool = False
+    most_retained_bytes: int = 0
 
     @property
     def misses_publication_changes(self) -> bool:
@@ -87,6 +92,15 @@ def offers(server: Server) -> Iterator[Offer]:
             "A superuser can add an event trigger, so that UPDATE and DELETE keep working when "
             "your DDL leaves a captured table without a replica identity.",
             query(__package__, "unpublish_trigger").strip(),
+        )
+    if not server.limits_slot_wal:
+        # A limit below what some slot keeps now would invalidate that slot at the next checkpoint.
+        limit_gb = max(_OFFERED_WAL_LIMIT_GB, 2 * math.ceil(server.most_retained_bytes / 2**30))
+        yield Offer(
+            "A superuser can set max_slot_wal_keep_size, which alone keeps a slot from filling the "
+            "disk while no worker runs. Choose less than the disk's free space and more than "
+            "max_retained. It limits every slot, standbys' too, and one that passes it is lost.",
+            f"ALTER SYSTEM SET max_slot_wal_keep_size = '{limit_gb}GB';\nSELECT pg_reload_conf();",
         )
 
 

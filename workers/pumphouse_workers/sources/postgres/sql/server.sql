@@ -8,6 +8,10 @@ select json_build_object(
   'may_create', has_database_privilege(current_database(), 'create'),
   'max_slots', current_setting('max_replication_slots')::int,
   'slots', (select count(*) from pg_replication_slots),
+  'limits_slot_wal', current_setting('max_slot_wal_keep_size') <> '-1',
+  'most_retained_bytes', (
+    select coalesce(max(pg_current_wal_lsn() - restart_lsn), 0)::int8
+    from pg_replication_slots where not pg_is_in_recovery()),
   'has_unpublish_trigger', (
     select count(*) = 2 from pg_event_trigger
     where starts_with(evtname, 'pumphouse_unpublish_') and evtenabled <> 'D')
