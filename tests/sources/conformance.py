@@ -8,14 +8,15 @@ An origin is a database of the test's own, with an empty table `items` of id, n 
     rows()           {id: n}
     copied(sink)     the same, from a PostgreSQL sink
     stir()           a write that the pipeline does not capture
-    lose_log(rig)    drops log that a stopped pipeline needs
+    lose_log(read_on)  drops the log so far. It calls `read_on` once it has chosen where to cut,
+                     so that a running capture gets past that point first.
     unready()        a context in which something is amiss, with its URL and a way to run the fix
 """
 
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 
 import psutil
 import pytest
@@ -30,7 +31,9 @@ from pumphouse_workers.runtime.connector_context import connector_context
 from pumphouse_workers.runtime.runner_control import RunnerControl
 from tests.support.rig import eventually
 
-CAPTURE, DELIVERY = "shop/capture", "shop/delivery/replica"
+CAPTURE, DELIVERY, OTHER = "shop/capture", "shop/delivery/replica", "shop/delivery/other"
+#: The id of a row that is never changed, so that only a backfill writes it again.
+UNTOUCHED = 987654321
 
 
 def apply(rig, origin, exclude=(), url=None, expect=0, **more):
@@ -56,8 +59,12 @@ def kill_owner(rig, partition):
 
 @contextmanager
 def transfers(origin, count):
-    """Each transaction keeps the sum of n, and may move a row to another id."""
+    """Each transaction keeps the sum of n, and may move a row to another id.
+
+    Yields a lock, which must be held to use the origin meanwhile.
+    """
     stop, chance, rows = threading.Event(), random.Random(1), origin.rows()
+    lock = threading.Lock()
 
     def run():
         while not stop.wait(0.02):
@@ -65,7 +72,8 @@ def transfers(origin, count):
             changes = {one: rows[one] - 1, other: rows[other] + 1}
             if (free := chance.randrange(2 * count)) not in rows:
                 changes |= {one: None, free: rows[one] - 1}
-            origin.write(changes)
+            with lock:
+                origin.write(changes)
             rows.update(changes)
             if rows[one] is None:
                 del rows[one]
@@ -73,10 +81,45 @@ def transfers(origin, count):
     with ThreadPoolExecutor(1) as pool:
         writing = pool.submit(run)
         try:
-            yield
+            yield lock
         finally:
             stop.set()
             writing.result()
+
+
+def untouched_version(sink):
+    (table,) = sink.tables()
+    return sink.value(f"select xmin::text from {table} t where t::text like '%{UNTOUCHED}%'")
+
+
+def detached(rig):
+    return {each.sink for each in rig.admin.find("shop").partitions if each.detached}
+
+
+def overfill(rig, origin, first_id=10_000, lock=None):
+    """Write three times what an outbox of 1 MiB holds, and wait until `replica` has it all."""
+    for first in range(first_id, first_id + 750, 50):
+        with lock or nullcontext():
+            origin.fill(range(first, first + 50), 4000)
+    eventually(lambda: rig.sink.tables() and first_id + 749 in origin.copied(rig.sink))
+
+
+def pass_a_change(rig, origin):
+    """Write a change, and wait until `replica` has it."""
+    n = random.randrange(10**6)
+    origin.write({0: n})
+    eventually(lambda: origin.copied(rig.sink).get(0) == n)
+
+
+def until_gap(rig, sink):
+    command = f"pumphouse backfill shop --sink {sink}"
+    eventually(lambda: command in (rig.partition(f"shop/delivery/{sink}").error or ""))
+    assert rig.partition(f"shop/delivery/{sink}").error_code == "gap"
+
+
+def lose_redis(rig):
+    rig.redis.command("FLUSHALL")
+    rig.cli("apply", rig.file)
 
 
 class SourceConformance:
@@ -196,7 +239,7 @@ class SourceConformance:
 
         rig.stop_workers()
         origin.write({1: None, 3: 3})
-        origin.lose_log(rig)
+        origin.lose_log(lambda: None)
         rig.start_worker()
         with pytest.raises(PumphouseError, match="pumphouse backfill shop") as blocked:
             rig.wait()
@@ -204,3 +247,129 @@ class SourceConformance:
         rig.cli("backfill", "shop")
         rig.wait()
         assert origin.copied(rig.sink) == origin.rows()
+
+    def test_a_detached_sink_catches_up_through_a_kill_and_rejoins_under_writes(self, rig, origin):
+        other = rig.database(rig.sink.server)
+        origin.fill(range(200), 20)
+        with transfers(origin, 200) as lock:
+            with lock:
+                origin.write({UNTOUCHED: 0})
+            start(rig, origin, sinks={"replica": rig.sink.url, "other": other.url}, outbox_mib=1)
+            versions = untouched_version(rig.sink), untouched_version(other)
+            rig.cli("pause", "shop", "--sink", "other")
+            overfill(rig, origin, lock=lock)
+            assert detached(rig) == {"other"}
+
+            with other.connect() as holder:
+                # The sink cannot finish, so the kill comes while its own capture is at work.
+                holder.execute(f"lock table {min(other.tables())} in exclusive mode")
+                rig.cli("resume", "shop")
+                eventually(lambda: rig.redis.command("KEYS", "*:outbox:other"))
+                rig.kill(min(rig.workers))
+            rig.start_worker()
+            eventually(lambda: not detached(rig))
+            rig.wait()
+        rig.wait()
+        assert origin.copied(rig.sink) == origin.copied(other) == origin.rows()
+        assert (untouched_version(rig.sink), untouched_version(other)) == versions
+
+
+class DetachedSinkConformance:
+    """A detached sink whose checkpoint the log does not have, or that has no checkpoint."""
+
+    @pytest.fixture
+    def rig(self, make_rig):
+        return make_rig(redis=Redis())
+
+    @pytest.mark.parametrize("fault", ["outbox reset", "loss of Redis"])
+    def test_only_a_sink_that_outlasts_the_log_has_a_gap(self, rig, origin, receiver, fault):
+        other = rig.database(rig.sink.server)
+        hook = {"url": receiver.url, "store": rig.database(rig.sink.server).url}
+        sinks = {"replica": rig.sink.url, "other": other.url, "hook": hook}
+        origin.write({1: 1, UNTOUCHED: 0})
+        start(rig, origin, sinks=sinks, outbox_mib=1)
+        version, era = untouched_version(rig.sink), rig.partition(DELIVERY).checkpoint[:8]
+        for sink in ("other", "hook"):
+            rig.cli("pause", "shop", "--sink", sink)
+        origin.write({1: None})
+        overfill(rig, origin)
+        assert detached(rig) == {"other", "hook"}
+        origin.lose_log(lambda: pass_a_change(rig, origin))
+        pass_a_change(rig, origin)
+
+        if fault == "outbox reset":
+            (tail,) = rig.redis.command("KEYS", "*:outbox-tail")
+            rig.redis.command("HSET", tail, "wanted", 1)
+            eventually(lambda: not rig.redis.command("HEXISTS", tail, "wanted"))
+            rig.cli("resume", "shop")
+        else:
+            lose_redis(rig)
+            pass_a_change(rig, origin)
+            # This time every sink reports its checkpoint, and none is known to have been detached.
+            rig.stop_workers()
+            rig.cli("resume", "shop")
+            lose_redis(rig)
+            rig.start_worker()
+        pass_a_change(rig, origin)
+        for sink in ("other", "hook"):
+            until_gap(rig, sink)
+        assert origin.copied(other) == {1: 1, UNTOUCHED: 0}
+
+        sent = len(receiver.changes)
+        for sink in ("other", "hook"):
+            rig.cli("backfill", "shop", "--sink", sink)
+        rig.wait()
+        assert origin.copied(rig.sink) == origin.copied(other) == origin.rows()
+        operations = [each["op"] for each in receiver.changes[sent:]]
+        assert (operations[0], operations[-1]) == ("gap", "copied")
+        assert len(operations) >= len(origin.rows()) + 2
+        assert untouched_version(rig.sink) == version
+        assert rig.partition(DELIVERY).checkpoint[:8] == era
+        eventually(lambda: not detached(rig))
+
+    def test_a_sink_detached_before_its_first_checkpoint_misses_nothing(self, rig, origin):
+        other, copy = rig.database(rig.sink.server), rig.database(rig.sink.server)
+        origin.write({1: 1})
+        start(rig, origin, outbox_mib=1)
+        rig.stop_workers()
+        changes_only = {"type": "postgres", "url": other.url, "backfill": False}
+        sinks = {"replica": rig.sink.url, "other": changes_only, "copy": copy.url}
+        apply(rig, origin, sinks=sinks, outbox_mib=1)
+        for sink in ("other", "copy"):
+            rig.cli("pause", "shop", "--sink", sink)
+        origin.write({2: 2})
+        rig.start_worker()
+        overfill(rig, origin)
+        assert detached(rig) == {"other", "copy"} and not rig.partition(OTHER).checkpoint
+        rig.cli("resume", "shop")
+        rig.wait()
+        assert origin.copied(other) | {1: 1} == origin.copied(copy) == origin.rows()
+        assert 1 not in origin.copied(other)
+        eventually(lambda: not detached(rig))
+
+    @pytest.mark.parametrize("scope", ["every sink", "one sink"])
+    def test_a_new_era_while_a_sink_is_detached(self, rig, origin, scope):
+        other = rig.database(rig.sink.server)
+        origin.write({1: 1, UNTOUCHED: 0})
+        start(rig, origin, sinks={"replica": rig.sink.url, "other": other.url}, outbox_mib=1)
+        rig.cli("pause", "shop", "--sink", "other")
+        overfill(rig, origin)
+        rig.stop_workers()
+        origin.write({1: None})
+        origin.lose_log(lambda: None)
+        rig.start_worker()
+        assert rig.until_state(CAPTURE, "blocked").error_code == "gap"
+        rig.cli("backfill", "shop", *(["--sink", "replica"] if scope == "one sink" else []))
+        eventually(lambda: origin.copied(rig.sink) == origin.rows())
+        version = untouched_version(rig.sink)
+        overfill(rig, origin, first_id=20_000)
+
+        rig.cli("resume", "shop")
+        if scope == "one sink":
+            until_gap(rig, "other")
+            assert origin.copied(other) == {1: 1, UNTOUCHED: 0}
+            rig.cli("backfill", "shop", "--sink", "other")
+        rig.wait()
+        assert origin.copied(rig.sink) == origin.copied(other) == origin.rows()
+        assert untouched_version(rig.sink) == version
+        eventually(lambda: not detached(rig))

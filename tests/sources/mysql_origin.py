@@ -72,9 +72,10 @@ class Origin:
         end = f"select @@global.{'gtid_binlog_pos' if self.is_mariadb else 'gtid_executed'}"
         eventually(lambda: self.run(end) == other.run(end))
 
-    def lose_log(self, rig):
+    def lose_log(self, read_on):
         def purged():
             self.run("insert into other values (); flush binary logs")
+            read_on()
             self.run(f"purge binary logs to '{self.run('show binary logs')[-1][0]}'")
             return self.run("show binary logs")[0][0] > needed
 

@@ -52,7 +52,7 @@ class _MySql(_DataFolder, Origin):
 class _MongoDb(_DataFolder, test_mongodb.Origin):
     def purge_log(self, rig):
         """Takes the database's last event, while the pipeline keeps up."""
-        self.lose_log(rig)
+        self.lose_log(lambda: None)
         rig.wait()
         rig.stop_workers()
 

@@ -11,7 +11,7 @@ from bson import json_util
 from bson.codec_options import DatetimeConversion
 from pymongo import DeleteOne, UpdateOne
 
-from tests.sources.conformance import SourceConformance, apply, start
+from tests.sources.conformance import DetachedSinkConformance, SourceConformance, apply, start
 from tests.support.mongodb import MongoDb
 from tests.support.programs import program
 from tests.support.rig import eventually
@@ -54,7 +54,7 @@ class Origin:
     def stir(self):
         self.client.elsewhere.other.insert_one({})
 
-    def lose_log(self, rig):
+    def lose_log(self, read_on):
         oplog = self.client.local["oplog.rs"]
         needed = self.database.command("ping")["operationTime"]
 
@@ -62,6 +62,7 @@ class Origin:
             self.client.elsewhere.other.replace_one(
                 {"_id": 1}, {"pad": secrets.token_bytes(4 * 2**20)}, upsert=True
             )
+            read_on()
             self.client.admin.command("fsync")
             return oplog.find_one({}, {"ts": 1})["ts"] > needed
 
@@ -86,6 +87,11 @@ def origin(server):
 
 
 class TestMongoDb(SourceConformance):
+    pass
+
+
+@pytest.mark.slow
+class TestDetachedSinks(DetachedSinkConformance):
     pass
 
 

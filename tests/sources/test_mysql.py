@@ -11,7 +11,13 @@ from pumphouse_ops.local.mysql import MariaDb, MySql
 from pumphouse_ops.local.servers import Redis
 from pumphouse_workers.drivers.postgres.connection import connect
 from tests.sources import mysql_types
-from tests.sources.conformance import CAPTURE, SourceConformance, apply, start
+from tests.sources.conformance import (
+    CAPTURE,
+    DetachedSinkConformance,
+    SourceConformance,
+    apply,
+    start,
+)
 from tests.sources.mysql_origin import Origin
 from tests.support.programs import missing, program
 from tests.support.rig import eventually
@@ -47,6 +53,11 @@ def origin(server):
 
 
 class TestMySql(SourceConformance):
+    pass
+
+
+@pytest.mark.slow
+class TestDetachedSinks(DetachedSinkConformance):
     pass
 
 

@@ -2,7 +2,14 @@
 
 import pytest
 
-from tests.sources.conformance import CAPTURE, SourceConformance, apply, kill_owner, start
+from tests.sources.conformance import (
+    CAPTURE,
+    DetachedSinkConformance,
+    SourceConformance,
+    apply,
+    kill_owner,
+    start,
+)
 from tests.sources.vendors import Oracle
 
 pytestmark = pytest.mark.xdist_group("oracle")
@@ -15,6 +22,11 @@ def origin(rig, monkeypatch):
 
 
 class TestOracle(SourceConformance):
+    pass
+
+
+@pytest.mark.slow
+class TestDetachedSinks(DetachedSinkConformance):
     pass
 
 

@@ -42,7 +42,7 @@ class Origin:
     def stir(self):
         self._database.run("insert into other values (1)")
 
-    def lose_log(self, rig):
+    def lose_log(self, read_on):
         self._database.run(
             "select pg_replication_slot_advance(slot_name, pg_current_wal_lsn()) from "
             "pg_replication_slots where database = current_database()"

@@ -74,8 +74,9 @@ class Origin:
     def stir(self):
         self.run("insert into pumphouse_log (name) values ('other')")
 
-    def lose_log(self, rig):
+    def lose_log(self, read_on):
         self.stir()
+        read_on()
         self.run("delete from pumphouse_log where id < (select max(id) from pumphouse_log)")
 
     @contextmanager
@@ -110,6 +111,10 @@ class TestConformance(conformance.SourceConformance):
     # These two need whole transactions, which SQLite's triggers cannot see.
     test_a_backfill_under_writes_through_kills_and_a_loss_of_redis = None
     test_a_takeover_inside_a_huge_transaction_in_bounded_memory = None
+
+
+class TestDetachedSinks(conformance.DetachedSinkConformance):
+    pass
 
 
 def test_the_docs_show_the_whole_example():

@@ -4,7 +4,13 @@ from datetime import timedelta
 
 import pytest
 
-from tests.sources.conformance import CAPTURE, SourceConformance, apply, start
+from tests.sources.conformance import (
+    CAPTURE,
+    DetachedSinkConformance,
+    SourceConformance,
+    apply,
+    start,
+)
 from tests.sources.vendors import SqlServer
 from tests.support.rig import eventually
 
@@ -16,6 +22,11 @@ def origin(rig, monkeypatch):
 
 
 class TestSqlServer(SourceConformance):
+    pass
+
+
+@pytest.mark.slow
+class TestDetachedSinks(DetachedSinkConformance):
     pass
 
 

@@ -128,7 +128,7 @@ class SqlServer(Origin):
     def copied(self, sink):
         return dict(sink.run("select id, n from dbo.items"))
 
-    def lose_log(self, rig):
+    def lose_log(self, read_on):
         def last():
             return self.run("select max(start_lsn) from cdc.lsn_time_mapping")[0][0]
 
@@ -136,9 +136,11 @@ class SqlServer(Origin):
             before = last()
             self.stir()
             eventually(lambda before=before: last() > before)
+        cut = last()
+        read_on()
         self.run(
             f"exec sys.sp_cdc_cleanup_change_table @capture_instance = N'dbo_items', "
-            f"@low_water_mark = 0x{last().hex()}"
+            f"@low_water_mark = 0x{cut.hex()}"
         )
 
     @contextmanager
@@ -188,10 +190,13 @@ class Oracle(Origin):
     def copied(self, sink):
         return dict(sink.run(f'select "ID", "N" from "{self.schema}"."ITEMS"'))
 
-    def lose_log(self, rig):
+    def lose_log(self, read_on):
         if self.is_real:
             pytest.skip("only RMAN deletes archive logs")
         self.switch_log()
+        # Each window is mined with the one before, so capture needs the old log for two more.
+        for _ in range(3):
+            read_on()
         self.connection.delete_archives()
 
     @contextmanager
