@@ -123,6 +123,16 @@ def test_apply_offers_to_erase_a_newly_excluded_column(rig, warehouse):
     assert rig.json("verify", "shop")["equal"]
 
 
+def test_erasing_covers_what_a_removed_pipeline_wrote(rig):
+    rig.source.psql(PERSON)
+    rig.source.run("alter table person drop last4")
+    rig.start()
+    rig.cli("remove", "shop", "--yes")
+    rig.apply("--yes", "--clear-excluded", exclude=["person.ssn"])
+    rig.wait()
+    assert rig.sink.run("select name, ssn from person") == [("ann", None)]
+
+
 def test_erasing_covers_computed_columns_and_dead_letters_but_no_column_of_the_users(rig, receiver):
     rig.source.psql(PERSON + "create table note (id int primary key, ssn text);")
     store = rig.database(rig.sink.server)

@@ -166,11 +166,38 @@ def test_a_column_that_was_dropped_at_the_sink_is_backfilled(sink, path):
     assert sink.prepare(ITEMS, ITEMS)
 
 
-def test_a_relayed_table_blocks_on_a_type_that_would_need_a_backfill(sink):
-    widened = with_columns(replace(KEY, type="numeric"), N, BODY)
+def test_a_name_that_differs_only_in_case_sets_the_old_column_aside_too(sink, path):
+    dropped, reused = with_columns(KEY, N), with_columns(KEY, N, replace(BODY, name="Body", id=4))
+    sink.prepare(dropped, ITEMS)
+    sink.prepare(reused, dropped)
+    sink.commit(at(2), CheckpointDelta())
+    assert query(path, "select Body, body_dropped_1 as old from items") == [
+        {"Body": None, "old": "body"}
+    ]
+
+
+def test_what_a_removed_pipeline_wrote_can_still_be_cleared(sink, open_sink, connector, path):
+    written = replace(table_state.new_streaming(ITEMS), has_target=True)
+    sink.commit(at(2), CheckpointDelta({ITEMS.qualified: written}))
+    with connector().records(context(1).pipeline_id, context(1).sink) as records:
+        records.forget()
+    successor, narrow = open_sink(2), with_columns(KEY, N)
+    successor.start()
+    successor.prepare(narrow, None)
+    successor.clear_columns(narrow, ["body"])
+    successor.commit(at(3), CheckpointDelta())
+    assert query(path, "select n, body from items") == [{"n": "n", "body": None}]
+
+
+@pytest.mark.parametrize("relayed", [True, False])
+def test_a_key_that_only_gets_wider_blocks_and_drops_no_row(sink, relayed):
+    widened = with_columns(replace(KEY, type="numeric"), N, BODY, relayed=relayed)
     with pytest.raises(Blocked, match="must become text"):
-        sink.prepare(replace(widened, relayed=True), ITEMS)
-    assert sink.prepare(widened, ITEMS)
+        sink.prepare(widened, ITEMS)
+
+
+def test_a_key_whose_values_change_is_backfilled(sink):
+    assert sink.prepare(with_columns(replace(KEY, type="uuid"), N, BODY), ITEMS)
 
 
 def test_a_database_that_can_widen_a_column_needs_no_backfill():

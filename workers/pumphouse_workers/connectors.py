@@ -47,7 +47,15 @@ def _load(kind: str, spec: EndpointSpec) -> Any:
         )
     try:
         factory = installed[name].load()
-    except ModuleNotFoundError as error:
+    except ImportError as error:
+        if (error.name or "").partition(".")[0] in ("pumphouse", "pumphouse_workers"):
+            raise Blocked(
+                "bad_connector",
+                f"The {kind} of type {name} imports from {error.name} what this release lacks.",
+                "Upgrade its package. Its author finds the steps in Pumphouse's changelog.",
+            ) from None
+        if not isinstance(error, ModuleNotFoundError):
+            raise
         raise Blocked(
             "driver_missing",
             f"A {kind} of type {name} needs the module {error.name}, which is not installed.",

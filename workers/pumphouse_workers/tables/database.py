@@ -1,8 +1,11 @@
 """What the author of a table sink implements: one connection to a transactional database."""
 
+import pickle
+import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, ClassVar, TypeAlias
 
 from pumphouse.tables import Column
@@ -14,6 +17,7 @@ Values: TypeAlias = Sequence[Any]
 #: The last column of every target. It names the backfill during which the row was written, so that
 #: the rows which the source lacks can be deleted when that backfill ends.
 BACKFILL_COLUMN = "_pumphouse_backfill"
+_KEYS_PER_DELETE = 5000
 
 
 @dataclass(frozen=True)
@@ -130,12 +134,19 @@ class TargetDatabase(ABC):
     def sweep(self, target: Target, backfill_id: str) -> None:
         """Delete each row whose `BACKFILL_COLUMN` is NULL or differs from `backfill_id`.
 
-        The default holds those rows' keys in memory. Override it for large tables.
+        The default reads every row. Override it with one statement, for large tables.
         """
         indexes = [list(target.columns).index(name) for name in target.key]
-        stale = (row for row in self.scan(target) if row[-1] != backfill_id)
-        if keys := [[row[index] for index in indexes] for row in stale]:
-            self.delete(target, keys)
+        keys = ([row[at] for at in indexes] for row in self.scan(target) if row[-1] != backfill_id)
+        # Through a file, since a table may be large and must not change while it is scanned.
+        with tempfile.TemporaryFile() as spool:
+            groups = 0
+            while group := list(islice(keys, _KEYS_PER_DELETE)):
+                pickle.dump(group, spool)
+                groups += 1
+            spool.seek(0)
+            for _ in range(groups):
+                self.delete(target, pickle.load(spool))
 
     def has_rows(self, target: Target) -> bool:
         """Return whether the table has any row."""

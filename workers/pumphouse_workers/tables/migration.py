@@ -55,7 +55,7 @@ def target_for(database: TargetDatabase, name: str, table: Table) -> Target:
 
 
 def adopt(wanted: Target, existing: Target) -> list[Step]:
-    """Return the steps for a table that someone else created, which is only ever added to.
+    """Return the steps for a table that someone else created: add the columns that it lacks.
 
     Raises `Blocked` if its key or a column's type is not the one that we would have chosen.
     """
@@ -111,6 +111,10 @@ def plan(
             # Its values would be lost, since a relayed table cannot be backfilled.
             if existing.columns[was.name].casefold() != new_type.casefold():
                 raise _mismatch(wanted, f"its column {name} must become {new_type}")
+        elif name in wanted.key and holds(column.type, was.type) and not column.masked:
+            # The policy passed this as a change that loses nothing, so the target must stay.
+            if existing.columns[was.name].casefold() != new_type.casefold():
+                raise _mismatch(wanted, f"its column {name} must become {new_type}")
         elif name in wanted.key:
             return _recreate()
         else:
@@ -145,8 +149,11 @@ def _rename(result: Plan, wanted: Target, existing: Target, new_names: Mapping[s
         result.steps.append(RenameColumn(name, aside))
         return aside
 
-    for name in wanted.columns:
-        if name in existing.columns and name not in new_names and name != BACKFILL_COLUMN:
+    # Many databases take names that differ only in case as equal.
+    added = {name.casefold() for name in wanted.columns if name not in existing.columns}
+    for name in existing.columns:
+        is_in_the_way = name in wanted.columns or name.casefold() in added
+        if is_in_the_way and name not in new_names and name != BACKFILL_COLUMN:
             if name in result.leftovers:
                 result.leftovers[move_aside(name, "dropped")] = result.leftovers.pop(name)
             else:

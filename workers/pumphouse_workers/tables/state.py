@@ -67,6 +67,12 @@ class StateTable:
         if fields:
             self._database.upsert(self._target, [(scope, *field) for field in fields.items()])
 
+    def release_columns(self, target: str, table: Table) -> None:
+        """List a target's columns as leftovers, so that a later exclusion can still erase them."""
+        (stored,) = self.read(LEFTOVERS, target)
+        written = {column.name: column.name for column in table.columns}
+        self.write(LEFTOVERS, {target: json.dumps(json.loads(stored or "{}") | written)})
+
     def delete(self, scope: str, names: Collection[str]) -> None:
         if names:
             self._database.delete(self._target, [(scope, name) for name in names])
@@ -228,5 +234,10 @@ class StateRecords:
         history = ("change:", "format")
         state.delete(self._scope, [n for n in scopes[self._scope] if not n.startswith(history)])
         state.delete(backfills, scopes[backfills])
-        state.delete(OWNERS, _owned(scopes[OWNERS], *self._key))
+        owned = _owned(scopes[OWNERS], *self._key)
+        tables = checkpoint_codec.checkpoint(scopes[self._scope]).tables
+        for target, source in owned.items():
+            if source in tables and tables[source].has_target:
+                state.release_columns(target, tables[source].table)
+        state.delete(OWNERS, owned)
         self._database.commit()

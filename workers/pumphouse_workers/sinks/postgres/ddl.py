@@ -52,13 +52,21 @@ def adapt(
 
 
 def clear(
-    table: Table, target: Target, names: Collection[str], in_use: Collection[str]
+    table: Table,
+    target: Target,
+    names: Collection[str],
+    in_use: Collection[str],
+    released: Collection[str],
 ) -> Iterator[Step]:
-    """Set to NULL those of these columns that we kept. The user's own are left alone."""
+    """Set to NULL those of these columns that we kept, or that a removed pipeline wrote.
+
+    The user's own are left alone.
+    """
     for written, column in target.columns.items():
-        if written in names and column.comment == _DROPPED:
+        if written in names and (column.comment == _DROPPED or written in released):
             here, name = name_of(table), quoted(written)
             if written in in_use:
+                yield Step(f"alter table {here} alter {name} drop not null")
                 yield Step(f"update {here} set {name} = null where {name} is not null")
             else:
                 # This rewrites no row, but would take the user's indexes and grants with it.

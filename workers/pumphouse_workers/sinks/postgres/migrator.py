@@ -12,7 +12,7 @@ from pumphouse_workers.drivers.postgres.connection import Connection, one, schem
 from pumphouse_workers.drivers.postgres.errors import explain
 from pumphouse_workers.sinks.postgres import ddl, targets, triggers, type_ddl
 from pumphouse_workers.sinks.postgres.targets import Target
-from pumphouse_workers.stores.postgres.checkpoints import lock_for_ddl
+from pumphouse_workers.stores.postgres.checkpoints import lock_for_ddl, released_columns
 
 _DRY_RUN_TIMEOUT = "5s"
 _COLUMNS_IN_USE = """
@@ -59,7 +59,9 @@ class TargetMigrator:
     def clear_columns(self, table: Table, names: Collection[str]) -> None:
         if target := targets.describe(self._connection, table):
             rows = self._connection.execute(_COLUMNS_IN_USE, [targets.name_of(table)])
-            for step in ddl.clear(table, target, names, {name for (name,) in rows}):
+            in_use = {name for (name,) in rows}
+            released = released_columns(self._connection, targets.name_of(table))
+            for step in ddl.clear(table, target, names, in_use, released):
                 self._run(step)
 
     def dry_run(self, table: Table, former: Table) -> tuple[list[str], str | None]:

@@ -3,12 +3,14 @@
 import hashlib
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from pumphouse.errors import Blocked, UnknownFormat
 from pumphouse.fencing import FencedOut, Token
 from pumphouse.formats import JsonCodec
 from pumphouse.formats.stored import SCHEMA_CHANGE
+from pumphouse.names import TablePattern
 from pumphouse.positions import Position
 from pumphouse.progress import (
     COMMAND,
@@ -21,7 +23,13 @@ from pumphouse.progress import (
 )
 from pumphouse.schema import LoggedChange, SchemaChange
 from pumphouse.tables import Table, UserType
-from pumphouse_workers.drivers.postgres.connection import Connection, one, query, schema_statements
+from pumphouse_workers.drivers.postgres.connection import (
+    Connection,
+    one,
+    query,
+    quoted,
+    schema_statements,
+)
 from pumphouse_workers.protocols import ConnectorContext
 from pumphouse_workers.stores.fencing import fenced
 
@@ -121,10 +129,32 @@ def forget(connection: Connection, pipeline_id: str, sink: str) -> None:
             for table in CALL_TABLES:
                 delete = f"delete from pumphouse.{table} where queue = $1"
                 connection.execute(delete, [f"{pipeline_id} {sink}"])
-        for (target,) in connection.execute(
-            f"delete from pumphouse.tables where {_MINE} returning target", [pipeline_id, sink]
+        for target, state in connection.execute(
+            f"delete from pumphouse.tables where {_MINE} returning target, state",
+            [pipeline_id, sink],
         ).fetchall():
             connection.execute(f"drop table if exists {notes_table(target)}")
+            # A store's targets are no tables, and a state that cannot be read must not stop this.
+            with suppress(ValueError, Blocked):
+                if name := TablePattern(target).exact:
+                    _release_columns(connection, quoted(*name), TABLE_STATE.validate_json(state))
+
+
+def _release_columns(connection: Connection, quoted_target: str, state: TableState) -> None:
+    install(connection, "released_columns", "create_released_columns")
+    connection.execute(
+        "insert into pumphouse.released_columns select to_regclass($1), unnest($2::text[])"
+        " where to_regclass($1) is not null on conflict do nothing",
+        [quoted_target, list(state.table.column_types)],
+    )
+
+
+def released_columns(connection: Connection, quoted_target: str) -> set[str]:
+    """Return the columns of a table that a sink which was since removed has written."""
+    if not installed(connection, "released_columns"):
+        return set()
+    select = "select name from pumphouse.released_columns where target = to_regclass($1)"
+    return {name for (name,) in connection.execute(select, [quoted_target])}
 
 
 class CheckpointRow:
