@@ -153,3 +153,15 @@ def test_the_cursor_of_a_masked_key_is_not_stored_in_the_sink(rig, warehouse):
     rig.start(sinks={"w": {"url": warehouse.url, "mask": {"t.email": "hash"}, "mask_key": KEY}})
     assert warehouse.rows("select count() from $db.t_current") == [(30000,)]
     assert warehouse.rows("select 1 from $db._pumphouse_books where value like '%SECRET%'") == []
+
+
+def test_a_column_that_takes_a_dropped_ones_name_does_not_expose_it_in_a_backlog(rig, receiver):
+    rig.source.run("create table people (id int primary key, secret text)")
+    rig.start(exclude=["people.secret"], sinks={"hook": {"url": receiver.url}})
+    with rig.capture_behind():
+        rig.source.run("alter table people rename secret to note")
+        rig.source.run("insert into people values (1, 'hidden')")
+        rig.source.run("alter table people drop note, add note text")
+        rig.source.run("insert into people values (2, 'open')")
+    rig.wait()
+    assert "hidden" not in str(receiver.changes) and "open" in str(receiver.changes)

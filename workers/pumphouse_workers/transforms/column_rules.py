@@ -63,6 +63,8 @@ class ColumnRules:
         self._patterns = [ColumnPattern(rule) for rule in spec.column_rules]
         self._excluding = set(spec.source.exclude_columns)
         self._fitted: dict[str, tuple[Table, Table | None]] = {}
+        #: By table id, the columns that it is known to have had at the stream's position.
+        self._column_ids = {at: set(each.columns.values()) for at, each in bindings.items()}
 
     def __bool__(self) -> bool:
         return bool(self._patterns)
@@ -73,13 +75,29 @@ class ColumnRules:
         Returns None if the table is held back, or if it is a schema from the log whose columns
         cannot be matched with their ids.
         """
-        known = self._fitted.get(table.qualified)
-        if known is None or known[0] is not table:
+        if not self._is_fitted(table):
             tagged = self._with_rules(table)
             is_held = tagged and self._held and self._held.problem(tagged)
-            known = (table, self._without_excluded(tagged) if tagged and not is_held else None)
-            self._fitted[table.qualified] = known
-        return known[1]
+            fitted = self._without_excluded(tagged) if tagged and not is_held else None
+            self._fitted[table.qualified] = (table, fitted)
+        return self._fitted[table.qualified][1]
+
+    def has_new_schema(self, batch: Batch) -> bool:
+        """Return whether the batch has a table schema that `apply` has not just seen."""
+        return bool(batch.catalog or batch.chunk) or not all(
+            map(self._is_fitted, batch.tables.values())
+        )
+
+    def add_bindings(self, stored: Mapping[int, Binding]) -> None:
+        """Also follow the columns that another capture of the pipeline has bound a rule to."""
+        bindings = merged(stored, self.bindings)
+        if bindings != self.bindings:
+            self.bindings = bindings
+            self._fitted.clear()
+
+    def forget_column_ids(self) -> None:
+        """For a capture that starts further back in the log than the bindings were stored."""
+        self._column_ids.clear()
 
     def held_back(self, tables: Iterable[Table]) -> dict[str, Blocked]:
         """Take all of the source's tables, and return the reason for each that is held back."""
@@ -153,7 +171,7 @@ class ColumnRules:
         Where `fit` returns None, the table's changes are dropped and it is listed in `unlogged`.
         """
         self._examine_documents(batch)
-        fitted = {number: self.fit(table) for number, table in batch.tables.items()}
+        fitted = {number: self._fit_from_log(table) for number, table in batch.tables.items()}
         if left_out := {batch.tables[n].qualified for n, table in fitted.items() if table is None}:
             batch = batch.only({table.qualified for table in batch.tables.values()} - left_out)
             batch = replace(batch, unlogged=tuple(sorted({*batch.unlogged, *left_out})))
@@ -166,7 +184,11 @@ class ColumnRules:
         batch = replace(batch.with_rows(narrowers), tables=tables)
         if narrowers:
             batch = _without_empty_patches(batch)
+        if batch.chunk:
+            self._note_column_ids(batch.chunk.table)
         if batch.catalog:
+            for entry in batch.catalog.entries:
+                self._note_column_ids(entry.table)
             batch = replace(batch, catalog=self.fit_catalog(batch.catalog))
         if batch.chunk is None:
             return batch
@@ -182,6 +204,41 @@ class ColumnRules:
         if len(table.columns) < len(chunk.table.columns):
             chunk = chunk.with_rows(narrower(chunk.table, table))
         return replace(chunk, table=table)
+
+    def _is_fitted(self, table: Table) -> bool:
+        known = self._fitted.get(table.qualified)
+        return known is not None and known[0] is table
+
+    def _fit_from_log(self, table: Table) -> Table | None:
+        if not self._is_fitted(table):
+            if self._may_be_older(table):
+                self._fitted[table.qualified] = (table, None)
+            else:
+                self._note_column_ids(table)
+        return self.fit(table)
+
+    def _may_be_older(self, table: Table) -> bool:
+        """Return whether a new column of a schema from the log may be a dropped one with a rule.
+
+        The log has only names, and gets its ids from a catalog that may be newer. If the column was
+        renamed, dropped and then added under its last name, both have the same name and rank.
+        """
+        binding, ids = self.bindings.get(table.id), {each.id for each in table.columns}
+        if binding is None or not all(ids):
+            return False
+        bound = {at for each in self._patterns for at in binding.rules.get(each.written, ())}
+        known = self._column_ids.get(table.id, bound)
+        dropped = (bound & known) - ids - {each.id for each in table.generated or ()}
+        return bool(dropped) and any(
+            each.id > min(dropped)
+            and each.id not in known
+            and not any(rule.takes(table, each.name) for rule in self._patterns)
+            for each in table.columns
+        )
+
+    def _note_column_ids(self, table: Table) -> None:
+        if all(ids := {each.id for each in table.columns}):
+            self._column_ids[table.id] = ids
 
     def _examine_documents(self, batch: Batch) -> None:
         """Hold back each collection whose documents in this batch have an excluded field."""
