@@ -76,6 +76,7 @@ class Session:
         #: Changes whenever the pump gets further. None until known, and for a shard.
         self.progress: str | None = None
         self._in_transaction = self._in_snapshot = False
+        self._snapshot_through: Position = ""
         self._committed: Position | None = None
         #: Called on the pump's thread whenever a new owner would have no work to repeat.
         self.on_boundary: Callable[[], None] = lambda: None
@@ -104,10 +105,12 @@ class Session:
         """
         return self._in_transaction or self._in_snapshot
 
-    @property
-    def is_in_snapshot(self) -> bool:
-        """True while a table with no key is being copied, which no other capture can resume."""
-        return self._in_snapshot
+    def is_in_snapshot(self, checkpoint: Position) -> bool:
+        """Return whether a sink at this checkpoint is copying a table with no key from us.
+
+        No other capture can resume such a copy.
+        """
+        return self._in_snapshot or checkpoint < self._snapshot_through
 
     def claim(
         self,
@@ -208,7 +211,7 @@ class Session:
         self._has_staged = True
         self._in_transaction = not positions.is_boundary(staged.through)
         if staged.snapshot_continues is not None:
-            self._in_snapshot = staged.snapshot_continues
+            self._in_snapshot, self._snapshot_through = staged.snapshot_continues, staged.through
         if not self.has_unfinished_work:
             self.on_boundary()
         return True
@@ -318,6 +321,11 @@ class Session:
     def is_detached(self) -> bool:
         """Whether the sink reads an outbox of its own, as the last `checkpoint` found."""
         return bool(self._next_read and self._next_read["detached"])
+
+    @property
+    def origin(self) -> Position:
+        """For a sink with no checkpoint: where it was added, or "" if that is not known."""
+        return str(self._next_read["applied"]) if self._next_read else ""
 
     @property
     def has_skipped_backlog(self) -> bool:

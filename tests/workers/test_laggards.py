@@ -26,8 +26,8 @@ def detached_after(readers, full_share=1.0, log_grows=False):
 
 
 def test_a_stopped_sink_is_detached_before_the_others_run_out_of_work():
-    assert detached_after({"a": BUSY, "b": DOWN}) == (2, {"b"})
-    for known in (replace(DOWN, is_paused=True), replace(DOWN, failing_seconds=60)):
+    assert detached_after({"a": BUSY, "b": DOWN}) == (5, {"b"})
+    for known in (replace(DOWN, is_paused=True), replace(DOWN, failing_seconds=2)):
         assert detached_after({"a": BUSY, "b": known}) == (0, {"b"})
 
 
@@ -37,7 +37,7 @@ def test_a_slow_sink_is_detached_within_ten_seconds_of_holding_another_up():
 
 
 def test_a_stopped_sink_is_detached_when_the_log_grows_though_the_outbox_has_room():
-    assert detached_after({"a": IDLE, "b": DOWN}, full_share=0, log_grows=True) == (2, {"b"})
+    assert detached_after({"a": IDLE, "b": DOWN}, full_share=0, log_grows=True) == (5, {"b"})
 
 
 @pytest.mark.parametrize(

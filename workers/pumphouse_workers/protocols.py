@@ -166,7 +166,7 @@ class Retention:
     spare_bytes: int | None = None
     #: For a source that drops its log by age: at what age.
     window_seconds: float | None = None
-    #: The earliest position that it can be read from. Only `SourceConnector.tend` need say.
+    #: The earliest position that it can be read from. Only `measure_idle_log` need say.
     earliest: Position | None = None
     #: How much is kept for each detached sink.
     by_sink: Mapping[str, int] = field(default_factory=dict)
@@ -402,7 +402,7 @@ class SourceConnector(Connector):
     def open(self, context: ConnectorContext) -> Source:
         """Connect, for a worker that has just taken the capture over."""
 
-    def tend(self, pipeline_id: str) -> Retention | None:
+    def measure_idle_log(self, pipeline_id: str) -> Retention | None:
         """Measure the log of a paused or blocked pipeline, and keep it from harming the source."""
         return None
 

@@ -142,7 +142,7 @@ class Meter:
         """Record the source's log retention, and return the earliest position that it still has."""
         source = connectors.for_source(self._spec.source, self._cluster.secrets)
         try:
-            retention = source.tend(self._id)
+            retention = source.measure_idle_log(self._id)
         except Blocked as error:
             if error.code != "gap":
                 raise

@@ -74,10 +74,6 @@ def backfill(
     if not patterns:
         checkpoints = [each.position for each in checked.sinks.values() if each.position]
         checkpoints += [each.checkpoint for each in pipeline.partitions if each.checkpoint]
-        others = {name: each for name, each in checked.sinks.items() if name not in sinks}
-        if len(sinks) < len(spec.sinks):
-            # One sink's gap is no reason to start anew, which would give the others one.
-            checkpoints = checkpoints and [max(checkpoints)]
         installation = apply.installation_of(pipeline.id, checked)
         for each in checked.source.installed:
             if each.pipeline_id == pipeline.id:
@@ -85,6 +81,8 @@ def backfill(
                 installation = replace(each, sinks=each.sinks | installation.sinks)
         stuck = pipeline.partitions[0].error_code in LOG_ERRORS
         source = connectors.for_source(spec.source, secrets)
+        # One sink's gap is no reason to start a new era, which would give the others one.
+        others = {name: each for name, each in checked.sinks.items() if name not in sinks}
         if not stuck:
             # No worker may have looked at the source since it was restored.
             resume_points = [
@@ -93,6 +91,13 @@ def backfill(
                 if sink.position
             ]
             stuck = source.has_gap(pipeline.id, resume_points)
+        of_others = [each.position for each in others.values() if each.position] + [
+            each.checkpoint
+            for each in pipeline.partitions
+            if each.checkpoint and each.sink not in sinks
+        ]
+        if of_others and not stuck:
+            checkpoints = [max(of_others)]
         with source.installer() as installer:
             origin = installer.renew(pipeline.name, installation, checkpoints, force=stuck)
     for sink in sinks:

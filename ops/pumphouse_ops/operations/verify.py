@@ -97,7 +97,7 @@ class Verifier:
         results = []
         for sink in sinks:
             if self._holds_no_tables(sink):
-                self.skipped.append(f"{name}, sink {sink}: not compared, since it holds no tables")
+                self.skipped.append(f"{name}, sink {sink}: not compared, since it cannot be read")
                 continue
             for table in (each for each in checked.tables[sink] if each.qualified in chosen):
                 masked = {column.name for column in table.columns if column.masked}

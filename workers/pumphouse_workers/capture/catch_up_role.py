@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from pumphouse import positions
 from pumphouse.coordination.outbox import OutboxState
-from pumphouse.errors import LOG_ERRORS, Blocked, PumphouseError
+from pumphouse.errors import LOG_ERRORS, Blocked, PumphouseError, Transient
 from pumphouse.monitoring.status import OwnerStatus
 from pumphouse.positions import Position, ResumePoint
 from pumphouse.session import CatchUpOutcome, Session
@@ -15,12 +15,11 @@ from pumphouse_workers.capture.role import CaptureRole, Restart
 from pumphouse_workers.protocols import Retention, SourceConnector, StartPoints
 from pumphouse_workers.runtime.runner_control import RunnerControl, log_of
 
-#: The capture of a sink that stays stopped for this long gives back its connections and its outbox.
+#: The capture of a sink that stays stopped for this long gives back its connections.
 _STOPPED_SECONDS = 10
 #: A relayed sink rejoins once it has what the main capture had this long ago.
 _RELAYED_LAG_SECONDS = 2
 _TREND_SECONDS = 30
-_RETRY_SECONDS = 0.2
 
 
 class CatchUpEstimate:
@@ -70,6 +69,8 @@ class CatchUpRole(CaptureRole):
 
     def start_points(self, outbox: OutboxState) -> StartPoints:
         points, main = super().start_points(outbox), outbox.main_boundary
+        if self._source.has_slot:
+            return points
         own = max(filter(None, (*points.checkpoints, points.origin)), default=None)
         if main and (
             own is None or positions.era_of(own.position) < positions.era_of(main.position)
@@ -82,7 +83,7 @@ class CatchUpRole(CaptureRole):
         self._started_from = outbox.checkpoints[self._sink] or ""
         self._stop_if_unused(outbox)
         if self._backlog(outbox) == "unneeded":
-            self._skip_backlog()
+            self._skip_backlog(outbox)
 
     def review(self, outbox: OutboxState, full_seconds: float, log: Retention | None) -> None:
         self._stop_if_unused(outbox)
@@ -93,7 +94,7 @@ class CatchUpRole(CaptureRole):
             return
         self._estimate.note(now, remaining)
         # Only a sink that has taken a batch of ours has had its checkpoint compared with the log.
-        if own.position <= self._started_from or self._session.is_in_snapshot:
+        if own.position <= self._started_from or self._session.is_in_snapshot(own.position):
             return
         if not self._source.relayed:
             self._end("rejoin", "it has caught up")
@@ -112,11 +113,15 @@ class CatchUpRole(CaptureRole):
             self._end("rewind", cause, must_stay=True)
         if not (isinstance(error, Blocked) and error.code in LOG_ERRORS):
             return
-        if self._backlog(self._session.poll()) != "needed":
-            self._skip_backlog()
-            # The main capture has yet to pass the sink's checkpoint.
-            self._control.sleep(_RETRY_SECONDS)
-            raise Restart
+        outbox = self._session.poll()
+        if self._backlog(outbox) != "needed":
+            self._skip_backlog(outbox)
+            raise Transient(
+                "sink_ahead",
+                f"Sink {self._sink} is backfilled once the source's log has passed its checkpoint.",
+                "If the source was restored and that takes too long, copy every sink's tables "
+                f"again with: pumphouse backfill {self._session.partition.pipeline}",
+            )
         command = f"pumphouse backfill {self._session.partition.pipeline} --sink {self._sink}"
         remedy = f"To copy its tables again in place, run: {command}"
         gap = Blocked(error.code, error.cause, remedy, recheck=error.recheck)
@@ -135,7 +140,11 @@ class CatchUpRole(CaptureRole):
         report = outbox.reports.get(self._sink)
         return report.backlog if report else "needed"
 
-    def _skip_backlog(self) -> None:
+    def _skip_backlog(self, outbox: OutboxState) -> None:
+        """Move the sink on to the main outbox. Returns if that has yet to pass its checkpoint."""
+        main = outbox.main_boundary
+        if main is None or main.position <= (outbox.checkpoints[self._sink] or ""):
+            return
         self._connector.clear_gap(self._session.pipeline_id, self._sink)
         self._end("skip", "its tables are going to be backfilled")
 

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 
 from pumphouse.coordination.outbox import ReaderState
 
-#: A takeover or one failed write stops a sink for less than this.
-STOPPED_SECONDS = 2.0
+#: One failed write stops a sink for less than this.
+FAILING_SECONDS = 2.0
+#: So does a takeover, even after a failover of Redis.
+STOPPED_SECONDS = 5.0
 #: How long the others must have waited for a sink that is still at work.
 HELD_SECONDS = 3.0
 #: While they do not wait for it, that time runs out again at this rate.
@@ -48,12 +50,13 @@ class Laggards:
             held_seconds[sink] = max(0, self._held_seconds.get(sink, 0) + waited - forgiven)
             if least_pending is None or not reader.pending:
                 continue
+            can_leave = not (reader.must_stay or reader.is_stopped)
             if self._is_down(sink, reader, now):
                 if full_seconds and holds_the_outbox:
                     found[sink] = "it takes no changes, and the outbox is full"
                 elif log_grows:
                     found[sink] = "it takes no changes, and the source's log is growing"
-            elif held_seconds[sink] >= HELD_SECONDS and waited and not reader.must_stay:
+            elif held_seconds[sink] >= HELD_SECONDS and waited and can_leave:
                 found[sink] = "it is slower than the other sinks, and the outbox is full"
         self._held_seconds = {s: seconds for s, seconds in held_seconds.items() if s not in found}
         return found
@@ -62,5 +65,5 @@ class Laggards:
         """Return whether the sink is stopped, and not just for a moment."""
         if not reader.is_stopped:
             return False
-        seconds = max(now - self._stopped_at[sink], reader.failing_seconds)
-        return reader.is_paused or seconds >= STOPPED_SECONDS
+        is_failing = reader.failing_seconds >= FAILING_SECONDS
+        return reader.is_paused or is_failing or now - self._stopped_at[sink] >= STOPPED_SECONDS

@@ -73,7 +73,9 @@ class MainRole(CaptureRole):
     def _detach(self, outbox: OutboxState, causes: Mapping[str, str]) -> bool:
         known = [each for each in outbox.resume_points.values() if each]
         boundary = ResumePoint(outbox.boundary, outbox.resume) if outbox.boundary else None
-        detached = self._session.detach(causes, min(known, default=boundary or outbox.origin))
+        # With a slot, a sink that has lost its checkpoint gets all that the slot has kept.
+        origin = None if self._source.has_slot else min(known, default=boundary or outbox.origin)
+        detached = self._session.detach(causes, origin)
         for sink in sorted(detached):
             log_of(self._session).warning("Detached sink %s, because %s", sink, causes[sink])
         return bool(detached)

@@ -116,6 +116,9 @@ class Capture:
         """Apply the column rules, so that excluded values never reach Redis."""
         if not self._rules:
             return batch
+        if self._rules.has_new_schema(batch):
+            # Another capture may have seen a column under a name that it no longer has.
+            self._rules.add_bindings(self._source.load_bindings())
         known = self._rules.bindings
         batch = self._rules.apply(batch)
         if self._rules.bindings != known:
@@ -162,6 +165,8 @@ class Capture:
         self._reached = start
         bindings = self._source.load_bindings() if self._spec.column_rules else {}
         self._rules = ColumnRules(self._spec, bindings, HeldTables(self._spec, self._reviewed))
+        if self._session.partition.is_catch_up:
+            self._rules.forget_column_ids()
 
     def _try_start(self) -> Position | None:
         self._role.before_start(self._outbox)

@@ -182,7 +182,7 @@ class Delivery:
                 self._session.request_reset(entry.reset)
                 self._control.sleep(_RESET_WAIT_SECONDS)
                 return _AWAITING_RESET
-            self._take(entry.batch.beyond(self._applied or ""))
+            self._take(entry.batch.beyond(self._applied or self._session.origin))
             self._applied, self._resume = entry.batch.through, entry.batch.resume
             if entry.batch.catalog or (entry.batch.chunk and self._capabilities.takes_events):
                 self._commit()
@@ -192,7 +192,7 @@ class Delivery:
 
     def _judge(self, entry: Entry) -> Verdict:
         if self._applied is None:
-            return Verdict.TAKE
+            return Verdict.TAKE if entry.batch.through > self._session.origin else Verdict.SKIP
         if self._session.has_skipped_backlog and self._backlog != "needed":
             self._started_from = None
             self._joined &= entry.batch.after <= self._applied

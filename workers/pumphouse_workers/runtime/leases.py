@@ -117,6 +117,7 @@ class LeaseManager:
         for name in news:
             if runner := self._runners.get(name) or self._runners.get(f"{name}/capture"):
                 runner.control.notify()
+        # An empty message is not for any one pump: see `Presence.wait`.
         return "" in news
 
     def _just_stalled(self) -> bool:

@@ -59,6 +59,7 @@ class PartitionRunner:
         self._worker_context = worker_context
         self._settings = worker_context.settings
         self._retry_seconds = 0.0
+        self._retry_meter = RetentionMeter()
         self._unknown_errors = 0
         #: When the last unexpected error came, and how far the pump was.
         self._unknown_at = 0.0
@@ -164,7 +165,7 @@ class PartitionRunner:
                 Retrying(
                     retry=retry_if_exception_type(Transient),
                     wait=self._next_wait,
-                    before_sleep=lambda attempt: self._report_retry(session, attempt),
+                    before_sleep=lambda attempt: self._report_retry(session, pumps, attempt),
                     sleep=self.control.sleep,
                 )(self._pump, session, pumps)
             except Blocked as error:
@@ -209,13 +210,26 @@ class PartitionRunner:
         self._retry_seconds = min(max(doubled, _FIRST_RETRY_SECONDS), _MAX_RETRY_SECONDS)
         return self._retry_seconds
 
-    def _report_retry(self, session: Session, attempt: RetryCallState) -> None:
+    def _report_retry(self, session: Session, pumps: Pumps, attempt: RetryCallState) -> None:
         error = attempt.outcome and attempt.outcome.exception()
         if isinstance(error, Transient):
             if str(error) != self.control.status.error:
                 self._log.warning("Retrying: %s", error)
+            status = OwnerStatus("retrying", str(error), error.code)
+            # A capture that waits for something else than its source still makes that keep its log.
+            if session.partition.kind == "capture" and error.code == "awaiting_sinks":
+                self._measure_log(pumps, self._retry_meter)
+                status = self._retry_meter.fill_in(status)
             with suppress(Transient):
-                self.control.report(session, OwnerStatus("retrying", str(error), error.code))
+                self.control.report(session, status)
+
+    def _measure_log(self, pumps: Pumps, meter: RetentionMeter) -> None:
+        def measure() -> Retention | None:
+            with logging_unexpected(self._log):
+                return pumps.measure_idle_log()
+            return None
+
+        meter.measure(self.partition.pipeline, measure)
 
     def _hold_idle(
         self, session: Session, pumps: Pumps, state: State, error: Blocked | None
@@ -228,17 +242,12 @@ class PartitionRunner:
         until = time.monotonic() + (_RECHECK_SECONDS if error and error.recheck else float("inf"))
         is_capture = session.partition.kind == "capture"
 
-        def measure_log() -> Retention | None:
-            with logging_unexpected(self._log):
-                return pumps.measure_idle_log()
-            return None
-
         while not self.control.stopping and time.monotonic() < until:
             with suppress(Transient):
                 self.control.report(session, meter.fill_in(status) if is_capture else status)
             if is_capture and time.monotonic() >= measure_at:
                 measure_at = time.monotonic() + _MEASURE_SECONDS
-                meter.measure(session.partition.pipeline, measure_log)
+                self._measure_log(pumps, meter)
                 with suppress(Transient):
                     self.control.report(session, meter.fill_in(status))
             self.control.sleep(1)

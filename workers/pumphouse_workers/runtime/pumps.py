@@ -58,7 +58,7 @@ class Pumps:
     def measure_idle_log(self) -> Retention | None:
         """Measure and limit the source's log, for a capture that is paused or blocked."""
         connector = self._source_connector()
-        log = connector.tend(self.session.pipeline_id)
+        log = connector.measure_idle_log(self.session.pipeline_id)
         self._log_limit.enforce(connector, log)
         return log
 

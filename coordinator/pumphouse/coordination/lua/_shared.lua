@@ -325,12 +325,15 @@ local function reset_outbox(outbox)
   set_fields(keys.applied, for_readers(outbox, keys.committed))
 end
 
--- Ends a detached sink's own capture and empties its outbox. The sink stays detached.
-local function stop_catch_up(sink, cause)
-  if not is_catching_up(keys, sink) then return end
-  end_epoch('catchup/' .. sink, cause)
-  redis.call('HDEL', keys.lease .. 'catchup/' .. sink, 'digest', 'pin', 'pin_until_ms', 'extension')
-  reset_outbox(outbox_of(keys, sink))
+-- Ends a detached sink's own capture, and empties its outbox unless told not to. The sink stays
+-- detached.
+local function stop_catch_up(sink, cause, keep_outbox)
+  if redis.call('HEXISTS', keys.detached, sink) == 0 then return end
+  if is_catching_up(keys, sink) then
+    end_epoch('catchup/' .. sink, cause)
+    redis.call('HDEL', keys.lease .. 'catchup/' .. sink, 'digest', 'pin', 'pin_until_ms', 'extension')
+  end
+  if not keep_outbox then reset_outbox(outbox_of(keys, sink)) end
 end
 
 local function stop_every_catch_up(cause)

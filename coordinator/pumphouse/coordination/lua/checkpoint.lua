@@ -4,16 +4,18 @@
 -- Checks:  the caller holds the claim.
 -- Changes: the sink's positions, resume token and report. Trims its outbox, and wakes that outbox's
 --          capture if the report is new. Gives a detached sink a capture of its own.
--- Returns: {reset, sequence, counts, bytes} for the next two reads, with {detached, gap, skipped},
---          or a refusal.
+-- Returns: {reset, sequence, counts, bytes} for the next two reads, with {detached, gap, skipped,
+--          applied}, or a refusal.
 local MAX_BATCHES = 512
 local refused, lease = check_claim()
 if refused then return refused end
 
+-- A new sink gets nothing from before it was added.
+local applied = args.applied == '' and lease.origin and cjson.decode(lease.origin)[1] or args.applied
 local key, outbox = keys.lease .. args.role, outbox_read_by(keys, args.sink)
 redis.call('HSET', keys.committed, args.sink, args.committed)
 redis.call('HSET', key, 'resume', args.resume)
-redis.call('HSET', keys.applied, args.sink, args.applied)
+redis.call('HSET', keys.applied, args.sink, applied)
 if args.report and args.report ~= redis.call('HGET', keys.reports, args.sink) then
   redis.call('HSET', keys.reports, args.sink, args.report)
   wake_writer(outbox)
@@ -26,7 +28,10 @@ local function catch_up()
   local state = cjson.decode(redis.call('HGET', keys.detached, args.sink))
   local capture = hash(keys.lease .. 'capture')
   local is_halted = lease.paused or lease.freezing or capture.paused or capture.frozen or capture.freezing
-  if not (state.gap or is_halted or is_catching_up(keys, args.sink)) then
+  local tail = hash(outbox.tail)
+  local is_stuck = tail.stopped_at == args.committed and not tail.wanted
+    and count_after(outbox, applied) > 0
+  if not (state.gap or is_halted or is_stuck or is_catching_up(keys, args.sink)) then
     redis.call('HSETNX', keys.lease .. 'catchup/' .. args.sink, 'epoch', 1)
     redis.call('HSET', keys.lease .. 'catchup/' .. args.sink,
       'digest', capture.digest, 'cause', 'sink ' .. args.sink .. ' is catching up')
@@ -45,7 +50,7 @@ trim(outbox, keep_bytes)
 -- How many batches make up the next read, and the one after it.
 local reset, last = unpack(redis.call('HMGET', outbox.tail, 'reset', 'sequence'))
 local counts, read, bytes, readable = {0, 0}, 1, 0, 0
-for number, member in ipairs(members_after(outbox, args.applied, MAX_BATCHES)) do
+for number, member in ipairs(members_after(outbox, applied, MAX_BATCHES)) do
   local entry = index_entry(member)
   if number == 1 then
     last = entry.id:match('-(%d+)') - 1
@@ -62,5 +67,5 @@ if lease.skipped_from and not skipped then redis.call('HDEL', key, 'skipped_from
 if skipped then redis.call('HSET', keys.committed, args.sink, '') end
 return cjson.encode({
   reset = tonumber(reset), sequence = tonumber(last), counts = counts, bytes = readable,
-  detached = outbox.sink ~= nil, gap = gap, skipped = skipped,
+  detached = outbox.sink ~= nil, gap = gap, skipped = skipped, applied = applied,
 })

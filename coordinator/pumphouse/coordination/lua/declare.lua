@@ -18,6 +18,19 @@ local revision = tonumber(stored_id and redis.call('HGET', keys.pipeline, 'revis
 local is_behind = args.decided and (not stored_id or args.decided.revision > revision)
 if stored_id and args.only_if_older and not is_behind then return cjson.encode({unchanged = true}) end
 
+-- Where a sink that is added now begins, however far back the source's log is kept for others.
+local function present_origin()
+  local latest = redis.call('HMGET', keys.tail, 'boundary', 'resume')
+  if latest[1] then return cjson.encode(latest) end
+  for sink, at in pairs(for_readers(outbox_of(keys), keys.committed)) do
+    if before(latest[1] or '', at) then
+      latest = {at, redis.call('HGET', keys.lease .. 'delivery/' .. sink, 'resume') or ''}
+    end
+  end
+  return latest[1] and cjson.encode(latest) or redis.call('HGET', keys.lease .. 'capture', 'origin')
+end
+
+local origin = stored_id and present_origin() or args.origin
 local capture_epoch = redis.call('HGET', keys.lease .. 'capture', 'epoch')
 if not stored_id then
   redis.call('UNLINK', keys.pipeline)
@@ -74,12 +87,8 @@ for role, digest in pairs(args.digests) do
   end
   local sink = role:match('^delivery/(.*)')
   if sink then
-    if redis.call('HSETNX', keys.committed, sink, '') == 1 then
-      -- Where it begins, if it is detached before it has a checkpoint.
-      local tail = hash(keys.tail)
-      local origin = tail.boundary and cjson.encode({tail.boundary, tail.resume})
-        or redis.call('HGET', keys.lease .. 'capture', 'origin')
-      if origin then redis.call('HSET', keys.lease .. role, 'origin', origin) end
+    if redis.call('HSETNX', keys.committed, sink, '') == 1 and origin then
+      redis.call('HSET', keys.lease .. role, 'origin', origin)
     end
     redis.call('HSETNX', keys.applied, sink, '')
   end

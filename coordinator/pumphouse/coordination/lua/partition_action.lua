@@ -45,7 +45,10 @@ elseif args.action == 'rescue' and this_epoch and lease.cut_off then
 end
 -- A sink's own capture starts again by itself, once the sink and the main capture both run.
 local sink, is_revoked = args.role:match('^delivery/(.*)'), args.action == 'revoke' and this_epoch
-if sink and (is_revoked or args.action == 'resume' or args.action == 'thaw') then set_gap(sink, nil) end
+if sink and (is_revoked or args.action == 'resume' or args.action == 'thaw') then
+  set_gap(sink, nil)
+  redis.call('HDEL', key, 'rewound_from')
+end
 if is_revoked or args.action == 'pause' or args.action == 'freeze' then
   if sink then stop_catch_up(sink, 'its sink was stopped') end
   if args.role == 'capture' then stop_every_catch_up('the main capture was stopped') end

@@ -49,7 +49,8 @@ return cjson.encode({
   sync = tonumber(sync),
   checkpoints = committed,
   oldest_checkpoint = oldest(committed),
-  promoted = lease.promoted ~= nil,
+  -- Only the main capture holds the log back for a promotion.
+  promoted = outbox.sink ~= nil or lease.promoted ~= nil,
   reports = for_readers(outbox, keys.reports),
   readers = readers,
   detached = detached,

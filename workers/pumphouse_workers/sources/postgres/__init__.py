@@ -95,7 +95,7 @@ class PostgresSourceConnector(SourceConnector):
             yield PostgresInstaller(connection, self._url, self._spec.patterns)
 
     @explained("source")
-    def tend(self, pipeline_id: str) -> Retention | None:
+    def measure_idle_log(self, pipeline_id: str) -> Retention | None:
         with connect(self._url, "source", settings=SETTINGS) as connection:
             publication = Publication(connection, pipeline_id)
             # A published table that has lost its key makes the application's writes fail.

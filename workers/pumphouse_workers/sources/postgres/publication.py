@@ -127,6 +127,8 @@ class Publication:
     def amending(self) -> Iterator[Record | None]:
         """Yield the record under `INSTALL_LOCK`, and store whatever the block changes in it."""
         with self._connection.transaction():
+            # A worker that freezes here must neither keep the lock nor write when it wakes.
+            self._connection.execute("set local idle_in_transaction_session_timeout = '5s'")
             self._connection.execute("select pg_advisory_xact_lock($1)", [INSTALL_LOCK])
             record = self.record()
             before = record and record.model_copy(deep=True)

@@ -70,20 +70,23 @@ def give_up_log(
     # Measured before the checkpoints are read, so that a worker which freezes in between cannot
     # compare old checkpoints with a newer log.
     end_lsn = current_lsn(connection)
-    checkpoints = read_checkpoints()
-    holders = checkpoints.keys() - known.sink_gaps.keys()
-    over = {s for s in holders if end_lsn - _held_from(main, known, checkpoints[s]) > max_bytes}
-    limit = ByteSize(max_bytes).human_readable(decimal=True, separator=" ")
-    with publication.amending() as record:
-        if record is None or record.era != known.era:
-            return set()
-        if over == holders:
-            record.gap = record.gap or f"The source kept more than max_retained ({limit}) of log."
-        else:
-            for sink in over:
-                cause = f"Sink {sink} kept more than max_retained ({limit}) of the source's log."
-                record.sink_gaps[sink] = cause
-    if over == holders:
+
+    def too_far_behind(record: Record, checkpoints: Checkpoints) -> set[str]:
+        holders = checkpoints.keys() - record.sink_gaps.keys()
+        return {
+            s for s in holders if end_lsn - _held_from(main, record, checkpoints[s]) > max_bytes
+        }
+
+    over, record, checkpoints = set[str](), known, read_checkpoints()
+    if too_far_behind(known, checkpoints):
+        with publication.amending() as current:
+            if current is None or current.era != known.era:
+                return set()
+            # Again under the lock, since only a worker that still has its lease may decide.
+            record, checkpoints = current, read_checkpoints()
+            over = too_far_behind(record, checkpoints)
+            _record_gaps(record, over, checkpoints, max_bytes)
+    if over and record.gap:
         _drop_slots(connection, pipeline_id, record.era)
         raise history_lost(record.pipeline, record.gap)
     copy = slots.usable(slots.ahead(record.era))
@@ -95,6 +98,16 @@ def give_up_log(
         if copy and copy.confirmed_lsn <= lsn:
             slots.drop(slots.ahead(record.era))
     return over
+
+
+def _record_gaps(record: Record, over: set[str], checkpoints: Checkpoints, max_bytes: int) -> None:
+    limit = ByteSize(max_bytes).human_readable(decimal=True, separator=" ")
+    if over and over == checkpoints.keys() - record.sink_gaps.keys():
+        record.gap = record.gap or f"The source kept more than max_retained ({limit}) of log."
+        return
+    for sink in over:
+        cause = f"Sink {sink} kept more than max_retained ({limit}) of the source's log."
+        record.sink_gaps[sink] = cause
 
 
 def _held_from(main: Slot, record: Record, checkpoint: ResumePoint | None) -> int:
@@ -140,13 +153,16 @@ class MainSlotAdvancer:
         self._connect = connect
         self._confirm = confirm
         self._connection: Connection | None = None
-        self._asked_lsn = 0
+        self._asked_lsn, self._has_repeated = 0, True
         self._next_at = 0.0
 
     def advance(self, lsn: int) -> None:
         """Start to move the slot there, unless it is being moved already."""
-        if time.monotonic() < self._next_at or self._is_busy() or lsn <= self._asked_lsn:
+        if time.monotonic() < self._next_at or self._is_busy():
             return
+        if lsn < self._asked_lsn or (lsn == self._asked_lsn and self._has_repeated):
+            return
+        self._has_repeated = lsn == self._asked_lsn
         if self._connection is None:
             self._connection = self._connect()
             # A successor ends the connections that it finds. This one might have come too late.
@@ -169,5 +185,5 @@ class MainSlotAdvancer:
                 return False
             if result.status == ExecStatus.FATAL_ERROR:
                 # It is tried again. A slot that is lost is found when the log is measured.
-                self._asked_lsn = 0
+                self._asked_lsn, self._has_repeated = 0, True
         return True

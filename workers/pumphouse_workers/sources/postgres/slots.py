@@ -113,11 +113,14 @@ class Slots:
 
 
 def advance_statement(name: str, lsn: int) -> str:
-    """Return the SQL that moves a slot forward. It does nothing if the slot is further already."""
+    """Return the SQL that moves a slot forward. It does nothing if the slot is further already.
+
+    The server releases most of the WAL in between only when the statement is run a second time.
+    """
     target = f"'{lsn >> 32:X}/{lsn & 0xFFFFFFFF:X}'::pg_lsn"
     return (
         f"select pg_replication_slot_advance(slot_name, {target}) from pg_replication_slots"
-        f" where slot_name = '{name}' and confirmed_flush_lsn < {target}"
+        f" where slot_name = '{name}' and confirmed_flush_lsn <= {target}"
     )
 
 

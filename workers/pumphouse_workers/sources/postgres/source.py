@@ -148,6 +148,9 @@ class PostgresSource(Source):
         """Return where to ask the stream to start. 0 is wherever the slot is."""
         if start_points.boundary:
             points = [start_points.boundary]
+        elif self._context.sink and start_points.origin and not start_points.checkpoints:
+            # The sink was added there, and the slot is further back only for the sake of another.
+            points = [start_points.origin]
         elif (self._context.sink or start_points.detached) and all(start_points.sinks.values()):
             # The slot may be far behind these sinks, for the sake of another.
             points = list(start_points.checkpoints)
@@ -245,8 +248,9 @@ class PostgresSource(Source):
     def retention(self) -> Retention:
         return self._slot.retention()
 
+    @explained("source")
     def load_bindings(self) -> Bindings:
-        return self._record.bindings
+        return (self._publication.record() or self._record).bindings
 
     @explained("source")
     def store_bindings(self, bindings: Bindings) -> None:

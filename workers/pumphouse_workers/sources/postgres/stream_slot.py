@@ -162,8 +162,14 @@ class MainCaptureSlot(StreamSlot):
             self._slots.drop(self._ahead)
             if self._detached and self._slots.copy_ahead(self._record.era):
                 self._uses_copy, self.name = True, self._ahead
+        if self._uses_copy and self._slots.has_failover:
+            # Only a failover slot is held back for the standbys in `synchronized_standby_slots`.
+            replication.enable_failover(self._ahead)
 
     def keep_log_for(self, detached: Mapping[str, ResumePoint | None]) -> None:
+        if not self._record.sink_gaps.keys().isdisjoint(detached.keys() - self._detached.keys()):
+            # It may have been backfilled since, and then its log is needed again.
+            self._reread_record()
         self._detached = detached
         is_due = detached and time.monotonic() >= self._copy_at
         if is_due and not (self._uses_copy or self.wants_restart):

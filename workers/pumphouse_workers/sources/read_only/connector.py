@@ -89,7 +89,7 @@ class ReadOnlyConnector(SourceConnector, Installer):
     def open(self, context: ConnectorContext) -> Source:
         return ReadOnlySource(context.pipeline, self.connect(context.column_rules))
 
-    def tend(self, pipeline_id: str) -> Retention:
+    def measure_idle_log(self, pipeline_id: str) -> Retention:
         with closing(self.connect()) as database:
             earliest, seconds = database.window()
         return Retention(
