@@ -94,7 +94,8 @@ class BackfillCommand:
     tables: tuple[str, ...] | None = None
     reset: bool = False
     keys: tuple[KeyText, ...] = ()
-    #: Where a new era begins. A backfill must not start in the one that is over.
+    #: Where a new era begins. A backfill must not start in the one that is over. For one sink of a
+    #: relayed source, also the checkpoint after which it has a gap.
     since: Position = ""
     kind: Literal["backfill"] = "backfill"
 

@@ -31,28 +31,33 @@ def assert_stands_still(rig, partition):
     assert shop(rig).health != "ready"
 
 
-def test_a_sink_that_fills_the_outbox_shows_in_the_others(rig):
+def test_a_full_outbox_shows_when_no_sink_can_go_on(rig):
     other = start_with_two_sinks(rig, outbox_mib=1)
-    rig.cli("pause", "shop", "--sink", "replica")
+    for sink in ("replica", "other"):
+        rig.cli("pause", "shop", "--sink", sink)
     rig.source.run(FILL)
-    assert "sink replica" in until_cause(rig, "outbox_full").text
-    assert_stands_still(rig, OTHER)
-    assert "sink replica" in rig.cli("wait", "shop", "--timeout", "0.1", expect=1).stderr
+    assert "until sink " in until_cause(rig, "outbox_full").text
+    assert not any(each.detached for each in shop(rig).partitions)
+    assert "until sink " in rig.cli("wait", "shop", "--timeout", "0.1", expect=1).stderr
     rig.cli("resume", "shop")
     rig.assert_copied(other)
     eventually(lambda: (now := shop(rig)).health == "ready" and now.lag_seconds < 2)
 
 
-def test_a_redis_that_is_nearly_full_shows_in_every_sink(make_rig):
+def test_a_redis_that_is_nearly_full_shows_once_detaching_cannot_help(make_rig):
     rig = make_rig(redis=Redis())
-    start_with_two_sinks(rig)
+    other = start_with_two_sinks(rig)
     rig.cli("pause", "shop", "--sink", "replica")
     home = rig.cluster.topology.home
     used = home.command("INFO", "memory")["used_memory"]
     home.command("CONFIG SET", "maxmemory", int((used + 4 * 2**20) / 0.8))
     rig.source.run(FILL)
+    count = "select count(*) from items"
+    eventually(lambda: other.value(count) == rig.source.value(count))
+    rig.cli("pause", "shop", "--sink", "other")
+    rig.source.run("truncate items")
+    rig.source.run(FILL)
     until_cause(rig, "redis_full")
-    assert_stands_still(rig, OTHER)
 
 
 def test_a_sink_waits_while_capture_is_stopped(rig):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from pumphouse_ops.local.mysql import MariaDb, MySql
+from pumphouse_ops.local.proxy import Proxy
 from pumphouse_ops.local.servers import Redis
 from pumphouse_workers.drivers.postgres.connection import connect
 from tests.sources import mysql_types
@@ -16,6 +17,9 @@ from tests.sources.conformance import (
     DetachedSinkConformance,
     SourceConformance,
     apply,
+    detached,
+    lose_redis,
+    pass_a_change,
     start,
 )
 from tests.sources.mysql_origin import Origin
@@ -336,3 +340,28 @@ def test_a_new_primary_is_followed_only_if_it_has_all_that_a_sink_has(rig, kind)
         apply(rig, origin)
         assert rig.until_state(CAPTURE, "blocked").error_code == "gap"
         assert origin.copied(rig.sink) == {1: 1, 2: 2, 3: 3}
+
+
+@pytest.mark.slow
+def test_after_a_loss_of_redis_a_sink_with_a_long_backlog_is_detached(make_rig, origin):
+    rig = make_rig(redis=Redis())
+    other = rig.database(rig.sink.server)
+    with Proxy(origin.server.port) as proxy:
+        sinks = {"replica": rig.sink.url, "other": other.url}
+        start(rig, origin, url=proxy.url(origin.url), sinks=sinks)
+        rig.cli("pause", "shop", "--sink", "other")
+        for first in range(0, 10_000, 100):
+            origin.fill(range(first, first + 100), 4000)
+        pass_a_change(rig, origin)
+        rig.stop_workers()
+        rig.cli("resume", "shop")
+        lose_redis(rig)
+        # The sink keeps up with the slow link, so the outbox never fills.
+        proxy.delay_seconds = 0.05
+        rig.start_worker()
+        pass_a_change(rig, origin)
+        assert detached(rig) == {"other"} and len(origin.copied(other)) < 10_000
+        proxy.delay_seconds = 0
+        rig.wait()
+        assert origin.copied(rig.sink) == origin.copied(other) == origin.rows()
+        eventually(lambda: not detached(rig))

@@ -12,6 +12,7 @@ from pumphouse.progress import BackfillCommand, Checkpoint, Copy, SinkReport
 from pumphouse_workers.capture.copy_plan import CopyPlan
 from pumphouse_workers.delivery import table_state
 from pumphouse_workers.delivery.continuity import Verdict
+from pumphouse_workers.delivery.relayed import RelayedStrategy
 from pumphouse_workers.delivery.strategy import DeliveryStrategy
 from pumphouse_workers.delivery.table_tracker import TableTracker
 from pumphouse_workers.protocols import SinkCapabilities, SourceCapabilities
@@ -112,3 +113,9 @@ def test_a_table_is_copied_again_only_when_all_its_marks_change():
     assert not tracker.copying
     take(tracker, catalog("newer file", "new columns"), 3)
     assert tracker.copying == {NAME: Copy(at(3))}
+
+
+def test_a_new_table_sink_may_skip_its_backlog_unless_its_source_cannot_be_copied():
+    assert DeliveryStrategy(NO_SLOT, TABLES).backlog(TableTracker(Checkpoint())) == "unneeded"
+    relayed = RelayedStrategy(SourceCapabilities(relayed=True), TABLES)
+    assert relayed.backlog(relayed.tracker_class(Checkpoint())) == "needed"

@@ -194,6 +194,9 @@ class StartPoints:
     must_stay: Collection[str] = ()
     #: For the main capture: the same for the detached sinks, which others feed.
     detached: Mapping[str, ResumePoint | None] = field(default_factory=dict)
+    #: For a detached sink's own capture: an operator has given up the changes that the source no
+    #: longer has. A source that cannot backfill then starts from the oldest that it does have.
+    accepts_gap: bool = False
 
 
 class NeedsOwnCapture(Exception):

@@ -6,6 +6,7 @@ The sink stores each command until it has been carried out.
 from collections.abc import Sequence
 from dataclasses import replace
 
+from pumphouse import positions
 from pumphouse.admin import Admin
 from pumphouse.cluster import Cluster
 from pumphouse.errors import LOG_ERRORS, BadInput, suggest
@@ -64,7 +65,8 @@ def backfill(
     sinks = [sink for sink in spec.sinks if only_sink in (None, sink)]
     checked.require(sinks)
     checked.locate_sinks(admin.fingerprint)
-    if reset and connectors.source_capabilities(spec.source).relayed:
+    is_relayed = connectors.source_capabilities(spec.source).relayed
+    if reset and is_relayed:
         raise BadInput(
             "cannot_copy", "This source cannot fill a target again.", "Leave out --reset."
         )
@@ -100,10 +102,13 @@ def backfill(
             checkpoints = [max(of_others)]
         with source.installer() as installer:
             origin = installer.renew(pipeline.name, installation, checkpoints, force=stuck)
+    with_gap = {each.sink for each in pipeline.partitions if each.error_code in LOG_ERRORS}
     for sink in sinks:
-        command = BackfillCommand(
-            tables=names if patterns else None, reset=reset, since=origin.position if origin else ""
-        )
+        since = origin.position if origin else ""
+        if is_relayed and sink in with_gap and not (since or patterns):
+            # Nothing can be copied again, so the sink goes on without what it has lost.
+            since = checked.sinks[sink].position or positions.boundary(0, 0)
+        command = BackfillCommand(tables=names if patterns else None, reset=reset, since=since)
         send_commands(cluster, pipeline, sink, [command])
     if origin:
         unreachable = checked.unreachable_stores

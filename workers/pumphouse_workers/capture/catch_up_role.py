@@ -10,7 +10,7 @@ from pumphouse.errors import LOG_ERRORS, Blocked, PumphouseError, Transient
 from pumphouse.monitoring.status import OwnerStatus
 from pumphouse.positions import Position, ResumePoint
 from pumphouse.session import CatchUpOutcome, Session
-from pumphouse_workers.capture.distance import distance
+from pumphouse_workers.capture.distance import MAX_REPEATED_RECORDS, distance
 from pumphouse_workers.capture.role import CaptureRole, Restart
 from pumphouse_workers.protocols import Retention, SourceConnector, StartPoints
 from pumphouse_workers.runtime.runner_control import RunnerControl, log_of
@@ -71,6 +71,7 @@ class CatchUpRole(CaptureRole):
         points, main = super().start_points(outbox), outbox.main_boundary
         if self._source.has_slot:
             return points
+        points = replace(points, accepts_gap=self._backlog(outbox) == "wanted")
         own = max(filter(None, (*points.checkpoints, points.origin)), default=None)
         if main and (
             own is None or positions.era_of(own.position) < positions.era_of(main.position)
@@ -104,7 +105,9 @@ class CatchUpRole(CaptureRole):
         recent.append((now, main))
         while now - recent[0][0] > _RELAYED_LAG_SECONDS:
             recent.popleft()
-        if distance(self._source, own, recent[0][1]) == 0:
+        # Any further behind, and the main capture would detach it again as it starts.
+        is_near = remaining <= MAX_REPEATED_RECORDS // 2
+        if is_near and distance(self._source, own, recent[0][1]) == 0:
             self._end("rewind", "it has caught up")
 
     def recover(self, error: PumphouseError) -> None:

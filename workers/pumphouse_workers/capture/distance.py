@@ -5,6 +5,9 @@ from pumphouse.positions import ResumePoint
 from pumphouse.upstream_offsets import UPSTREAM_OFFSETS
 from pumphouse_workers.protocols import SourceCapabilities
 
+#: A relayed source repeats what it reads again, and the other sinks are spared more than this.
+MAX_REPEATED_RECORDS = 10_000
+
 
 def distance(source: SourceCapabilities, behind: ResumePoint, ahead: ResumePoint) -> int | None:
     """Return the distance in the source's own unit, such as bytes of WAL. None across eras."""

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 from pumphouse.coordination.outbox import OutboxState
 from pumphouse.errors import PumphouseError
-from pumphouse.positions import ResumePoint
+from pumphouse.positions import Position, ResumePoint
 from pumphouse.session import Session
-from pumphouse_workers.capture.distance import distance
-from pumphouse_workers.capture.laggards import Laggards
+from pumphouse_workers.capture.distance import MAX_REPEATED_RECORDS, distance
+from pumphouse_workers.capture.laggards import HELD_SECONDS, Laggards
 from pumphouse_workers.capture.log_limit import LogLimit
 from pumphouse_workers.capture.role import CaptureRole, Restart
 from pumphouse_workers.protocols import Retention, SourceConnector
@@ -16,8 +16,6 @@ from pumphouse_workers.runtime.runner_control import log_of
 
 #: With this much log kept for a stopped sink, each takeover would have to decode all of it again.
 _GROWING_LOG_BYTES = 64 * 2**20
-#: A relayed source repeats what it reads again, and the other sinks are spared more than this.
-_MAX_REPEATED_RECORDS = 10_000
 
 
 class MainRole(CaptureRole):
@@ -29,18 +27,25 @@ class MainRole(CaptureRole):
         self._source = connector.capabilities
         self._limit = limit
         self._laggards = Laggards()
+        #: When capture started from the sinks' checkpoints, until it has passed them all.
+        self._rereads_since: float | None = None
+        self._reviewed_tail: Position | None = None
 
     def before_start(self, outbox: OutboxState) -> None:
         points = outbox.resume_points
+        rereads = not (self._source.has_slot or self._source.relayed or outbox.boundary)
+        self._rereads_since = time.monotonic() if rereads else None
         if not self._source.relayed or outbox.boundary or outbox.furthest is None:
             return
         known = [each for each in points.values() if each]
-        causes = {
-            sink: "the other sinks are far ahead of it"
-            for sink, point in points.items()
-            if point
-            and any((distance(self._source, point, e) or 0) > _MAX_REPEATED_RECORDS for e in known)
-        }
+        causes = {}
+        for sink, point in points.items():
+            reader = outbox.readers[sink]
+            behind = max(distance(self._source, point, e) or 0 for e in known) if point else 0
+            if behind > MAX_REPEATED_RECORDS:
+                causes[sink] = "the other sinks are far ahead of it"
+            elif behind and (reader.is_paused or reader.failing_seconds):
+                causes[sink] = "it takes no changes, and the other sinks are ahead of it"
         if causes:
             self.detach(outbox, causes)
 
@@ -51,6 +56,7 @@ class MainRole(CaptureRole):
     def review(self, outbox: OutboxState, full_seconds: float, log: Retention | None) -> None:
         self._limit.enforce(self._connector, log)
         causes = self._laggards.find(outbox.readers, time.monotonic(), full_seconds, _grows(log))
+        causes = self._find_far_behind(outbox) | causes
         if not (causes and self._detach(outbox, causes)):
             return
         now = self._session.poll()
@@ -60,7 +66,8 @@ class MainRole(CaptureRole):
             raise Restart
 
     def recover(self, error: PumphouseError) -> None:
-        if error.code != "gap" or self._source.has_slot:
+        # A relayed source names such sinks itself, since its positions do not say which is behind.
+        if error.code != "gap" or self._source.has_slot or self._source.relayed:
             return
         # It started from the oldest checkpoint, and the source may still have the later ones.
         outbox = self._session.poll()
@@ -69,6 +76,25 @@ class MainRole(CaptureRole):
             furthest = max(known.values())
             cause = "the source may no longer have the changes that it needs"
             self.detach(outbox, {sink: cause for sink, at in known.items() if at < furthest})
+
+    def _find_far_behind(self, outbox: OutboxState) -> dict[str, str]:
+        """Return the sinks for which capture has long been reading what another already has.
+
+        Such a sink may keep up with capture, and so never fill the outbox.
+        """
+        tail, former_tail, self._reviewed_tail = outbox.tail, self._reviewed_tail, outbox.tail
+        if self._rereads_since is None or tail is None or tail == former_tail:
+            return {}
+        ahead = {sink for sink, at in outbox.checkpoints.items() if at and at > tail}
+        if not ahead:
+            self._rereads_since = None
+            return {}
+        waits = any(not outbox.readers[sink].is_stopped for sink in ahead)
+        if not waits or time.monotonic() - self._rereads_since < HELD_SECONDS:
+            return {}
+        return dict.fromkeys(
+            outbox.checkpoints.keys() - ahead, "the other sinks are far ahead of it"
+        )
 
     def _detach(self, outbox: OutboxState, causes: Mapping[str, str]) -> bool:
         known = [each for each in outbox.resume_points.values() if each]

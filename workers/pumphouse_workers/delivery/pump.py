@@ -140,9 +140,7 @@ class Delivery:
 
     @property
     def _backlog(self) -> Backlog:
-        if self._capabilities.takes_events:
-            return "wanted" if self._tracker.copies_everything else "needed"
-        return "needed" if self._tracker.needs_every_change else "unneeded"
+        return self._strategy.backlog(self._tracker)
 
     def _renew_report(self) -> None:
         self._dead_letters = self._sink.dead_letters

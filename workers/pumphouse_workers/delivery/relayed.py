@@ -14,7 +14,7 @@ from pumphouse import positions, schema
 from pumphouse.changes import NULL, Batch, Row, row_of, values_of
 from pumphouse.coordination.outbox import Entry
 from pumphouse.positions import Position, ResumePoint
-from pumphouse.progress import BackfillCommand
+from pumphouse.progress import BackfillCommand, Backlog
 from pumphouse.tables import Catalog, CatalogEntry, Table
 from pumphouse.upstream_offsets import UPSTREAM_OFFSETS
 from pumphouse_workers.delivery import table_state
@@ -46,7 +46,7 @@ class RelayedTableTracker(TableTracker):
         """Do nothing, since no row can be read."""
 
     def _obey(self, command: BackfillCommand, name: str) -> None:
-        # A backfill that starts a new era gives up changes. Any other says that all is there.
+        # A backfill after a gap gives up changes. Any other says that all is there.
         mark = table_state.mark_incomplete if command.since else table_state.mark_complete
         self._set(mark(self.tables[name]))
 
@@ -80,6 +80,10 @@ class RelayedStrategy(DeliveryStrategy):
             return judge(batch, applied.position, Verdict.RESET)
         accepted = tracker.copies_everything
         return judge(batch, applied.position, Verdict.TAKE if accepted else Verdict.GAP)
+
+    def backlog(self, tracker: TableTracker) -> Backlog:
+        # No backfill brings back what a sink skips.
+        return "wanted" if tracker.gives_up_changes else "needed"
 
     def conform(self, batch: Batch, tracker: TableTracker) -> Batch:
         """Give each row every column that its target has, with NULL for those that it lacks."""

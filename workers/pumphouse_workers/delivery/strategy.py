@@ -4,6 +4,7 @@ from pumphouse import positions
 from pumphouse.changes import Batch
 from pumphouse.coordination.outbox import Entry
 from pumphouse.positions import ResumePoint
+from pumphouse.progress import Backlog
 from pumphouse_workers.delivery.continuity import Verdict, judge
 from pumphouse_workers.delivery.schema_evolver import SchemaEvolver
 from pumphouse_workers.delivery.table_tracker import TableTracker
@@ -41,6 +42,12 @@ class DeliveryStrategy:
         else:
             if_missing = Verdict.GAP
         return judge(entry.batch, applied.position, if_missing)
+
+    def backlog(self, tracker: TableTracker) -> Backlog:
+        """Return what the sink makes of the changes that it lacks."""
+        if self._sink.takes_events:
+            return "wanted" if tracker.copies_everything else "needed"
+        return "needed" if tracker.needs_every_change else "unneeded"
 
     def conform(self, batch: Batch, tracker: TableTracker) -> Batch:
         """Return the batch in the schemas in which it is written."""

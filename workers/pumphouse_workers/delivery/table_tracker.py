@@ -73,6 +73,11 @@ class TableTracker:
         """True from an operator's backfill of all tables until the catalog that starts it."""
         return bool(self._whole_table_commands(None))
 
+    @property
+    def gives_up_changes(self) -> bool:
+        """As `copies_everything`, but only for a backfill that was the answer to a gap."""
+        return any(command.since for command in self._whole_table_commands(None))
+
     def take_unsaved(self) -> CheckpointDelta:
         """Return what has changed since the last commit, for this one to store."""
         unsaved, self.unsaved = self.unsaved, CheckpointDelta()

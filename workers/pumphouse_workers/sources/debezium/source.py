@@ -1,7 +1,7 @@
 """The Debezium `Source`. It has no catalog and no backfills: a table is known from its changes."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import reduce
 
@@ -10,8 +10,8 @@ from pumphouse.changes import Batch
 from pumphouse.errors import Blocked, PumphouseError
 from pumphouse.positions import Position, ResumePoint
 from pumphouse.tables import Catalog
-from pumphouse.upstream_offsets import UPSTREAM_OFFSETS, UpstreamOffsets
-from pumphouse_workers.protocols import Source, StartPoints
+from pumphouse.upstream_offsets import UPSTREAM_OFFSETS, PartitionOffset, UpstreamOffsets
+from pumphouse_workers.protocols import NeedsOwnCapture, Source, StartPoints
 from pumphouse_workers.sources.debezium.envelope import Decoder
 from pumphouse_workers.sources.debezium.reader import Reader, furthest_offsets
 from pumphouse_workers.sources.debezium.translator import Translator
@@ -75,6 +75,8 @@ class DebeziumSource(Source):
                 (UPSTREAM_OFFSETS.validate_json(each.resume) for each in same_era),
             )
             point = ResumePoint(point.position, shared.token)
+            if not start_points.accepts_gap:
+                self._leave_out_sinks_with_a_gap(start_points.sinks, era)
         # Start above every position of an earlier read. A sink that is further still asks for a
         # reset.
         first_offset = max(
@@ -82,7 +84,46 @@ class DebeziumSource(Source):
             *(offsets.offset_of(each) for each in (start_points.furthest, point.position) if each),
         )
         self._translator = Translator(self._decoder, point, first_offset, self._reader.is_alone)
+        if start_points.accepts_gap and point != start_points.boundary:
+            self._skip_lost_records(is_new_era=not same_era)
         return point.position
+
+    def _leave_out_sinks_with_a_gap(
+        self, sinks: Mapping[str, ResumePoint | None], era: int
+    ) -> None:
+        """Raise `NeedsOwnCapture` if only some sinks need records that have been dropped.
+
+        This cannot wait for `read`, whose first batch takes every sink back to the shared offsets.
+        """
+        tokens = {
+            sink: UPSTREAM_OFFSETS.validate_json(point.resume)
+            for sink, point in sinks.items()
+            if point and positions.era_of(point.position) == era
+        }
+        if len(tokens) < 2:
+            return
+        earliest = self._earliest_offsets()
+        with_gap = [sink for sink, token in tokens.items() if not earliest.is_within(token)]
+        if 0 < len(with_gap) < len(tokens):
+            cause = "the source no longer has the changes that it needs"
+            raise NeedsOwnCapture(dict.fromkeys(with_gap, cause))
+
+    def _skip_lost_records(self, is_new_era: bool) -> None:
+        """Move each partition's offset on to its oldest record, if it is before that."""
+        partitions = self._translator.state.partitions
+        if is_new_era:
+            # These are the main capture's offsets, and the sink lacks what is before them.
+            partitions.clear()
+        for name, earliest in self._earliest_offsets().partitions.items():
+            known = partitions.get(name, PartitionOffset(0))
+            if known.offset < earliest.offset:
+                partitions[name] = replace(known, offset=earliest.offset, cursor="")
+
+    def _earliest_offsets(self) -> UpstreamOffsets:
+        spans = self._reader.spans(self._choose(self._reader)[0]).items()
+        return UpstreamOffsets(
+            partitions={name: PartitionOffset(first) for name, (first, _) in spans if first}
+        )
 
     def read(self, timeout_seconds: float) -> list[Batch]:
         translator = self._translator
