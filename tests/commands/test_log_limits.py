@@ -80,3 +80,8 @@ def test_a_slip_in_the_source_section_is_named(rig, written, text):
     source = {"url": rig.source.url, "tables": ["items"]} | written
     file = rig.write(shop=rig.pipeline() | {"source": source})
     assert text in rig.cli("check", file, expect=2).stderr
+
+
+def test_status_says_that_max_retained_does_not_limit_a_promotion_hold(shop):
+    shop.apply(max_retained="1GB", require_promotion=True)
+    assert "max_retained does not limit this hold" in shop.cli("status").stdout

@@ -10,6 +10,7 @@ import pytest
 from pumphouse_ops.local.servers import Postgres, Redis, free_port
 from pumphouse_workers.sources.postgres.publication import INSTALL_LOCK
 from pumphouse_workers.sources.postgres.replication import Replication
+from tests.pipelines.test_source_failover import Standby
 from tests.support.forked import Forked
 from tests.support.rig import SERVER_SETTINGS, eventually
 
@@ -219,3 +220,14 @@ def test_a_bad_url_is_explained_and_no_password_is_printed(rig):
     ]:
         done = rig.cli("slots", url, expect=status, SECRET="hunter2")
         assert text in done.stderr and "ter2" not in done.stdout + done.stderr
+
+
+@pytest.mark.slow
+def test_nothing_on_a_standby_is_an_orphan(make_rig):
+    rig = applied(make_rig(source=Postgres(SERVER_SETTINGS)))
+    with Standby(rig.source.server) as standby:
+        url = rig.source.url.replace(f":{rig.source.server.port}", f":{standby.port}")
+        shown = rig.cli("slots", url, **STRANGER).stdout
+        assert rig.slot in shown and "This server is a standby" in shown
+        refused = rig.cli("slots", url, "--drop-orphans", "--yes", expect=1, **STRANGER)
+        assert "Name the primary" in refused.stderr

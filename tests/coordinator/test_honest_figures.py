@@ -41,10 +41,15 @@ def owned(worker, *state, **figures):
     return {"epoch": 3, "owner": worker, "status": OwnerStatus(*state, **figures).encoded}
 
 
-def with_a_detached_sink(delivery, catch_up=None):
+def with_a_detached_sink(delivery, catch_up=None, gap=None, kept=0):
     """Return the snapshot of a pipeline whose source drops log after an hour."""
     capture = owned(
-        "w1", "running", lag_seconds=0, log_age_seconds=1, retention_window_seconds=3600
+        "w1",
+        "running",
+        lag_seconds=0,
+        log_age_seconds=1,
+        retention_window_seconds=3600,
+        retained_by_sink={"slow": kept},
     )
     leases = {
         "capture": capture | {"read_ms": NOW_MS},
@@ -54,7 +59,8 @@ def with_a_detached_sink(delivery, catch_up=None):
     stored = {"id": "1", "spec": "", "placement": 1, "sync": 0, "tail": {"bytes": 0}}
     stored |= {key: {} for key in ("reports", "waiting_ms", "pending", "own_bytes")}
     stored |= {"leases": leases, "committed": {"fast": "2", "slow": "1"}}
-    stored["detached"] = {"slow": json.dumps({"since_ms": NOW_MS, "cause": "it is slow"})}
+    detached = {"since_ms": NOW_MS, "cause": "it is slow"} | ({"gap": gap} if gap else {})
+    stored["detached"] = {"slow": json.dumps(detached)}
     workers = [WorkerStatus(name, 1, "host", "1") for name in ("w1", "w2")]
     return overview.snapshot([pipeline_status("shop", "home", stored, NOW_MS)], workers)
 
@@ -67,6 +73,13 @@ def test_a_pipeline_is_as_far_behind_as_its_detached_sink(known, lag, left):
     assert (view.lag_seconds, view.freshness_seconds) == (lag, lag)
     assert (view.retention_left_seconds, view.slow_stage) == (left, "shop/delivery/slow")
     assert view.partitions[-1].batches_pending is None
+
+
+@pytest.mark.parametrize("kept, holder", [(0, "fast"), (10**6, "slow")])
+def test_a_sink_with_a_gap_is_named_only_while_it_keeps_log(kept, holder):
+    gap = {"code": "row_too_large", "cause": "A row is too large.", "remedy": "Backfill."}
+    (view,) = with_a_detached_sink(owned("w1", "running"), gap=gap, kept=kept).pipelines
+    assert view.retained_for == holder
 
 
 def test_a_detached_sinks_capture_is_among_its_workers_partitions():

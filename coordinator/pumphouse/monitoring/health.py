@@ -122,6 +122,8 @@ def _of_partition(
         size = partition.retained_bytes
         kept = "" if size is None else f": {size / 1e6:,.1f} MB so far"
         text = f"It awaits promotion, so the source keeps its log{kept}."
+        if status.spec and status.spec.max_retained:
+            text += " max_retained does not limit this hold."
         yield cause(
             "promotion_hold", text, f"pumphouse evidence collect {name} --drill --output-dir DIR"
         )

@@ -34,8 +34,6 @@ def pipeline_status(name: str, group: str, stored: Reply, now_ms: int) -> Pipeli
     reports = {sink: REPORT.validate_json(text) for sink, text in stored["reports"].items()}
     detached = {sink: json.loads(text) for sink, text in stored["detached"].items()}
     copying = {sink for sink in committed if reports.get(sink, SinkReport()).backfilling}
-    # A sink that has a gap needs no more of the log.
-    holders = {sink: at for sink, at in committed.items() if "gap" not in detached.get(sink, ())}
     capture = leases["capture"]
     capture_status = _owner_status(capture)
     capture_lag = _capture_lag(capture, capture_status, now_ms)
@@ -57,6 +55,12 @@ def pipeline_status(name: str, group: str, stored: Reply, now_ms: int) -> Pipeli
         and capture_status.log_age_seconds <= LOG_STALE_SECONDS
     )
     log = capture_status if is_measured else None
+    # A sink that has a gap needs no more of the log, unless the source says that it keeps some.
+    holders = {
+        sink: at
+        for sink, at in committed.items()
+        if "gap" not in detached.get(sink, ()) or (log and log.retained_by_sink.get(sink))
+    }
     worst_lag = max((lags[sink] for sink in lags.keys() & holders), default=capture_lag)
     if any(detached_lags[sink] is None for sink in detached_lags.keys() & holders):
         worst_lag = None
@@ -159,7 +163,7 @@ def _as_detached(
     capture = _owner_status(catch_up or {})
     # A table that is left out, or a full outbox, does not keep changes from the sink.
     stops_changes = not _is_reading(catch_up or {}, capture) and capture.error_code != "outbox_full"
-    is_moving = status.state in ("running", "backfilling") and not stops_changes
+    is_moving = status.state in ("running", "backfilling") and not (status.error or stops_changes)
     status = replace(
         status,
         detached=Detached(

@@ -98,6 +98,9 @@ def pause_costs(pipeline: PipelineStatus, sink: str | None, secrets: Secrets) ->
     """Yield sentences on what a pause makes grow or run out at the source, and what limits that."""
     if not (spec := pipeline.spec):
         return
+    if any(each.sink == sink and each.error_code == "gap" for each in pipeline.partitions):
+        # Its log is gone already.
+        return
     paused = f"sink {sink} of {pipeline.name}" if sink else pipeline.name
     try:
         has_slot = connectors.source_capabilities(spec.source).has_slot
@@ -120,10 +123,10 @@ def pause_costs(pipeline: PipelineStatus, sink: str | None, secrets: Secrets) ->
 
 
 def _time_left(pipeline: PipelineStatus, paused: str) -> str:
-    text = f"The source keeps no log for {paused}, and drops it on its own schedule."
+    text = f"The source does not keep its log for {paused}."
     left_seconds = pipeline.partitions[0].retention_left_seconds
     if left_seconds is None:
-        return f"{text} When is unknown. A pause that outlasts the log needs a backfill."
+        return f"{text} How long the log lasts is unknown, and a longer pause needs a backfill."
     return f"{text} Resume within about {rough_duration(left_seconds)}, or it needs a backfill."
 
 
