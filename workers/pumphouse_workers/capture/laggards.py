@@ -57,7 +57,7 @@ class Laggards:
                 elif log_grows:
                     found[sink] = "it takes no changes, and the source's log is growing"
             elif held_seconds[sink] >= HELD_SECONDS and waited and can_leave:
-                found[sink] = "it is slower than the other sinks, and the outbox is full"
+                found[sink] = "the other sinks have had to wait for it"
         self._held_seconds = {s: seconds for s, seconds in held_seconds.items() if s not in found}
         return found
 
