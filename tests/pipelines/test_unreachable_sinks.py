@@ -340,3 +340,29 @@ def test_dead_letters_are_listed_and_retried_while_another_sink_is_down(shop):
     assert "--sink" in rig.cli("dead-letters", "retry", "shop", expect=1).stderr
     rig.cli("dead-letters", "retry", "shop", letter["id"], "--timeout", "60")
     assert ids(rig.sink) == [1, 2]
+
+
+@pytest.mark.slow
+def test_a_pipeline_is_paused_and_resumed_while_a_delivery_hangs(shop):
+    rig = shop.rig
+    with Proxy(rig.sink.server.port) as proxy:
+        shop.sinks["other"] = proxy.url(shop.other.url)
+        shop.start()
+        proxy.cut()
+        shop.insert(2)
+        eventually(lambda: proxy.hindered_packets)
+        rig.cli("pause", "shop")
+        rig.cli("resume", "shop")
+        shop.insert(3)
+        shop.wait_for_replica()
+        assert ids(rig.sink) == [1, 2, 3]
+
+
+def test_run_starts_again_while_a_sink_is_down(shop):
+    rig = shop.rig
+    shop.apply()
+    shop.take_down()
+    rig.spawn("run", "run", rig.file, "--processes", "1")
+    shop.wait_for_replica()
+    eventually(lambda: GOES_ON in rig.logs())
+    assert ids(rig.sink) == [1]

@@ -75,6 +75,9 @@ def _restore_all(
         try:
             _restore(cluster, name, pipelines[name], name in seen)
         except PumphouseError as error:
+            if error.code == "name_taken":
+                # Another worker, started at the same moment, has applied it.
+                continue
             yield f"{name} is not in Redis, and could not be applied. {error}"
 
 

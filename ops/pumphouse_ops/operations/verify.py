@@ -57,7 +57,7 @@ class Verifier:
     def catch_up_available(self, only_sink: str | None) -> None:
         """Wait for each sink with tables that can catch up, and note the others in `unavailable`.
 
-        Raises instead if the trouble is capture's, or that of the only sink to compare.
+        Raises instead if capture is stopped, or if there is only one sink to compare.
         """
         self._require_running(sinks=())
         checked = self._check()
@@ -75,8 +75,6 @@ class Verifier:
                 if len(sinks) == 1:
                     raise
                 self.unavailable[sink] = error
-                # Raises if it was capture that was blocked.
-                wait_until_synced(self._cluster.admin, self._pipeline.name, None, sinks=())
 
     def targets(self, patterns: Sequence[str], only_sink: str | None) -> list[TableResult]:
         """Return an empty result for each table to compare, without its masked columns.
