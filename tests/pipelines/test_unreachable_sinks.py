@@ -2,6 +2,7 @@
 
 import json
 import socket
+from urllib.parse import urlsplit
 
 import psycopg
 import pytest
@@ -366,3 +367,20 @@ def test_run_starts_again_while_a_sink_is_down(shop):
     shop.wait_for_replica()
     eventually(lambda: GOES_ON in rig.logs())
     assert ids(rig.sink) == [1]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(55)  # A delivery waits for 60 s or more.
+@pytest.mark.parametrize("server", ["streams", "warehouse"])
+def test_commands_give_up_early_on_a_silent_redis_or_clickhouse(shop, request, server):
+    url = request.getfixturevalue(server).url
+    with Proxy(urlsplit(url).port) as proxy:
+        file = shop.rig.write(
+            shop=shop.rig.pipeline(sinks=shop.sinks | {"other": {"url": proxy.url(url)}})
+        )
+        shop.rig.cli("apply", file)
+        proxy.cut()
+        assert GOES_ON in shop.rig.cli("apply", file).stderr
+        # A Redis sink keeps no dead letters.
+        if server == "warehouse":
+            assert "cannot be read" in shop.rig.cli("dead-letters", "list", expect=1).stderr

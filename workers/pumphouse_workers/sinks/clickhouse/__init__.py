@@ -122,6 +122,8 @@ class ClickHouseConnector(SinkConnector):
 
     @contextmanager
     def records(self, pipeline_id: str, sink: str) -> Iterator[SinkRecords]:
+        # A silent server would otherwise hold a command up for the long timeout.
+        self.probe()
         with closing(Server(self._address)) as server:
             yield checkpoint_store.StateTable(server, pipeline_id, sink)
 

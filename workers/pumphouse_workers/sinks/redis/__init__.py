@@ -32,6 +32,9 @@ from pumphouse_workers.sinks.redis.streams import Streams, call, checkpoint_key,
 from pumphouse_workers.stores.fencing import fingerprint
 
 _INDEX = "pumphouse-sink:index"
+#: Short, since commands go on without a sink that is silent.
+_COMMAND_TIMEOUT_SECONDS = 5
+_DELIVERY_TIMEOUT_SECONDS = 60
 
 
 class Options(FormatOptions):
@@ -106,7 +109,7 @@ class RedisConnector(SinkConnector):
     def open(self, context: ConnectorContext) -> Sink:
         options, pipeline = self._options, context.pipeline
         with ExitStack() as stack:
-            client = stack.enter_context(closing(self._connect()))
+            client = stack.enter_context(closing(self._connect(_DELIVERY_TIMEOUT_SECONDS)))
             field = self._index_field(pipeline, context.sink or "")
             call(lambda: client.hset(_INDEX, field, context.pipeline_id))
             transport = Streams(
@@ -123,8 +126,8 @@ class RedisConnector(SinkConnector):
     def _index_field(self, pipeline: str, sink: str) -> str:
         return f"{pipeline} {sink} {self._spec.target}"
 
-    def _connect(self) -> redis.Redis:
-        return connection.connect(self._url, timeout_seconds=60)
+    def _connect(self, timeout_seconds: float = _COMMAND_TIMEOUT_SECONDS) -> redis.Redis:
+        return connection.connect(self._url, timeout_seconds=timeout_seconds)
 
 
 class _Records:
