@@ -188,7 +188,7 @@ def test_after_a_new_era_a_detached_sink_gets_all_that_the_topic_has(make_rig, s
     rig.start_worker()
     assert rig.until_state(CAPTURE, "blocked").error_code == "gap"
     rig.cli("backfill", "shop")
-    kept += shop.pass_on(20)
+    kept += shop.detach_other()
     rig.cli("resume", "shop")
     rig.wait()
     eventually(lambda: not detached(rig))

@@ -23,6 +23,7 @@ import pytest
 
 from pumphouse import PumphouseError, positions
 from pumphouse.positions import ResumePoint
+from pumphouse_ops.local.proxy import Proxy
 from pumphouse_ops.local.servers import Redis
 from pumphouse_workers import connectors
 from pumphouse_workers.events.event import of_changes
@@ -281,16 +282,21 @@ class DetachedSinkConformance:
     def rig(self, make_rig):
         return make_rig(redis=Redis())
 
+    @pytest.fixture
+    def proxy(self, rig):
+        with Proxy(rig.sink.server.port) as proxy:
+            yield proxy
+
     @pytest.mark.parametrize("fault", ["outbox reset", "loss of Redis"])
-    def test_only_a_sink_that_outlasts_the_log_has_a_gap(self, rig, origin, receiver, fault):
+    def test_only_a_sink_that_outlasts_the_log_has_a_gap(self, rig, origin, receiver, proxy, fault):
         other = rig.database(rig.sink.server)
         hook = {"url": receiver.url, "store": rig.database(rig.sink.server).url}
-        sinks = {"replica": rig.sink.url, "other": other.url, "hook": hook}
+        sinks = {"replica": rig.sink.url, "other": proxy.url(other.url), "hook": hook}
         origin.write({1: 1, UNTOUCHED: 0})
         start(rig, origin, sinks=sinks, outbox_mib=1)
         version, era = untouched_version(rig.sink), rig.partition(DELIVERY).checkpoint[:8]
-        for sink in ("other", "hook"):
-            rig.cli("pause", "shop", "--sink", sink)
+        rig.cli("pause", "shop", "--sink", "hook")
+        proxy.refuse()
         origin.write({1: None})
         overfill(rig, origin)
         assert detached(rig) == {"other", "hook"}
@@ -301,12 +307,14 @@ class DetachedSinkConformance:
             (tail,) = rig.redis.command("KEYS", "*:outbox-tail")
             rig.redis.command("HSET", tail, "wanted", 1)
             eventually(lambda: not rig.redis.command("HEXISTS", tail, "wanted"))
+            proxy.heal()
             rig.cli("resume", "shop")
         else:
             lose_redis(rig)
             pass_a_change(rig, origin)
             # This time every sink reports its checkpoint, and none is known to have been detached.
             rig.stop_workers()
+            proxy.heal()
             rig.cli("resume", "shop")
             lose_redis(rig)
             rig.start_worker()
@@ -321,8 +329,9 @@ class DetachedSinkConformance:
         rig.wait()
         assert origin.copied(rig.sink) == origin.copied(other) == origin.rows()
         operations = [each["op"] for each in receiver.changes[sent:]]
-        assert (operations[0], operations[-1]) == ("gap", "copied")
-        assert len(operations) >= len(origin.rows()) + 2
+        # Changes that the main outbox still has may come before the copy.
+        copy = operations[operations.index("gap") :]
+        assert (len(copy), copy[-1]) == (len(origin.rows()) + 2, "copied")
         assert untouched_version(rig.sink) == version
         assert rig.partition(DELIVERY).checkpoint[:8] == era
         eventually(lambda: not detached(rig))
