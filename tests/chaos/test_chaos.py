@@ -76,6 +76,14 @@ def test_every_promise_holds_while_one_sink_stays_down_or_slow(source):
     assert "held_up" not in report["not_tested"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("source", sources.KINDS)
+def test_new_workers_restore_the_pipeline_while_a_sink_is_down(source):
+    options = "--source", source, "--sinks", "postgres", "--faults", "rolling_restart,sink_down"
+    restart, outage = passes("--seed", 28, *options)["faults"]
+    assert restart["kind"] == "rolling_restart" and "while down, flushall" in outage["detail"]
+
+
 def test_a_run_with_no_fault_is_inconclusive():
     assert chaos("--seconds", 0, "--sinks", "postgres")["outcome"] == "inconclusive"
 

@@ -186,6 +186,9 @@ class ChaosCluster:
     @contextmanager
     def unreachable(self, sink: str, break_link: Callable[[Proxy], None]) -> Iterator[None]:
         """Break every worker's link to a sink, including those of workers that start meanwhile."""
+        # After a loss of Redis, a worker goes on without a sink only if it has that sink at the
+        # recorded address. Here each worker has another address for it, because of the proxies.
+        self.apply(self.spec(), as_worker=min(self.links))
         self._unreachable[sink] = break_link
         for proxy in self.links_to(f"sink {sink}"):
             break_link(proxy)
@@ -261,11 +264,15 @@ class ChaosCluster:
         sinks.pop(without, None)
         return PipelineSpec.model_validate({"source": source, "sinks": sinks, "outbox_mib": 1})
 
-    def apply(self, spec: PipelineSpec) -> None:
-        """Run `pumphouse apply --yes`. The workers' own pipeline file is left unchanged."""
+    def apply(self, spec: PipelineSpec, as_worker: str | None = None) -> None:
+        """Run `pumphouse apply --yes`. The workers' own pipeline file is left unchanged.
+
+        With `as_worker`, it reaches the source and the sinks at that worker's addresses.
+        """
+        secrets = self._write_secrets(self.links[as_worker]) if as_worker else self._secrets
         arguments = ["apply", str(self._write_file("operator.toml", spec)), "--yes"]
         done = subprocess.run(
-            [sys.executable, "-m", "pumphouse_ops", *arguments, f"--secrets-dir={self._secrets}"],
+            [sys.executable, "-m", "pumphouse_ops", *arguments, f"--secrets-dir={secrets}"],
             env=os.environ | self.local.environment(),
             stdin=subprocess.DEVNULL,
             capture_output=True,
