@@ -125,7 +125,8 @@ def test_the_events_give_the_rows_that_their_sql_leaves(rig, broker, warehouse):
         rig.source, "kinds", same.replace(" ", ", ")
     )
     assert dict(warehouse.rows("select id, body from $db.sale_current")) == bodies(rig.source)
-    rig.cli("status", "--problems")
+    # The recorded events are old, and capture reports that as lag until its next poll.
+    eventually(lambda: rig.cli("status", "--problems", expect=None).returncode == 0)
 
 
 def test_kills_and_a_loss_of_redis_lose_nothing_though_partitions_interleave_anew(make_rig, kafka):
