@@ -165,3 +165,23 @@ def test_a_column_that_takes_a_dropped_ones_name_does_not_expose_it_in_a_backlog
         rig.source.run("insert into people values (2, 'open')")
     rig.wait()
     assert "hidden" not in str(receiver.changes) and "open" in str(receiver.changes)
+
+
+def test_a_dropped_column_stays_hidden_when_the_log_is_read_again(rig, receiver):
+    rig.source.run("create table people (id int primary key, other text)")
+    sinks = {"replica": rig.sink.url, "hook": {"url": receiver.url}}
+    rig.source.run("create table notes (id int primary key, secret text)")
+    rig.start(exclude=["notes.secret"], sinks=sinks)
+    rig.cli("pause", "shop", "--sink", "hook")
+    rig.source.run(
+        "alter table notes rename secret to body; insert into notes values (1, 'hidden')"
+    )
+    rig.cli("wait", "shop", "--sink", "replica")
+    rig.source.run(
+        "alter table notes drop body, add body text; insert into notes values (2, 'open')"
+    )
+    rig.cli("wait", "shop", "--sink", "replica")
+    rig.apply("--yes", exclude=["notes.secret", "people.other"], sinks=sinks)
+    rig.cli("resume", "shop")
+    rig.wait()
+    assert "hidden" not in str(receiver.changes) and "open" in str(receiver.changes)

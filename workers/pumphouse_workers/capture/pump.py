@@ -165,8 +165,6 @@ class Capture:
         self._reached = start
         bindings = self._source.load_bindings() if self._spec.column_rules else {}
         self._rules = ColumnRules(self._spec, bindings, HeldTables(self._spec, self._reviewed))
-        if self._session.partition.is_catch_up:
-            self._rules.forget_column_ids()
 
     def _try_start(self) -> Position | None:
         self._role.before_start(self._outbox)

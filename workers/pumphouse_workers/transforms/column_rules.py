@@ -4,12 +4,14 @@ A rule binds to a column's id when it first matches, so it follows the column th
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import TypeAlias
 
 from pumphouse.changes import PATCH, UNCHANGED, UPDATE, Batch, Chunk
 from pumphouse.errors import Blocked, suggest
 from pumphouse.names import ColumnPattern, spelt
+from pumphouse.positions import Position
 from pumphouse.specs import PipelineSpec
 from pumphouse.tables import Catalog, CatalogEntry, Table
 from pumphouse_workers.transforms.computed_columns import computed_from, narrower
@@ -27,6 +29,9 @@ class Binding:
     columns: dict[str, int]
     #: The ids that each rule has matched, those of dropped columns too.
     rules: dict[str, tuple[int, ...]]
+    #: For each of those that was dropped: the table's highest column id until then, and the
+    #: position of the first catalog that lacked it, or "" until the stream has brought one.
+    dropped: dict[int, tuple[int, Position]] = field(default_factory=dict)
 
 
 #: By the table's id.
@@ -43,7 +48,12 @@ def merged(stored: Mapping[int, Binding], newer: Mapping[int, Binding]) -> Bindi
         rules = dict(stored[table_id].rules) if table_id in stored else {}
         for rule, ids in binding.rules.items():
             rules[rule] = tuple(sorted({*ids, *rules.get(rule, ())}))
-        result[table_id] = Binding(binding.columns, rules)
+        dropped = dict(stored[table_id].dropped) if table_id in stored else {}
+        for column_id, (highest_id, position) in binding.dropped.items():
+            known_id, known = dropped.get(column_id, (highest_id, position))
+            earliest = min(filter(None, (known, position)), default="")
+            dropped[column_id] = (min(known_id, highest_id), earliest)
+        result[table_id] = Binding(binding.columns, rules, dropped)
     return result
 
 
@@ -63,8 +73,6 @@ class ColumnRules:
         self._patterns = [ColumnPattern(rule) for rule in spec.column_rules]
         self._excluding = set(spec.source.exclude_columns)
         self._fitted: dict[str, tuple[Table, Table | None]] = {}
-        #: By table id, the columns that it is known to have had at the stream's position.
-        self._column_ids = {at: set(each.columns.values()) for at, each in bindings.items()}
 
     def __bool__(self) -> bool:
         return bool(self._patterns)
@@ -94,10 +102,6 @@ class ColumnRules:
         if bindings != self.bindings:
             self.bindings = bindings
             self._fitted.clear()
-
-    def forget_column_ids(self) -> None:
-        """For a capture that starts further back in the log than the bindings were stored."""
-        self._column_ids.clear()
 
     def held_back(self, tables: Iterable[Table]) -> dict[str, Blocked]:
         """Take all of the source's tables, and return the reason for each that is held back."""
@@ -171,7 +175,9 @@ class ColumnRules:
         Where `fit` returns None, the table's changes are dropped and it is listed in `unlogged`.
         """
         self._examine_documents(batch)
-        fitted = {number: self._fit_from_log(table) for number, table in batch.tables.items()}
+        fitted = {
+            number: self._fit_from_log(table, batch.after) for number, table in batch.tables.items()
+        }
         if left_out := {batch.tables[n].qualified for n, table in fitted.items() if table is None}:
             batch = batch.only({table.qualified for table in batch.tables.values()} - left_out)
             batch = replace(batch, unlogged=tuple(sorted({*batch.unlogged, *left_out})))
@@ -184,12 +190,9 @@ class ColumnRules:
         batch = replace(batch.with_rows(narrowers), tables=tables)
         if narrowers:
             batch = _without_empty_patches(batch)
-        if batch.chunk:
-            self._note_column_ids(batch.chunk.table)
         if batch.catalog:
-            for entry in batch.catalog.entries:
-                self._note_column_ids(entry.table)
             batch = replace(batch, catalog=self.fit_catalog(batch.catalog))
+            self._date_drops(batch.through)
         if batch.chunk is None:
             return batch
         if chunk := self.fit_chunk(batch.chunk):
@@ -209,36 +212,48 @@ class ColumnRules:
         known = self._fitted.get(table.qualified)
         return known is not None and known[0] is table
 
-    def _fit_from_log(self, table: Table) -> Table | None:
-        if not self._is_fitted(table):
-            if self._may_be_older(table):
-                self._fitted[table.qualified] = (table, None)
-            else:
-                self._note_column_ids(table)
+    def _fit_from_log(self, table: Table, position: Position) -> Table | None:
+        if not self._is_fitted(table) and self._may_be_older(table, position):
+            self._fitted[table.qualified] = (table, None)
         return self.fit(table)
 
-    def _may_be_older(self, table: Table) -> bool:
+    def _may_be_older(self, table: Table, position: Position) -> bool:
         """Return whether a new column of a schema from the log may be a dropped one with a rule.
 
         The log has only names, and gets its ids from a catalog that may be newer. If the column was
         renamed, dropped and then added under its last name, both have the same name and rank.
         """
-        binding, ids = self.bindings.get(table.id), {each.id for each in table.columns}
-        if binding is None or not all(ids):
+        binding = self.bindings.get(table.id)
+        if binding is None or not all(each.id for each in table.columns):
             return False
         bound = {at for each in self._patterns for at in binding.rules.get(each.written, ())}
-        known = self._column_ids.get(table.id, bound)
-        dropped = (bound & known) - ids - {each.id for each in table.generated or ()}
-        return bool(dropped) and any(
-            each.id > min(dropped)
-            and each.id not in known
-            and not any(rule.takes(table, each.name) for rule in self._patterns)
-            for each in table.columns
+        return any(
+            column.id > highest_id
+            and not any(rule.takes(table, column.name) for rule in self._patterns)
+            for column_id, (highest_id, gone_at) in (self._dropped(table) | binding.dropped).items()
+            if column_id in bound and not (gone_at and gone_at <= position)
+            for column in table.columns
         )
 
-    def _note_column_ids(self, table: Table) -> None:
-        if all(ids := {each.id for each in table.columns}):
-            self._column_ids[table.id] = ids
+    def _dropped(self, table: Table) -> dict[int, tuple[int, Position]]:
+        """Return the columns with a rule that the table had when last seen, and now lacks."""
+        if (binding := self.bindings.get(table.id)) is None:
+            return {}
+        had = set(binding.columns.values())
+        gone = had.intersection(chain.from_iterable(binding.rules.values()))
+        gone -= {each.id for each in table.columns}
+        return {column_id: (max(had), "") for column_id in gone}
+
+    def _date_drops(self, position: Position) -> None:
+        """Note that the log has no row of a dropped column after the catalog at this position."""
+        dated = {
+            table_id: replace(
+                binding, dropped={at: (last, position) for at, (last, _) in binding.dropped.items()}
+            )
+            for table_id, binding in self.bindings.items()
+            if not all(gone_at for _, gone_at in binding.dropped.values())
+        }
+        self.bindings = merged(self.bindings, dated)
 
     def _examine_documents(self, batch: Batch) -> None:
         """Hold back each collection whose documents in this batch have an excluded field."""
@@ -320,7 +335,9 @@ class ColumnRules:
             if (matched := tuple(every[n] for n in every if each.takes(table, n)))
         }
         if rules or table.id in self.bindings:
-            self.bindings = merged(self.bindings, {table.id: Binding(ids, rules)})
+            self.bindings = merged(
+                self.bindings, {table.id: Binding(ids, rules, self._dropped(table))}
+            )
         return self.bindings.get(table.id)
 
     def _without_excluded(self, table: Table) -> Table:
