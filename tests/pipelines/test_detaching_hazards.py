@@ -445,3 +445,35 @@ def test_a_new_sink_is_not_sent_the_backlog_of_a_detached_one(two, receiver):
     two.write(1)
     eventually(lambda: receiver.changes and receiver.changes[-1]["after"]["id"] == 6000)
     assert {each["after"]["id"] for each in receiver.changes} == set(range(5001, 6001))
+
+
+def test_a_column_that_was_dropped_long_ago_costs_a_catch_up_nothing(two, receiver):
+    rig = two.rig
+    rig.source.run("create table people (id int primary key, secret text, name text)")
+    sinks = {"replica": rig.sink.url, "other": {"url": receiver.url}}
+    two.start(exclude=["people.secret"], sinks=sinks)
+    rig.source.run("alter table people drop secret, add city text; insert into people values (1)")
+    rig.wait()
+    rig.cli("pause", "shop", "--sink", "other")
+    sent = len(receiver.changes)
+    two.write()
+    eventually(lambda: rig.partition(TROUBLED).detached)
+    rig.source.run("insert into people values (2); delete from people where id = 1")
+    rig.cli("resume", "shop")
+    rig.wait()
+    ops = [each["op"] for each in receiver.changes[sent:] if "people" in str(each)]
+    assert ops == ["insert", "delete"]
+
+
+def test_a_limit_that_a_sink_has_already_passed_is_confirmed_first(make_two):
+    two = make_two(source=Postgres(SERVER_SETTINGS))
+    rig = two.rig
+    two.start()
+    rig.cli("pause", "shop", "--sink", "other")
+    skip_segments(rig, 3)
+    eventually(lambda: (rig.partition().lag_bytes or 0) > 20e6)
+    refused = rig.apply(expect=None, max_retained="20MB", **two.options)
+    assert (
+        refused.returncode and "Sink other of shop already keeps" in refused.stdout + refused.stderr
+    )
+    assert rig.admin.find("shop").spec.max_retained is None

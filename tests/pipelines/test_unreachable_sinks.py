@@ -384,3 +384,33 @@ def test_commands_give_up_early_on_a_silent_redis_or_clickhouse(shop, request, s
         # A Redis sink keeps no dead letters.
         if server == "warehouse":
             assert "cannot be read" in shop.rig.cli("dead-letters", "list", expect=1).stderr
+
+
+@both_sources
+def test_a_new_sink_that_has_never_committed_misses_nothing_in_a_reset(shop, receiver):
+    rig = shop.rig
+    shop.start()
+    healthy_answer, receiver.answer = receiver.answer, lambda _: (503, {})
+    rig.stop_workers()
+    shop.sinks["hook"] = {"url": receiver.url, "backfill": False}
+    shop.apply()
+    shop.insert(2)
+    worker = rig.start_worker()
+    eventually(lambda: ids(shop.other) == [1, 2] and "hook" in rig.admin.find("shop").reports)
+    rig.cli("wait", "shop", "--sink", "replica")
+    rig.cli("wait", "shop", "--sink", "other")
+    rig.kill(worker)
+    shop.apply("--yes", exclude=["items.n"])
+    receiver.answer = healthy_answer
+    shop.insert(3)
+    rig.start_worker()
+    rig.wait()
+    assert [each["after"]["id"] for each in receiver.changes if each.get("after")] == [2, 3]
+
+
+@pytest.mark.parametrize("shop", ["mariadb"], indirect=True)
+def test_giving_a_sink_up_warns_that_it_keeps_the_old_settings(shop):
+    shop.start()
+    shop.take_down()
+    done = shop.rig.cli("remove", "shop", "--sink", "other", "--force", "--yes")
+    assert "Take it out of every `--config` file" in " ".join((done.stdout + done.stderr).split())

@@ -147,6 +147,8 @@ class ReaderState:
     is_paused: bool = False
     #: How long it has had errors, through any number of owners.
     failing_seconds: float = 0
+    #: Where it begins while it has no checkpoint, or "" if that is not known.
+    origin: Position = ""
 
 
 @dataclass(frozen=True)

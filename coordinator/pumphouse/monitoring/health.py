@@ -163,6 +163,11 @@ def _growing_log(status: PipelineStatus, capture: PartitionStatus) -> str | None
     limit = spec.max_retained_bytes
     if size < min(GROWING_LOG_BYTES, limit // 2 if limit else GROWING_LOG_BYTES):
         return None
+    holder = next((each for each in status.partitions if each.sink == capture.retained_for), None)
+    is_released = any(each.detached and each.error_code == "gap" for each in status.partitions)
+    if is_released and holder and holder.state == "running" and not holder.detached:
+        # The slot has yet to move past the sink that gave its log up.
+        return None
     text = f"The source keeps {_size(size)} of log for sink {capture.retained_for}."
     if limit:
         return f"{text} At {spec.max_retained} the sink gives it up, and needs a backfill."

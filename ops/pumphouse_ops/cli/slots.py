@@ -173,4 +173,5 @@ def _notes(found: Survey) -> Iterator[str]:
         )
     if found.orphans:
         yield "If Redis has lost an orphan's pipeline, `pumphouse apply FILE` continues it."
+        yield "An orphan may also be a paused pipeline of another cluster or namespace."
         yield "To drop the orphans, run this again with --drop-orphans."

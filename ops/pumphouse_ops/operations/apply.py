@@ -42,6 +42,13 @@ def find_losses(checked: Checked, stored: PipelineStatus | None) -> Iterator[str
         yield f"This lifts {rule} in {checked.name}, so those values are copied as they are."
     for sink in sorted(old_sinks - checked.spec.sinks.keys()):
         yield f"Sink {sink} of {checked.name} loses its checkpoint. Its data stays."
+    limit, capture = checked.spec.max_retained_bytes, stored and stored.partitions[0]
+    is_new_limit = stored and stored.spec and stored.spec.max_retained_bytes != limit
+    if limit and capture and is_new_limit and (capture.lag_bytes or 0) > limit:
+        yield (
+            f"Sink {capture.retained_for} of {checked.name} already keeps more log than "
+            "max_retained. It loses those changes, and then needs a backfill."
+        )
     for sink, result in checked.sinks.items():
         if result.occupied and checked.spec.sinks[sink].backfill:
             yield (

@@ -104,8 +104,10 @@ class Operator:
                 lines.append(f"The source of {each.name} is now read from the end of its log.")
                 if sink and len(each.partitions) > 2:
                     lines[-1] += " Each other sink needs a backfill too."
+            to_sink, option = (f" to sink {sink}", f" --sink {sink}") if sink else ("", "")
             lines.append(
-                f"{each.name} is copying {what} again. Follow it with: pumphouse wait {each.name}"
+                f"{each.name} is copying {what} again{to_sink}. "
+                f"Follow it with: pumphouse wait {each.name}{option}"
             )
         return lines
 

@@ -35,7 +35,11 @@ class MainRole(CaptureRole):
         points = outbox.resume_points
         rereads = not (self._source.has_slot or self._source.relayed or outbox.boundary)
         self._rereads_since = time.monotonic() if rereads else None
-        if not self._source.relayed or outbox.boundary or outbox.furthest is None:
+        if self._source.has_slot or outbox.boundary or outbox.furthest is None:
+            return
+        if new_sinks := _added_before_every_checkpoint(outbox):
+            self.detach(outbox, dict.fromkeys(new_sinks, "it needs older changes than the others"))
+        if not self._source.relayed:
             return
         known = [each for each in points.values() if each]
         causes = {}
@@ -105,6 +109,18 @@ class MainRole(CaptureRole):
         for sink in sorted(detached):
             log_of(self._session).warning("Detached sink %s, because %s", sink, causes[sink])
         return bool(detached)
+
+
+def _added_before_every_checkpoint(outbox: OutboxState) -> list[str]:
+    """Return the sinks with no checkpoint that would miss changes from the others' on."""
+    oldest = min(filter(None, outbox.checkpoints.values()), default="")
+    return [
+        sink
+        for sink, reader in outbox.readers.items()
+        if outbox.checkpoints[sink] is None
+        and "" < reader.origin < oldest
+        and outbox.reports[sink].backlog == "needed"
+    ]
 
 
 def _grows(log: Retention | None) -> bool:

@@ -195,12 +195,20 @@ def save(
     spec, decided = admin.decisions(pipeline, advance=True)
     stores = DecisionStores(pipeline, spec, secrets, unreachable or {})
     written = stores.write(decided, stores.names)
+    untold = []
     if removed:
         former = replace(stores, spec=spec.model_copy(update={"sinks": removed}))
-        former.write(replace(decided, removed=True), removed)
+        told = former.write(replace(decided, removed=True), removed)
+        untold = [sink for sink, outcome in told.items() if isinstance(outcome, PumphouseError)]
     # Redis may have been lost, and restored from the revision before, while those were written.
     if admin.decisions(pipeline)[1].revision < decided.revision:
         restore(admin, spec, decided)
+    if untold and written.get(SOURCE) is not True:
+        return (
+            f"Sink {untold[0]} could not be told of its removal, and still has the old settings of "
+            f"{pipeline}. Take it out of every `--config` file. Otherwise a loss of Redis can "
+            "bring it back without later column rules."
+        )
     return why_not_durable(pipeline, written)
 
 

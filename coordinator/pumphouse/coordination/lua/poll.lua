@@ -20,6 +20,7 @@ for sink, applied in pairs(for_readers(outbox, keys.applied)) do
       or cjson.decode(delivery.status or '{}').error ~= nil,
     is_paused = delivery.paused ~= nil or delivery.frozen ~= nil,
     failing_seconds = (now_ms - (delivery.failing_ms or now_ms)) / 1000,
+    origin = delivery.origin and cjson.decode(delivery.origin)[1] or '',
     must_stay = tonumber(delivery.stay_until_ms or 0) > now_ms,
   }
   if outbox.sink then origin = delivery.origin end
