@@ -90,3 +90,30 @@ def test_a_reset_forgets_what_a_dead_delivery_had_only_applied(sessions):
     capture.stage(Batch(at(1), at(5, 3)))
     fast.checkpoint(at(6))
     assert read_from(slow, at(1)) == [at(5, 3)]
+
+
+@pytest.mark.parametrize("earliest", [True, False])
+def test_a_batch_is_the_first_only_if_the_source_has_nothing_earlier(sessions, earliest):
+    capture, fast, _ = sessions
+    capture.stage(batch(4, 5), earliest=earliest)
+    capture.stage(batch(5, 6), earliest=earliest)
+    fast.checkpoint(at(4))
+    assert [entry.first for entry in fast.read(0.01)] == [earliest, False]
+
+
+def test_it_keeps_applied_batches_for_a_sink_that_is_catching_up(sessions, cluster):
+    capture, fast, slow = sessions
+    assert capture.detach({"slow": "it is slow"}) == {"slow"}
+    slow.checkpoint(at(0))
+    catch_up = cluster.open("p/catchup/slow")
+    catch_up.claim("a", lease_seconds=60)
+    for n in range(10):
+        assert capture.stage(batch(n, n + 1, MIB // 10))
+        fast.checkpoint(at(n + 1))
+    assert MIB // 3 < capture.poll().held_bytes <= MIB // 2
+
+    slow.checkpoint(at(3))
+    assert not catch_up.end_catch_up("rejoin", "it has caught up")
+    slow.checkpoint(at(7))
+    assert catch_up.end_catch_up("rejoin", "it has caught up")
+    assert read_from(slow, at(7)) == [at(8), at(9), at(10)]
