@@ -1,6 +1,7 @@
 import hmac
 import threading
 from contextlib import contextmanager
+from itertools import pairwise
 
 import pytest
 
@@ -185,3 +186,40 @@ def test_a_dropped_column_stays_hidden_when_the_log_is_read_again(rig, receiver)
     rig.cli("resume", "shop")
     rig.wait()
     assert "hidden" not in str(receiver.changes) and "open" in str(receiver.changes)
+
+
+@pytest.mark.parametrize("renames", [["note"], ["note", "remark"]])
+def test_a_rule_follows_a_column_that_only_the_log_has_under_its_name(rig, receiver, renames):
+    rig.source.run("create table notes (id int primary key, secret text)")
+    # After a dropped column, the log's columns can be matched with the catalog's only by name.
+    rig.source.run("create table people (id int primary key, old int); alter table people drop old")
+    rig.start(
+        exclude=["*.*.secret"], sinks={"replica": rig.sink.url, "hook": {"url": receiver.url}}
+    )
+    rig.cli("pause", "shop")
+    rig.source.run("alter table people add secret text; insert into people values (0, 'hidden')")
+    for row, (old, new) in enumerate(pairwise(["secret", *renames]), 1):
+        rig.source.run(f"alter table people rename {old} to {new}")
+        rig.source.run(f"insert into people values ({row}, 'hidden')")
+    rig.source.run(
+        "alter table people add city text; insert into people values (9, 'hidden', 'Ely')"
+    )
+    rig.cli("resume", "shop")
+    rig.wait()
+    rows = rig.sink.run("select * from people order by id")
+    assert rows == [*((row, None) for row in range(len(renames) + 1)), (9, "Ely")]
+    assert "hidden" not in str(receiver.changes)
+
+
+def test_a_column_that_only_the_log_has_hides_no_later_one(rig):
+    rig.source.run("create table notes (id int primary key, secret text)")
+    rig.source.run("create table people (id int primary key, old int); alter table people drop old")
+    rig.start(exclude=["*.*.secret"])
+    rig.cli("pause", "shop")
+    rig.source.run("alter table people add secret text; insert into people values (1, 'hidden')")
+    rig.source.run("alter table people drop secret")
+    rig.cli("resume", "shop")
+    rig.wait()
+    rig.source.run("alter table people add city text; insert into people values (2, 'Ely')")
+    rig.wait()
+    assert rig.sink.run("select * from people order by id") == [(1, None), (2, "Ely")]

@@ -32,6 +32,9 @@ class Binding:
     #: For each of those that was dropped: the table's highest column id until then, and the
     #: position of the first catalog that lacked it, or "" until the stream has brought one.
     dropped: dict[int, tuple[int, Position]] = field(default_factory=dict)
+    #: For each rule that first matched in a schema from the log that had no ids: that schema's
+    #: column names, and its position. This counts only until the rule is in `rules`.
+    pending: dict[str, tuple[tuple[str, ...], Position]] = field(default_factory=dict)
 
 
 #: By the table's id.
@@ -53,7 +56,8 @@ def merged(stored: Mapping[int, Binding], newer: Mapping[int, Binding]) -> Bindi
             known_id, known = dropped.get(column_id, (highest_id, position))
             earliest = min(filter(None, (known, position)), default="")
             dropped[column_id] = (min(known_id, highest_id), earliest)
-        result[table_id] = Binding(binding.columns, rules, dropped)
+        pending = binding.pending | (stored[table_id].pending if table_id in stored else {})
+        result[table_id] = Binding(binding.columns, rules, dropped, pending)
     return result
 
 
@@ -191,6 +195,8 @@ class ColumnRules:
         if narrowers:
             batch = _without_empty_patches(batch)
         if batch.catalog:
+            for entry in batch.catalog.entries:
+                self._bind_pending(entry.table, batch.through)
             batch = replace(batch, catalog=self.fit_catalog(batch.catalog))
             self._date_drops(batch.through)
         if batch.chunk is None:
@@ -213,9 +219,61 @@ class ColumnRules:
         return known is not None and known[0] is table
 
     def _fit_from_log(self, table: Table, position: Position) -> Table | None:
-        if not self._is_fitted(table) and self._may_be_older(table, position):
+        if self._is_fitted(table):
+            return self.fit(table)
+        if all(each.id for each in table.columns):
+            self._bind_pending(table, position)
+            is_unclear = self._may_be_older(table, position)
+        else:
+            self._note_pending(table, position)
+            names = tuple(table.column_types)
+            is_unclear = any(names != logged for _, logged in self._pending(table, position))
+        if is_unclear:
             self._fitted[table.qualified] = (table, None)
         return self.fit(table)
+
+    def _note_pending(self, table: Table, position: Position) -> None:
+        """Remember the unbound rules that match in a schema with no ids, in case of a rename."""
+        binding = self.bindings.get(table.id, Binding({}, {}))
+        names = tuple(table.column_types)
+        pending = {
+            each.written: (names, position)
+            for each in self._patterns
+            if each.written not in binding.rules and any(each.takes(table, n) for n in names)
+        }
+        if pending:
+            self.bindings = merged(self.bindings, {table.id: replace(binding, pending=pending)})
+
+    def _pending(
+        self, table: Table, position: Position
+    ) -> list[tuple[ColumnPattern, tuple[str, ...]]]:
+        """Return the table's rules that are pending at this position, each with the log's names."""
+        binding = self.bindings.get(table.id, Binding({}, {}))
+        return [
+            (each, binding.pending[each.written][0])
+            for each in self._patterns
+            if each.written in binding.pending.keys() - binding.rules.keys()
+            and binding.pending[each.written][1] <= position
+        ]
+
+    def _bind_pending(self, table: Table, position: Position) -> None:
+        """Bind each pending rule to the columns that may be the ones that it matched in the log.
+
+        A column only ever moves forward, so a renamed one has a new name and no higher a rank.
+        """
+        for rule, logged in self._pending(table, position):
+            matched = [rank for rank, name in enumerate(logged) if rule.takes(table, name)]
+            gone = [rank for rank in matched if logged[rank] not in table.column_types]
+            ids = tuple(
+                column.id
+                for rank, column in enumerate(table.columns)
+                if rule.takes(table, column.name)
+                or (column.name not in logged and rank <= max(gone, default=-1))
+            )
+            columns = {each.name: each.id for each in table.columns}
+            binding = Binding(columns, {rule.written: ids}, self._dropped(table))
+            self.bindings = merged(self.bindings, {table.id: binding})
+            self._fitted.pop(table.qualified, None)
 
     def _may_be_older(self, table: Table, position: Position) -> bool:
         """Return whether a new column of a schema from the log may be a dropped one with a rule.
@@ -224,7 +282,7 @@ class ColumnRules:
         renamed, dropped and then added under its last name, both have the same name and rank.
         """
         binding = self.bindings.get(table.id)
-        if binding is None or not all(each.id for each in table.columns):
+        if binding is None:
             return False
         bound = {at for each in self._patterns for at in binding.rules.get(each.written, ())}
         return any(

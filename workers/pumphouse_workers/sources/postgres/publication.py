@@ -76,7 +76,7 @@ RECORD = JsonCodec[Record](
                 Added("sink_gaps"),
                 Added("unverified"),
             ),
-            "Binding": ("columns", "rules", Added("dropped")),
+            "Binding": ("columns", "rules", Added("dropped"), Added("pending")),
         },
     ),
 )
